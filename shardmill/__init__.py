@@ -1,0 +1,34 @@
+"""Tokenize corpora of any size into Parquet in flat memory, and stream them into training.
+
+The public interface is the names below, `shardmill.flows`, `shardmill.torch` and `shardmill.tensorflow`.
+Every other module is internal.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shardmill.errors import ShardmillError
+
+if TYPE_CHECKING:
+    from shardmill.reader.dataset import Dataset
+    from shardmill.reader.mix import Mix
+    from shardmill.reader.stream import Stream
+
+__version__ = "0.1.0"
+__all__ = ["Dataset", "Mix", "ShardmillError", "Stream"]
+
+# Python started in a checkout finds this folder before any installed copy, and there flows/ and tasks/
+# lie beside the package, not in it.
+_folder = os.path.dirname(__file__)
+if not os.path.isdir(os.path.join(_folder, "flows")):
+    __path__.append(os.path.dirname(_folder))
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `shardmill --help` doesn't wait for NumPy and pyarrow.
+    if name in ("Dataset", "Mix", "Stream"):
+        return getattr(import_module(f"shardmill.reader.{name.lower()}"), name)
+    if name in ("torch", "tensorflow"):
+        return import_module(f"shardmill.{name}")
+    raise AttributeError(f"module 'shardmill' has no attribute {name!r}")

@@ -1,0 +1,229 @@
+"""Every option of a build, declared once. Flags, job files, Prefect's form and the reference follow."""
+
+import codecs
+import datetime
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import parse_qs, urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from shardmill.errors import UsageError
+from shardmill.text import parse_size
+
+SPLIT_NAME = re.compile(r"\w[\w.-]*")
+_SECRET = re.compile(
+    r"^(key|sig|auth|cookie)$|secret|passw|token|credential|signature|authorization|(access|account|api|customer).?key"
+    r"|connection_string",
+    re.IGNORECASE,
+)
+_NOT_SECRET = ("anon", "google_default", "cloud", True, False, None)
+
+
+def _check_size(size: str) -> str:
+    parse_size(size)
+    return size
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def refuse_secrets(value: Any) -> None:
+    """Flow parameters are stored and shown by Prefect, and URLs go into the dataset's index."""
+    remedy = "Credentials come from the store's usual chain, such as AWS_* variables, a profile or a role."
+    if isinstance(value, dict):
+        for name, setting in value.items():
+            if _SECRET.search(str(name)) and setting not in _NOT_SECRET:
+                raise UsageError(f'the setting "{name}" looks like a secret, and would be recorded. {remedy}')
+            refuse_secrets(setting)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            refuse_secrets(item)
+    elif isinstance(value, str) and "://" in value:
+        web = value.startswith(("http://", "https://"))
+        signed = web and any(_SECRET.search(name) for name in parse_qs(urlsplit(value).query))
+        if signed or re.match(r"[^/]*://[^/@:]*:[^/@]*@", value):
+            raise UsageError(f"a URL holds a password or a signature, and would be recorded. {remedy}")
+
+
+def _no_secrets(value: Any) -> Any:
+    refuse_secrets(value)
+    return value
+
+
+Size = Annotated[str, BeforeValidator(str), AfterValidator(_check_size)]
+Path = Annotated[str, BeforeValidator(_as_text), AfterValidator(_no_secrets)]
+Paths = Annotated[list[Path], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+StoreOptions = Annotated[dict[str, Any], AfterValidator(_no_secrets)]
+
+
+def option(default: Any, description: str, metavar: str | None = None, **limits: Any) -> Any:
+    extra: dict[str, Any] = {"metavar": metavar} if metavar else {}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
+
+
+class ReadOptions(_Options):
+    """Which records to read, and how."""
+
+    exclude: Names = option([], "Files to leave out, by name, path or glob.", "GLOB")
+    text_column: str = option("text", "The column to tokenize. A dotted path reaches a nested field.", "NAME")
+    keep: Names = option([], "Other columns to carry into the dataset.", "A,B[:TYPE]")
+    tensor: Names = option([], "A binary or list column to store as a tensor.", "NAME:DTYPE:SHAPE")
+    keep_blank: bool = option(False, "Keep texts that are only whitespace.")
+    format: Literal["auto", "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow"] = option(
+        "auto", "The files' format, if their content doesn't tell."
+    )
+    encoding: str | None = option(None, "The encoding of text files that have no BOM. UTF-8 if unset.", "NAME")
+    delimiter: str | None = option(None, "The character between CSV cells. Detected if unset.", "CHAR")
+    no_quotes: bool = option(False, "Treat quotes in CSV and TSV files as ordinary characters.")
+    text_unit: Literal["line", "paragraph", "file"] = option("line", "What one record is in plain text.")
+    transform: str | None = option(
+        None, "A batched function to run on the records, as MODULE:FN or FILE.py:FN.", "MODULE:FN"
+    )
+    transform_version: str = option("", "Change this to rebuild after editing what the transform imports.", "TEXT")
+    validation_fraction: float = option(
+        0.0, "The share of train to move to a validation split, by a hash of the text.", "F", ge=0, lt=1
+    )
+    max_record_size: Size = option("32MiB", "A larger record is rejected unread.", "SIZE")
+    shard_size: Size = option("128MiB", "The input that one task reads.", "SIZE")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or utf-16.") from None
+        if self.cell_delimiter is not None and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]', self.cell_delimiter):
+            raise UsageError("--delimiter takes one ASCII character, or the word tab.")
+        return self
+
+    @property
+    def cell_delimiter(self) -> str | None:
+        return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
+
+
+class EncodeOptions(_Options):
+    """How records become tokens."""
+
+    no_tokenize: bool = option(False, "Pass the columns through without a tokenizer.")
+    eos: str = option("auto", "The token that ends each document: auto, none, or the token's text.", "TOKEN")
+    max_length: int | None = option(None, "Truncate documents to this many tokens.", "N", ge=1)
+    parse_special_tokens: bool = option(False, "Give text such as <|endoftext|> its special id.")
+    messages_column: str | None = option(None, "A column of conversations to render, with a loss mask.", "NAME")
+    tools_column: str = option("tools", "The column, if there is one, with each conversation's tools.", "NAME")
+    prompt_column: str | None = option(None, "A column of prompts, which the loss mask leaves out.", "NAME")
+    completion_column: str | None = option(None, "The column of completions to train on.", "NAME")
+    chat_template: Path | None = option(None, "A Jinja file to use instead of the tokenizer's template.", "FILE")
+    template_date: datetime.date | None = option(
+        None, "The date for a chat template that prints one. Today if unset.", "YYYY-MM-DD"
+    )
+    pack: int | None = option(None, "Pack documents by best fit into rows of at most N tokens.", "N", ge=2)
+    pack_overflow: Literal["auto", "split", "truncate", "reject"] = option(
+        "auto", "What packing does with a longer document. auto splits text and rejects chat."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.prompt_column is None) != (self.completion_column is None):
+            raise UsageError("--prompt-column and --completion-column go together. Give both.")
+        if self.messages_column and self.prompt_column:
+            raise UsageError("--messages-column and --prompt-column are alternatives. Give one.")
+        if self.chat_template and not self.messages_column:
+            raise UsageError("--chat-template applies to conversations. Add --messages-column.")
+        if self.no_tokenize and (self.masked or self.pack or self.max_length):
+            raise UsageError("chat data, --pack and --max-length need tokens. Drop --no-tokenize.")
+        return self
+
+    @property
+    def masked(self) -> bool:
+        return bool(self.messages_column or self.prompt_column)
+
+
+class WriteOptions(_Options):
+    """What is stored, and when it may be published."""
+
+    parquet_encoding: Literal["split", "plain"] = option(
+        "split", "split is smaller and faster; plain suits old Parquet readers."
+    )
+    max_rejected: float = option(
+        0.001, "The share of bad records, or of their bytes, above which nothing is published.", "F", ge=0, le=1
+    )
+    replace: bool = option(False, "Allow a version that changes tokenizer or drops over half the source bytes.")
+    repair: bool = option(False, "Check the stored files, and build again the shards with a bad one.")
+
+
+class RunOptions(_Options):
+    """Where the work runs. None of this changes the rows."""
+
+    workers: int | None = option(None, "Local worker processes. If unset, as many cores as fit in memory.", "N", ge=1)
+    worker_memory: Size = option("1GiB", "The memory for each worker.", "SIZE")
+    retries: int = option(3, "Further tries for a shard after a passing fault.", "N", ge=0)
+    scheduler: str | None = option(None, "An existing Dask scheduler to use instead of local workers.", "ADDRESS")
+    dashboard_address: str = option("127.0.0.1:8787", "Where the local Dask dashboard listens.", "HOST:PORT")
+    report: Path | None = option(None, "Save Dask's performance report here.", "FILE.html")
+
+
+class Job(_Options):
+    """One build: the parameters of the build-dataset flow."""
+
+    sources: Paths = option([], "Files, folders or globs, local or at any fsspec URL.")
+    output: Path = option("", "The dataset's folder or URL.", "URL")
+    tokenizer: Path | None = option(None, "A Hub name, a folder or a tokenizer.json.", "NAME_OR_PATH")
+    splits: dict[str, Paths] = option({}, "Sources of further splits. Plain sources are train.", "NAME=SOURCE")
+    source_options: StoreOptions = option({}, "Non-secret fsspec settings for the sources.", "KEY=VALUE")
+    output_options: StoreOptions = option({}, "Non-secret fsspec settings for the output.", "KEY=VALUE")
+    read: ReadOptions = Field(default_factory=ReadOptions, description=ReadOptions.__doc__)
+    encode: EncodeOptions = Field(default_factory=EncodeOptions, description=EncodeOptions.__doc__)
+    write: WriteOptions = Field(default_factory=WriteOptions, description=WriteOptions.__doc__)
+    run: RunOptions = Field(default_factory=RunOptions, description=RunOptions.__doc__)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.sources and not any(self.splits.values()):
+            raise UsageError("there is no source. Name a file, a folder or a glob.")
+        if bool(self.tokenizer) == self.encode.no_tokenize:
+            raise UsageError("give either --tokenizer NAME_OR_PATH or --no-tokenize.")
+        if self.encode.pack and (self.read.keep or self.read.tensor):
+            raise UsageError("--pack joins documents into rows, so they can't keep columns. Drop one of the two.")
+        for name in self.splits:
+            if not SPLIT_NAME.fullmatch(name):
+                raise UsageError(f'"{name}" can\'t name a split. Use letters, digits, "_", "-" and ".".')
+        return self
+
+
+GROUPS: dict[str, type[BaseModel]] = {
+    "read": ReadOptions,
+    "encode": EncodeOptions,
+    "write": WriteOptions,
+    "run": RunOptions,
+}
+
+
+def make_job(parameters: dict[str, Any]) -> Job:
+    """A job from flow parameters, with any mistake as one plain message. None means the default."""
+    try:
+        return Job.model_validate({name: value for name, value in parameters.items() if value is not None})
+    except ValidationError as error:
+        raise UsageError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _explain(problem: Any) -> str:
+    place = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        name = str(problem["loc"][-1]).replace("-", "_")
+        homes = [f"{group}.{name}" for group, model in GROUPS.items() if name in model.model_fields]
+        return f"{place} is not an option. " + (f"Use {homes[0]}." if homes else "See shardmill build --help.")
+    if isinstance(cause := problem.get("ctx", {}).get("error"), UsageError):
+        return f"{place}: {cause}" if place and place not in GROUPS else str(cause)
+    return f"{place}: {problem['msg']}."

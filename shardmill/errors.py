@@ -1,0 +1,49 @@
+"""The errors that shardmill raises on purpose. Each message says what, where and what to do."""
+
+
+class ShardmillError(Exception):
+    """Something went wrong that the message explains in full."""
+
+    passing = False
+    """Whether trying again may help."""
+
+
+class UsageError(ShardmillError, ValueError):
+    """The call itself is wrong: an option, a name or a path."""
+
+
+class SourceError(ShardmillError):
+    """Source files that can't be read. The build could publish without them."""
+
+    def __init__(self, causes: dict[str, str]) -> None:
+        super().__init__(causes)
+        self.causes = causes
+
+    def __str__(self) -> str:
+        return "\n".join(f"{url} {cause}" for url, cause in self.causes.items())
+
+
+class ColumnError(SourceError):
+    """A source file lacks a column that was asked for."""
+
+
+class DatasetError(ShardmillError):
+    """A stored dataset is missing, damaged or too new."""
+
+
+class StorageError(ShardmillError):
+    """A store refused a request, and would again."""
+
+
+class PassingError(StorageError):
+    """A store failed in a way that may pass: a 5xx, throttling, a reset or a short read."""
+
+    passing = True
+
+
+class MissingError(StorageError):
+    """There is no such file."""
+
+
+class DiskFullError(StorageError):
+    """A local file system has no room left."""

@@ -1,0 +1,125 @@
+"""Local files: durable, all-or-nothing writes, and listings."""
+
+import errno
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+class StagedFile:
+    """A hidden file beside its target, which gets the target's name only once it is whole and synced."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._folder, name = os.path.split(path)
+        _make_folder(self._folder)
+        self._hidden = os.path.join(self._folder, f".{name}.{secrets.token_hex(4)}.tmp")
+        self._file = open(self._hidden, "xb")  # noqa: SIM115 (closed by commit or discard)
+
+    def write(self, data: bytes) -> None:
+        self._file.write(data)
+
+    def commit(self, *, replace: bool = False) -> bool:
+        """Name the file. Returns False, and changes nothing, if the name is taken."""
+        try:
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            if replace:
+                os.replace(self._hidden, self._path)
+            elif not self._link():
+                return False
+        finally:
+            self.discard()
+        _sync_folder(self._folder)
+        return True
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            os.unlink(self._hidden)
+
+    def _link(self) -> bool:
+        try:
+            os.link(self._hidden, self._path)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            if os.path.exists(self._path):
+                return False
+            os.rename(self._hidden, self._path)
+        return True
+
+
+def write(path: str, data: bytes, *, replace: bool) -> bool:
+    staged = StagedFile(path)
+    try:
+        staged.write(data)
+        return staged.commit(replace=replace)
+    finally:
+        staged.discard()
+
+
+def read(path: str, start: int = 0, end: int | None = None) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(-1 if end is None else end - start)
+
+
+def identity(status: os.stat_result) -> str:
+    # ctime catches an edit whose mtime was put back, as `cp -p` and `rsync -t` do.
+    return f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def walk(folder: str, above: frozenset[int] = frozenset()) -> Iterator[tuple[str, os.stat_result]]:
+    """Every file below a folder, by relative path. Links are followed; a dangling one is listed itself."""
+    try:
+        inode = os.stat(folder).st_ino
+        entries = [] if inode in above else list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for entry in entries:
+        try:
+            status = entry.stat() if os.path.exists(entry.path) else entry.stat(follow_symlinks=False)
+        except FileNotFoundError:
+            continue  # removed since the folder was read
+        if stat.S_ISDIR(status.st_mode):
+            yield from ((f"{entry.name}/{name}", s) for name, s in walk(entry.path, above | {inode}))
+        else:
+            yield entry.name, status
+
+
+def file_system(path: str) -> tuple[str, int]:
+    """The mount point that holds, or would hold, a path, and its free bytes."""
+    path = os.path.realpath(path)
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    free = shutil.disk_usage(path).free
+    while not os.path.ismount(path):
+        path = os.path.dirname(path)
+    return path, free
+
+
+def _make_folder(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_folder(os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        _sync_folder(os.path.dirname(folder))
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some network mounts can't sync a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,180 @@
+"""A file or folder in any store, and the calls that shardmill makes on one."""
+
+import os
+import stat
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from shardmill.errors import MissingError, UsageError
+from shardmill.storage import faults, local, remote
+from shardmill.text import MIB
+from shardmill.threads import map_ahead
+
+T = TypeVar("T")
+_BLOCK = 4 * MIB
+
+
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    """A file as a listing shows it."""
+
+    size: int
+    """0 if a web server doesn't say."""
+    identity: str | None
+    seekable: bool = True
+
+
+class Location:
+    """A local path or an fsspec URL. Calls retry passing faults, and raise StorageErrors that name it."""
+
+    def __init__(self, url: str | os.PathLike[str], options: dict[str, Any] | None = None) -> None:
+        url = os.fspath(url).removeprefix("file://")
+        self.is_local = "://" not in url
+        self.is_web = url.startswith(("http://", "https://"))
+        self.is_s3 = url.startswith(("s3://", "s3a://"))
+        self.url = os.path.abspath(os.path.expanduser(url)) if self.is_local else url.rstrip("/")
+        self.options = options or {}
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url}/{name}", self.options)
+
+    def __str__(self) -> str:
+        return self.url
+
+    @property
+    def fs(self) -> Any:
+        return remote.file_system(self.url, self.options)
+
+    @property
+    def path(self) -> str:
+        """The URL as its file system takes it."""
+        return self.url if self.is_local else str(self.fs._strip_protocol(self.url))
+
+    def call(self, action: str, function: Callable[[], T], **retry: Any) -> T:
+        """Run one request about this location, with the retries and errors that all requests have."""
+        return faults.attempt(function, action, self.url, **retry)
+
+    def read(self) -> bytes:
+        if self.is_local:
+            return self.call("read", lambda: local.read(self.url))
+        one_request = {"max_concurrency": 1} if self.is_s3 else {}
+        return self.call("read", lambda: bytes(self.fs.cat_file(self.path, **one_request)))
+
+    def read_range(self, start: int, end: int, **retry: Any) -> bytes:
+        """Exactly these bytes."""
+
+        def fetch() -> bytes:
+            if self.is_local:
+                data = local.read(self.url, start, end)
+            else:
+                data = self.fs.cat_file(self.path, start=start, end=end)
+            if len(data) != end - start:
+                raise OSError(f"got {len(data):,} of the {end - start:,} bytes at offset {start:,}")
+            return data
+
+        return self.call("read", fetch, **retry) if end > start else b""
+
+    def blocks(self, size: int) -> Iterator[bytes]:
+        """A file of this size, in order, a few MiB at a time."""
+        return map_ahead(lambda at: self.read_range(at, min(at + _BLOCK, size)), range(0, size, _BLOCK), 2)
+
+    def stream(self, block: int) -> Generator[bytes, None, None]:
+        """The whole file over one connection, for servers that can't send ranges."""
+        with self.call("read", lambda: self.fs.open(self.path, "rb", block_size=0)) as file:
+            while data := self.call("read", lambda: file.read(block), attempts=1):
+                yield data
+
+    def stat(self) -> Entry | None:
+        """This file's entry; None for a folder or for nothing."""
+        try:
+            return self.call("read", self._stat)
+        except MissingError:
+            return None
+
+    def _stat(self) -> Entry | None:
+        if self.is_local:
+            with suppress(NotADirectoryError):
+                status = os.stat(self.url)
+                if stat.S_ISREG(status.st_mode):
+                    return Entry(status.st_size, local.identity(status))
+                if not stat.S_ISDIR(status.st_mode):
+                    raise UsageError(f"{self} is a pipe or a device, which can't be read twice. Name a file.")
+            return None
+        if self.is_web:
+            size, identity, seekable = remote.probe_http(self.fs, self.url)
+            return Entry(size or 0, identity, seekable)
+        info = self.fs.info(self.path)
+        return Entry(info["size"], remote.identity(info)) if info["type"] == "file" else None
+
+    def walk(self, prefix: str = "") -> dict[str, Entry]:
+        """Every file below this folder whose relative path starts with `prefix`, by that path."""
+        found = self.call("list", lambda: self._walk(prefix))
+        return {name: entry for name, entry in found.items() if name.startswith(prefix)} if prefix else found
+
+    def _walk(self, prefix: str) -> dict[str, Entry]:
+        if self.is_local:
+            return {name: Entry(s.st_size, local.identity(s)) for name, s in local.walk(self.url)}
+        if self.is_web:
+            raise UsageError(f"{self} can't be listed: HTTP has no folders. Name each file's URL.")
+        root = self.path.rstrip("/") + "/"
+        try:
+            if self.is_s3:
+                return self._walk_s3(prefix)
+            infos = self.fs.find(self.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {
+            name[len(root) :]: Entry(info["size"], remote.identity(info))
+            for name, info in infos.items()
+            if name.startswith(root) and not name.endswith("/")
+        }
+
+    def _walk_s3(self, prefix: str) -> dict[str, Entry]:
+        # s3fs's find keeps a dict of a dozen fields for each key, which is gigabytes for a million.
+        bucket, _, folder = self.path.partition("/")
+        folder += "/" if folder else ""
+        found: dict[str, Entry] = {}
+        request = {"Bucket": bucket, "Prefix": folder + prefix, **self.fs.req_kw}
+        while True:
+            page = self.call("list", lambda: self.fs.call_s3("list_objects_v2", **request))
+            for item in page.get("Contents", ()):
+                if not item["Key"].endswith("/"):
+                    found[item["Key"][len(folder) :]] = Entry(item["Size"], remote.identity(item))
+            if not page.get("IsTruncated"):
+                return found
+            request["ContinuationToken"] = page["NextContinuationToken"]
+
+    def write(self, data: bytes) -> None:
+        """Create or replace a small file, all at once."""
+        self.call("write", lambda: self._put(data, replace=True))
+
+    def create(self, data: bytes) -> bool:
+        """Create a small file unless it exists.
+
+        False may also mean that an earlier try of this very call got through, so read the file to see
+        whose it is.
+        """
+        return self.call("write", lambda: self._put(data, replace=False))
+
+    def _put(self, data: bytes, *, replace: bool) -> bool:
+        if self.is_local:
+            return local.write(self.url, data, replace=replace)
+        if not self.is_s3:
+            self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
+        try:
+            self.fs.pipe_file(self.path, data, mode="overwrite" if replace else "create")
+        except Exception as error:
+            status = faults.http_status(error)
+            if isinstance(error, FileExistsError) or status == 412:
+                return False
+            if replace or status != 501:
+                raise
+            # The store has no conditional writes.
+            return not self.fs.exists(self.path) and self._put(data, replace=True)
+        return True
+
+    def delete(self) -> None:
+        with suppress(MissingError):
+            self.call("delete", lambda: os.unlink(self.url) if self.is_local else self.fs.rm_file(self.path))

@@ -1,0 +1,160 @@
+"""Stream a large file to its place. It appears on `commit`, and never otherwise."""
+
+import threading
+from abc import ABC, abstractmethod
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from shardmill.errors import MissingError, PassingError, StorageError
+from shardmill.storage.local import StagedFile
+from shardmill.storage.location import Location
+from shardmill.text import MIB
+
+PART_SIZE = 5 * MIB
+_PARTS_IN_FLIGHT = 3
+
+
+class Upload(ABC):
+    def __init__(self, target: Location) -> None:
+        self._target = target
+
+    @abstractmethod
+    def write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Drop what was written, as far as the store allows. Never raises."""
+
+
+def open_upload(target: Location) -> Upload:
+    if target.is_local:
+        return _LocalUpload(target)
+    return _S3Upload(target) if target.is_s3 else _FsspecUpload(target)
+
+
+class _LocalUpload(Upload):
+    def __init__(self, target: Location) -> None:
+        super().__init__(target)
+        self._file = target.call("write", lambda: StagedFile(target.url))
+
+    def write(self, data: bytes) -> None:
+        self._target.call("write", lambda: self._file.write(data), attempts=1)
+
+    def commit(self) -> None:
+        if not self._target.call("write", self._file.commit, attempts=1):
+            raise PassingError(f"can't write {self._target}: it already exists.")
+
+    def discard(self) -> None:
+        self._file.discard()
+
+
+class _S3Upload(Upload):
+    """Parts go up on threads, each with its own retries, while the caller computes the next."""
+
+    def __init__(self, target: Location) -> None:
+        super().__init__(target)
+        self._buffer = bytearray()
+        self._upload_id: str | None = None
+        self._starting = threading.Lock()
+        self._parts: list[Future[dict[str, Any]]] = []
+        self._pool = ThreadPoolExecutor(_PARTS_IN_FLIGHT, thread_name_prefix="shardmill-upload")
+
+    def write(self, data: bytes) -> None:
+        self._buffer += data
+        while len(self._buffer) >= PART_SIZE:  # some stores insist on equal parts
+            self._send_part()
+
+    def commit(self) -> None:
+        if not self._parts:
+            self._target.write(bytes(self._buffer))
+            return
+        if self._buffer:
+            self._send_part()
+        parts = [part.result() for part in self._parts]
+        self._pool.shutdown()
+        self._request("complete_multipart_upload", UploadId=self._upload_id, MultipartUpload={"Parts": parts})
+        self._upload_id = None
+
+    def discard(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        if self._upload_id:
+            with suppress(StorageError):
+                abort_upload(self._target, self._upload_id)
+
+    def _send_part(self) -> None:
+        if len(self._parts) >= _PARTS_IN_FLIGHT:
+            self._parts[-_PARTS_IN_FLIGHT].result()
+        with memoryview(self._buffer) as view:
+            body = bytes(view[:PART_SIZE])
+        del self._buffer[:PART_SIZE]
+        self._parts.append(self._pool.submit(self._put_part, len(self._parts) + 1, body))
+
+    def _put_part(self, number: int, body: bytes) -> dict[str, Any]:
+        with self._starting:
+            self._upload_id = self._upload_id or self._request("create_multipart_upload")["UploadId"]
+        answer = self._request("upload_part", UploadId=self._upload_id, PartNumber=number, Body=body)
+        return {"PartNumber": number, "ETag": answer["ETag"]}
+
+    def _request(self, method: str, **arguments: Any) -> Any:
+        try:
+            return _call_s3(self._target, "write", method, **arguments)
+        except MissingError as error:
+            raise PassingError(f"can't write {self._target}: the store lost the upload.") from error
+
+
+class _FsspecUpload(Upload):
+    def __init__(self, target: Location) -> None:
+        super().__init__(target)
+        self._file = target.call("write", self._open)
+
+    def _open(self) -> Any:
+        fs, path = self._target.fs, self._target.path
+        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        # With autocommit, closing the file after an error would publish whatever it held by then.
+        return fs.open(path, "wb", autocommit=False, block_size=8 * MIB)
+
+    def write(self, data: bytes) -> None:
+        self._target.call("write", lambda: self._file.write(data), attempts=1)
+
+    def commit(self) -> None:
+        self._target.call("write", self._file.close, attempts=1)
+        if hasattr(self._file, "commit"):
+            self._target.call("write", self._file.commit, attempts=1)
+
+    def discard(self) -> None:
+        with suppress(Exception):
+            self._file.discard()
+        with suppress(Exception):
+            self._file.close()
+        with suppress(Exception):
+            self._target.delete()
+
+
+def unfinished_uploads(folder: Location) -> list[tuple[str, str]]:
+    """The relative path and id of each multipart upload below an S3 folder."""
+    if not folder.is_s3:
+        return []
+    bucket, _, prefix = folder.path.partition("/")
+    prefix += "/" if prefix else ""
+    found: list[tuple[str, str]] = []
+    request = {"Bucket": bucket, "Prefix": prefix}
+    while True:
+        page = folder.call("list", lambda: folder.fs.call_s3("list_multipart_uploads", **request))  # noqa: B023
+        found += [(item["Key"][len(prefix) :], item["UploadId"]) for item in page.get("Uploads", ())]
+        if not page.get("IsTruncated"):
+            return found
+        request |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+
+
+def abort_upload(target: Location, upload_id: str) -> None:
+    with suppress(MissingError):
+        _call_s3(target, "delete", "abort_multipart_upload", UploadId=upload_id)
+
+
+def _call_s3(target: Location, action: str, method: str, **arguments: Any) -> Any:
+    bucket, _, key = target.path.partition("/")
+    return target.call(action, lambda: target.fs.call_s3(method, Bucket=bucket, Key=key, **arguments))
