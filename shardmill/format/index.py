@@ -1,0 +1,72 @@
+"""An index: a version's receipts as a Parquet table, one row a shard, in row order."""
+
+import hashlib
+import io
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import DatasetError, MissingError
+from shardmill.format.layout import inside
+from shardmill.format.manifest import Manifest
+from shardmill.format.receipt import Counts, Receipt, StoredFile
+from shardmill.storage import Location
+
+REPAIR = "Restore it, or run the build again with --repair."
+
+_TEXT, _NUMBER, _NUMBERS = pa.string(), pa.int64(), pa.list_(pa.int64())
+_STORED = {"path": _TEXT, "size": _NUMBER, "sha256": _TEXT}
+_SOURCE = {"url": _TEXT, "size": _NUMBER, "identity": _TEXT, "start": _NUMBER, "end": _NUMBER}
+_DATA = _STORED | {
+    "split": _TEXT,
+    "digest": _TEXT,
+    "footer_size": _NUMBER,
+    "group_rows": _NUMBERS,
+    "group_tokens": _NUMBERS,
+    "group_bytes": _NUMBERS,
+}
+_SCHEMA = pa.schema(
+    {
+        "key": _TEXT,
+        "attempt": _TEXT,
+        "sources": pa.list_(pa.struct(_SOURCE)),
+        "files": pa.list_(pa.struct(_DATA)),
+        "rejects": pa.struct(_STORED),
+        "counts": pa.struct(dict.fromkeys(Counts.__struct_fields__, _NUMBER)),
+        "lengths": _NUMBERS,
+    }
+)
+_ROWS_AT_ONCE = 256
+
+
+def encode_index(receipts: Sequence[Receipt]) -> bytes:
+    sink = io.BytesIO()
+    with pq.ParquetWriter(sink, _SCHEMA, compression="zstd", write_statistics=False) as writer:
+        for start in range(0, len(receipts), _ROWS_AT_ONCE):
+            rows = msgspec.to_builtins(receipts[start : start + _ROWS_AT_ONCE])
+            writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+    return sink.getvalue()
+
+
+def read_checked(root: Location, file: StoredFile) -> bytes:
+    """A small stored file, which must match its checksum."""
+    location = inside(root, file.path)
+    try:
+        data = location.read()
+    except MissingError:
+        raise DatasetError(f"{location} is missing. {REPAIR}") from None
+    if hashlib.sha256(data).hexdigest() != file.sha256:
+        raise DatasetError(f"{location} is damaged: its checksum differs. {REPAIR}")
+    return data
+
+
+def read_index(root: Location, manifest: Manifest, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    file = pq.ParquetFile(pa.BufferReader(read_checked(root, manifest.index)), pre_buffer=False)
+    yield from file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
+
+
+def read_receipts(root: Location, manifest: Manifest) -> Iterator[Receipt]:
+    for batch in read_index(root, manifest):
+        yield from msgspec.convert(batch.to_pylist(), list[Receipt])

@@ -1,0 +1,75 @@
+"""The names of a dataset's files and columns."""
+
+import re
+
+from shardmill.errors import DatasetError
+from shardmill.storage import Location
+from shardmill.text import inert
+
+INPUT_IDS = "input_ids"
+LOSS_MASK = "loss_mask"
+DOC_LENGTHS = "doc_lengths"
+ATTENTION_MASK = "attention_mask"
+LABELS = "labels"
+POSITION_IDS = "position_ids"
+SAMPLE_MASK = "sample_mask"
+RESERVED = (INPUT_IDS, LOSS_MASK, DOC_LENGTHS, ATTENTION_MASK, LABELS, POSITION_IDS, SAMPLE_MASK)
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "chat_template.jinja",
+)
+
+_OURS = re.compile(
+    r"manifests/\d{8}\.json"
+    r"|indexes/[0-9a-f]{64}\.parquet"
+    r"|data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet"
+    r"|rejects/[0-9a-f]{32}-[0-9a-f]{12}\.jsonl"
+    r"|receipts/[0-9a-f]{32}\.json"
+    r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
+    rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"
+)
+_STAGED = re.compile(r"(.*/)\.([^/]+)\.[0-9a-f]{8}\.tmp")
+
+
+def manifest_path(version: int) -> str:
+    return f"manifests/{version:08d}.json"
+
+
+def index_path(sha256: str) -> str:
+    return f"indexes/{sha256}.parquet"
+
+
+def data_path(split: str, key: str, attempt: str, number: int) -> str:
+    return f"data/{split}/{key}-{attempt}-{number}.parquet"
+
+
+def rejects_path(key: str, attempt: str) -> str:
+    return f"rejects/{key}-{attempt}.jsonl"
+
+
+def receipt_path(key: str) -> str:
+    return f"receipts/{key}.json"
+
+
+def tokenizer_path(tokenizer_hash: str, name: str) -> str:
+    return f"tokenizers/{tokenizer_hash}/{name}"
+
+
+def is_ours(path: str) -> bool:
+    """Whether shardmill writes files of this name, finished or half-written."""
+    staged = _STAGED.fullmatch(path)
+    return bool(_OURS.fullmatch("".join(staged.groups()) if staged else path))
+
+
+def inside(root: Location, path: str) -> Location:
+    """A path that was read from stored data, which must stay within the dataset."""
+    if any(part in ("", ".", "..") for part in path.split("/")) or re.search(r"[\\:?\x00]", path):
+        raise DatasetError(
+            f'{root} refers to "{inert(path)}", which is outside the dataset. '
+            "Its manifest or index was altered: restore it, or build it again."
+        )
+    return root / path

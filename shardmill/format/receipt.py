@@ -1,0 +1,105 @@
+"""A receipt: what one attempt at a shard read and wrote."""
+
+import msgspec
+
+
+class SourceRange(msgspec.Struct, frozen=True, gc=False):
+    """The part of a source file that a shard read: the records that start in [start, end)."""
+
+    url: str
+    size: int
+    identity: str | None
+    start: int
+    end: int
+
+
+class StoredFile(msgspec.Struct):
+    path: str
+    size: int
+    sha256: str
+
+
+class DataFile(StoredFile):
+    split: str
+    digest: str
+    """Of the decoded content, so it doesn't change with the Parquet encoding or library."""
+    footer_size: int
+    group_rows: list[int]
+    group_tokens: list[int]
+    group_bytes: list[int]
+
+
+class Counts(msgspec.Struct):
+    """Where every record went. Always: read = accepted + skipped + rejected.
+
+    A transform takes the accepted records, and then
+    transform_out = documents + transform_skipped + transform_rejected.
+    """
+
+    read: int = 0
+    accepted: int = 0
+    skipped: int = 0
+    rejected: int = 0
+    transform_in: int = 0
+    transform_out: int = 0
+    transform_skipped: int = 0
+    transform_rejected: int = 0
+    documents: int = 0
+    rows: int = 0
+    tokens: int = 0
+    truncated: int = 0
+    divided: int = 0
+    """Documents that packing cut into several parts."""
+    surrogates: int = 0
+    """Lone surrogates that became U+FFFD."""
+    read_bytes: int = 0
+    rejected_bytes: int = 0
+
+    @property
+    def all_skipped(self) -> int:
+        return self.skipped + self.transform_skipped
+
+    @property
+    def all_rejected(self) -> int:
+        return self.rejected + self.transform_rejected
+
+    @property
+    def rejected_share(self) -> float:
+        """Of the records or of their bytes, whichever is greater."""
+        records = self.rejected / max(self.read, 1) + self.transform_rejected / max(self.transform_out, 1)
+        return min(1.0, max(records, self.rejected_bytes / max(self.read_bytes, 1)))
+
+    def describe(self) -> str:
+        extras = {"truncated": self.truncated, "divided": self.divided, "lone surrogates replaced": self.surrogates}
+        parts = [f"{self.read:,} read", f"{self.all_skipped:,} skipped as blank", f"{self.all_rejected:,} rejected"]
+        parts += [f"{self.transform_in:,} transformed into {self.transform_out:,}"] if self.transform_in else []
+        return ", ".join(parts + [f"{count:,} {what}" for what, count in extras.items() if count])
+
+    def __add__(self, other: "Counts") -> "Counts":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        return Counts(*(a + b for a, b in pairs))
+
+
+class Reject(msgspec.Struct):
+    """One line of a rejects file."""
+
+    file: str
+    position: str
+    reason: str
+    size: int
+    content: str
+
+
+class Receipt(msgspec.Struct):
+    key: str
+    attempt: str
+    sources: list[SourceRange]
+    files: list[DataFile]
+    rejects: StoredFile | None
+    counts: Counts
+    lengths: list[int]
+    """Entry i counts the documents of 2**i to 2**(i+1) - 1 tokens."""
+
+    @property
+    def stored(self) -> list[StoredFile]:
+        return [*self.files, *([self.rejects] if self.rejects else [])]

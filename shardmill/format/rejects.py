@@ -1,0 +1,40 @@
+"""Read rejected records back, and explain them."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import msgspec
+
+from shardmill.errors import ShardmillError
+from shardmill.format.layout import inside
+from shardmill.format.receipt import Counts, Receipt, Reject
+from shardmill.storage import Location
+from shardmill.text import inert, plural
+
+
+def read_rejects(root: Location, receipts: Iterable[Receipt]) -> Iterator[Reject]:
+    for file in (receipt.rejects for receipt in receipts if receipt.rejects):
+        rest = b""
+        for block in inside(root, file.path).blocks(file.size):
+            *lines, rest = (rest + block).split(b"\n")
+            yield from (msgspec.json.decode(line, type=Reject) for line in lines)
+
+
+def describe_reject(reject: Reject) -> str:
+    return f"{inert(reject.file)}, {reject.position}: {inert(reject.reason, 400)}\n    {inert(reject.content, 120)}"
+
+
+def too_many_rejects(counts: Counts, limit: float, examples: Iterable[Reject]) -> ShardmillError:
+    shown = "\n".join(f"  {describe_reject(reject)}" for reject in islice(examples, 5))
+    return ShardmillError(
+        f"{plural(counts.all_rejected, 'record')} of {counts.read:,} can't be used: {counts.rejected_share:.2%} "
+        f"of the records or their bytes, which is over --max-rejected {limit:g}. The first:\n{shown}\n"
+        "Mend them, or raise --max-rejected to publish without them."
+    )
+
+
+def no_rows(counts: Counts) -> ShardmillError:
+    return ShardmillError(
+        f"the sources give no rows: {plural(counts.read, 'record')} read, {counts.all_skipped:,} skipped as "
+        f"blank and {counts.all_rejected:,} rejected. Check the sources, the columns and any transform."
+    )
