@@ -1,0 +1,1 @@
+"""Bytes to records: one module for each format, and what they share."""

@@ -1,0 +1,152 @@
+"""Cut chunks of bytes into blocks of whole lines, passing over any line too long to hold."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.errors import SourceError
+from shardmill.format.arrays import Array, running_total
+from shardmill.format.receipt import Reject
+from shardmill.sources.content import Content, drop
+from shardmill.sources.dialect import Dialect
+from shardmill.sources.records import SHOWN_CONTENT, Records, Values, raw_reject, too_large
+from shardmill.text import GIB, format_size
+
+_LONGEST_SKIP = GIB
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whole records, end to end, each with its line ending."""
+
+    url: str
+    unit: str
+    data: bytes
+    edges: Array
+    positions: Array
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def view(self) -> Array:
+        return np.frombuffer(self.data, np.uint8)
+
+    def items(self) -> list[bytes]:
+        edges = self.edges.tolist()
+        return [self.data[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+
+    def where(self, mask: Array) -> "Block":
+        if mask.all():
+            return self
+        sizes = np.diff(self.edges)
+        data = self.view[np.repeat(mask, sizes)].tobytes()
+        return Block(self.url, self.unit, data, running_total(sizes[mask]), self.positions[mask])
+
+    def without_empty_lines(self) -> "Block":
+        first = self.view[self.edges[:-1]]
+        return self.where(((first != 10) & (first != 13)) | (np.diff(self.edges) > 1 + (first == 13)))
+
+    def reject(self, row: int, reason: str) -> Reject:
+        start, end = int(self.edges[row]), int(self.edges[row + 1])
+        content = self.data[start : min(end, start + SHOWN_CONTENT)]
+        return raw_reject(self.url, f"{self.unit} {self.positions[row]}", reason, content, end - start)
+
+    def within(self, limit: int) -> Iterator["Block | Reject"]:
+        """The block in order, with a reject in place of each record over the limit."""
+        sizes, start = np.diff(self.edges), 0
+        for row in [*np.flatnonzero(sizes > limit).tolist(), len(self)]:
+            if row > start:
+                edges = self.edges[start : row + 1]
+                data = self.data[edges[0] : edges[-1]]
+                yield Block(self.url, self.unit, data, edges - edges[0], self.positions[start:row])
+            if row < len(self):
+                yield self.reject(row, too_large(int(sizes[row]), limit))
+            start = row + 1
+
+    def records(self, columns: dict[str, Values], rows: list[int] | None = None, surrogates: int = 0) -> Records:
+        chosen = slice(None) if rows is None else rows
+        return Records(self.url, self.unit, self.positions[chosen], np.diff(self.edges)[chosen], columns, surrogates)
+
+
+def check_skip(url: str, place: str, size: int, limit: int) -> None:
+    """Give up on a record that never seems to end, as in a decompression bomb."""
+    if size > max(_LONGEST_SKIP, 2 * limit):
+        raise SourceError(
+            {
+                url: f"has a record of over {format_size(size)} at {place}, far beyond --max-record-size. "
+                "Check its --format and line endings."
+            }
+        )
+
+
+def read_lines(content: Content, dialect: Dialect, start: int, end: int, limit: int) -> Iterator[Block | Reject]:
+    """The lines that start in [start, end). Line numbers are known only from a file's start."""
+    if start == 0 and end >= content.file.size:
+        chunks = content.plain(content.chunks(), dialect.compression, dialect.encoding)
+        return split_lines(drop(chunks, dialect.bom), content.url, "line", 1, limit, dialect.newline)
+    chunks = _to_line_end(content, start - 1 if start else dialect.bom, end, dialect.newline)
+    if start == 0:
+        return split_lines(chunks, content.url, "line", 1, limit, dialect.newline)
+    return _after_first_line(content, chunks, start, end, limit, dialect.newline)
+
+
+def _to_line_end(content: Content, start: int, end: int, newline: bytes) -> Iterator[bytes]:
+    chunk = b""
+    for chunk in content.chunks(start, end):
+        yield chunk
+    if not chunk.endswith(newline):
+        for chunk in content.peek(max(start, end)):
+            yield chunk[: chunk.find(newline) + 1 or None]
+            if newline in chunk:
+                break
+
+
+def _after_first_line(
+    content: Content, chunks: Iterator[bytes], start: int, end: int, limit: int, newline: bytes
+) -> Iterator[Block | Reject]:
+    at = start - 1
+    for chunk in chunks:
+        skipped = chunk.find(newline) + 1
+        at += skipped or len(chunk)
+        if at >= end:
+            return
+        if skipped:
+            rest = (data for part in ([chunk[skipped:]], chunks) for data in part)
+            yield from split_lines(rest, content.url, "byte", at, limit, newline)
+            return
+
+
+def split_lines(
+    chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes = b"\n"
+) -> Iterator[Block | Reject]:
+    held: list[bytes] = []  # the unfinished line; just its start once it is over the limit
+    size = 0
+    for chunk in _ending_in(chunks, newline):
+        ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == newline[0]) + 1
+        if size > limit and len(ends):
+            size += int(ends[0])
+            yield raw_reject(url, f"{unit} {position}", too_large(size, limit), held[0], size)
+            position += size if unit == "byte" else 1
+            chunk, ends, held, size = chunk[ends[0] :], ends[1:] - ends[0], [], 0
+        if len(ends):
+            edges = np.concatenate([[0], ends + size])
+            steps = edges if unit == "byte" else np.arange(len(edges))
+            data = b"".join([*held, memoryview(chunk)[: ends[-1]]])
+            chunk, held, size = chunk[ends[-1] :], [], 0
+            yield from Block(url, unit, data, edges, position + steps[:-1]).within(limit)
+            position += int(steps[-1])
+        held.append(chunk)
+        if (size := size + len(chunk)) > limit:
+            held = [b"".join(part[:SHOWN_CONTENT] for part in held)[:SHOWN_CONTENT]]
+            check_skip(url, f"{unit} {position}", size, limit)
+
+
+def _ending_in(chunks: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
+    last = newline
+    for chunk in chunks:
+        if chunk:
+            yield (last := chunk)
+    if not last.endswith(newline):
+        yield newline

@@ -1,0 +1,95 @@
+"""What Parquet and Arrow sources share: from Arrow batches to records."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.errors import ColumnError, SourceError
+from shardmill.format.arrays import row_bytes, running_total
+from shardmill.sources.content import CHUNK
+from shardmill.sources.records import Batches, Records, Request, Wanted, no_column, select_columns, too_large
+from shardmill.sources.types import plain_type
+
+
+@contextmanager
+def damage_reported(url: str, format_name: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError) as error:  # storage faults are StorageErrors, and pass through
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise SourceError({url: f"is not valid {format_name}, or is cut off: {cause}. Copy it again."}) from error
+
+
+def leaf_names(schema: pa.Schema | pa.StructType, prefix: str = "") -> list[str]:
+    names = []
+    for field in schema:
+        nested = pa.types.is_struct(field.type)
+        names += leaf_names(field.type, f"{prefix}{field.name}.") if nested else [prefix + field.name]
+    return names
+
+
+class Selection:
+    """The requested columns of a file with a schema."""
+
+    def __init__(self, url: str, request: Request, schema: pa.Schema) -> None:
+        self._url, self._limit = url, request.record_limit
+        self.paths = select_columns(url, request, schema.names)
+        wanted = {column.name: column for column in request.wanted or ()}
+        for name, path in self.paths.items():
+            kind = schema.field(path[0]).type
+            for step in path[1:]:
+                if not pa.types.is_struct(kind) or kind.get_field_index(step) < 0:
+                    raise ColumnError({url: no_column(wanted.get(name, Wanted(name, "--keep")), leaf_names(schema))})
+                kind = kind.field(step).type
+
+    def records(self, batch: pa.RecordBatch, unit: str, first: int) -> Batches:
+        columns = {name: _pick(batch, path) for name, path in self.paths.items()}
+        sizes = sum(map(row_bytes, columns.values()), np.zeros(batch.num_rows, np.int64))
+        records = Records(self._url, unit, first + np.arange(batch.num_rows), sizes, columns)
+        over = np.flatnonzero(sizes > self._limit).tolist()
+        records, rejects = records.without({row: too_large(int(sizes[row]), self._limit) for row in over})
+        yield from rejects
+        total, start = running_total(records.sizes), 0
+        while start < len(records):
+            stop = min(int(np.searchsorted(total, total[start] + CHUNK)), len(records))
+            part = records.slice(start, stop)
+            part, rejects = part.without(_invalid_rows(part))
+            yield from rejects
+            yield part
+            start = stop
+
+
+def _pick(batch: pa.RecordBatch, path: tuple[str, ...]) -> pa.Array:
+    values = batch[path[0]]
+    for step in path[1:]:
+        values = values.flatten()[values.type.get_field_index(step)]
+    if isinstance(values, pa.FixedShapeTensorArray):
+        return values
+    while isinstance(values, pa.ExtensionArray):
+        values = values.storage
+    if values.type in (pa.large_string(), pa.large_binary()):
+        return values  # a whole batch of these may not fit the narrow type; its slices will
+    return values.cast(plain_type(values.type))
+
+
+def _invalid_rows(records: Records) -> dict[int, str]:
+    """Neither format's reader checks that strings are UTF-8."""
+    reasons = {}
+    for name, values in records.columns.items():
+        if not _is_valid(values):
+            rows = (row for row in range(len(values)) if not _is_valid(pa.concat_arrays([values[row : row + 1]])))
+            reasons |= dict.fromkeys(rows, f'column "{name}" is not valid UTF-8')
+    return reasons
+
+
+def _is_valid(values: pa.Array) -> bool:
+    try:
+        # A slice of a nested array would be checked with all of its children.
+        (pa.concat_arrays([values]) if values.type.num_fields else values).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True

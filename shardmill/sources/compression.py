@@ -1,0 +1,94 @@
+"""Decompress a stream in bounded pieces, and notice when it is cut off or followed by junk.
+
+The file classes of the standard library, `zstandard` and fsspec each let one of those pass in silence.
+"""
+
+import bz2
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shardmill.errors import SourceError
+from shardmill.text import MIB, format_size, size_flag
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+_PIECE = MIB
+_WINDOW_SHARE = 4
+"""A zstd window may fill one part in this many of the worker's memory."""
+
+
+def detect(head: bytes) -> str | None:
+    return next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+
+
+class _Gzip:
+    """zlib, with the interface that the other three decompressors share."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(wbits=31)
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        out = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
+        self.needs_input = not self._zlib.unconsumed_tail and len(out) < max_length
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        return out
+
+
+def _start_member(codec: str) -> Any:
+    if codec == "zstd":
+        return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+    return {"gzip": _Gzip, "bz2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}[codec]()
+
+
+def _zstd_window(frame: bytes) -> int:
+    """The history that a frame may refer to, from its header (RFC 8878, section 3.1.1.1)."""
+    if len(frame) < 18 or not frame.startswith(b"\x28\xb5\x2f\xfd"):
+        return 0
+    if frame[4] & 0x20:  # a single segment: the window is the whole content
+        return zstd.get_frame_info(frame[:18]).decompressed_size or 0
+    return (8 + (frame[5] & 7)) << (7 + (frame[5] >> 3))
+
+
+def decompress(chunks: Iterable[bytes], codec: str, url: str, memory: int) -> Iterator[bytes]:
+    """The content of every member, in order."""
+    member, window, produced = None, 0, 0
+    for data in chunks:
+        while data or (member is not None and not member.needs_input):
+            try:
+                if member is None:
+                    if not (data := data.lstrip(b"\0")):  # padding between members
+                        break
+                    member, produced = _start_member(codec), 0
+                    window = _zstd_window(data) if codec == "zstd" else 0
+                out, data = member.decompress(data, _PIECE), b""
+            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+                raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
+            produced += len(out)
+            if min(window, produced) > memory // _WINDOW_SHARE:
+                raise SourceError(
+                    {
+                        url: f"was compressed with a long window, {format_size(window)}, which must fit in memory. "
+                        f"Pass --worker-memory {size_flag(window * _WINDOW_SHARE)}, or compress it without --long."
+                    }
+                )
+            if member.eof:
+                data, member = member.unused_data, None
+            if out:
+                yield out
+    if member is not None:
+        raise SourceError({url: f"is cut off: its {codec} stream ends early. Copy it again."})

@@ -1,0 +1,170 @@
+"""The one type that each kept column has in every shard, and how values are brought to it."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import UsageError
+from shardmill.format import tensors
+from shardmill.format.arrays import is_list, to_numpy
+from shardmill.format.manifest import Column, Tensor
+from shardmill.text import inert
+
+_FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError)
+_ALIASES = {"int": "int64", "float": "float64", "str": "string", "bytes": "binary", "json": "string"}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    type: pa.DataType
+    tensor: Tensor | None = None
+    json: bool = False
+    """Stored as JSON text: the one lossless form for objects whose fields vary."""
+    strict: bool = False
+    """Only text will do; a number isn't turned into its digits."""
+
+    def describe(self) -> Column:
+        return Column(self.name, "json" if self.json else str(self.type).replace("item: ", ""), self.tensor)
+
+
+def named_field(name: str, type_name: str) -> Field:
+    return Field(name, _parse_type(type_name), json=type_name == "json")
+
+
+def _parse_type(text: str) -> pa.DataType:
+    if inner := re.fullmatch(r"list<(.+)>", text):
+        return pa.list_(_parse_type(inner[1]))
+    try:
+        return plain_type(pa.type_for_alias(_ALIASES.get(text, text)))
+    except ValueError:
+        raise UsageError(
+            f'--keep has no type "{text}". Use string, int64, float64, bool, json, list<TYPE> or another '
+            "Arrow type name."
+        ) from None
+
+
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """A type for the same values that Parquet gives back unchanged, and that every reader knows."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if pa.types.is_map(kind):
+        return pa.list_(pa.struct({"key": plain_type(kind.key_type), "value": plain_type(kind.item_type)}))
+    if is_list(kind):
+        return pa.list_(plain_type(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
+    if pa.types.is_timestamp(kind) and kind.unit == "s":
+        return pa.timestamp("ms", kind.tz)
+    narrower = {
+        pa.large_string(): pa.string(),
+        pa.string_view(): pa.string(),
+        pa.large_binary(): pa.binary(),
+        pa.binary_view(): pa.binary(),
+        pa.date64(): pa.date32(),
+        pa.time32("s"): pa.time32("ms"),
+    }
+    return narrower.get(kind, kind)
+
+
+def infer_field(name: str, samples: list[Any]) -> Field:
+    """A field that holds every sample. Each sample is one batch's column."""
+    for values in samples:
+        if isinstance(values, pa.FixedShapeTensorArray):
+            row = values[:1].to_numpy_ndarray()
+            tensor = Tensor(row.dtype.name, row.shape[1:])
+            return Field(name, tensors.stored_type(tensor), tensor)
+    try:
+        kinds = [plain_type(_to_arrow(values).type) for values in samples]
+        schemas = [pa.schema({name: kind}) for kind in kinds or [pa.null()]]
+        kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    except _FAILURES:
+        scalars = all(not isinstance(v, list | dict) for s in samples if isinstance(s, list) for v in s)
+        return Field(name, pa.string(), json=not scalars)
+    if "struct<" in str(kind) and any(isinstance(values, list) for values in samples):
+        return Field(name, pa.string(), json=True)
+    return Field(name, _without_null(kind))
+
+
+def _without_null(kind: pa.DataType) -> pa.DataType:
+    if is_list(kind):
+        return pa.list_(_without_null(kind.value_type))
+    return pa.string() if pa.types.is_null(kind) else kind
+
+
+def conform(values: Any, field: Field, first: int = 0) -> tuple[pa.Array | None, dict[int, str]]:
+    """The values as the field's type, or else the reason for each row that doesn't fit.
+
+    With some rows left out by their reasons, a second call gives the array.
+    """
+    try:
+        return _convert(values, field), {}
+    except _FAILURES as error:
+        if len(values) == 1:
+            return None, {first: _reason(field, error)}
+    half = len(values) // 2
+    left, left_reasons = conform(values[:half], field, first)
+    right, right_reasons = conform(values[half:], field, first + half)
+    reasons = left_reasons | right_reasons
+    return (None, reasons) if reasons else (pa.concat_arrays([left, right]), {})
+
+
+def _reason(field: Field, error: Exception) -> str:
+    if field.tensor:
+        return f'tensor "{field.name}" {inert(str(error), 200)}'
+    if field.strict:
+        return f'"{field.name}" is not text'
+    remedy = f"set its type with --keep {field.name}:TYPE"
+    return f'"{field.name}" is not {field.describe().type} ({inert(str(error), 200)}); {remedy}'
+
+
+def _to_arrow(values: Any) -> pa.Array:
+    if not isinstance(values, list):
+        return values
+    if len({type(value) is bool for value in values if value is not None}) > 1:
+        raise TypeError("booleans among other values")  # Arrow would make numbers of them
+    return pa.array([v.tolist() if isinstance(v, np.ndarray) and v.ndim != 1 else v for v in values])
+
+
+def _convert(values: Any, field: Field) -> pa.Array:
+    if len(values) == 0:
+        return pa.nulls(0, field.type)
+    if field.json:
+        items = values if isinstance(values, list) else values.to_pylist()
+        texts = [None if item is None else json.dumps(item, ensure_ascii=False) for item in items]
+        return pa.array(texts, pa.string())
+    if field.tensor and isinstance(values, list) and all(isinstance(value, np.ndarray) for value in values):
+        values = [value.reshape(-1) if value.shape == field.tensor.shape else value for value in values]
+    array = _to_arrow(values)
+    if field.tensor:
+        return tensors.to_stored(tensors.stack(array, field.tensor), field.tensor)
+    if array.type == field.type:
+        return array
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    textual = plain_type(array.type) in (pa.string(), pa.binary(), pa.null())
+    if (field.strict and not textual) or _loses_fields(array.type, field.type):
+        raise TypeError(f"found {array.type}")
+    if array.type == pa.string() and field.type != pa.binary():  # an empty CSV cell has no value
+        array = pc.if_else(pc.equal(array, ""), None, array)
+    cast = array.cast(field.type)
+    numeric = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    if numeric and field.type == pa.bool_() and not np.isin(to_numpy(array.drop_null()), (0, 1)).all():
+        raise ValueError("found a number other than 0 and 1")
+    return cast
+
+
+def _loses_fields(found: pa.DataType, wanted: pa.DataType) -> bool:
+    """Arrow casts a struct to a narrower one without a word."""
+    if is_list(found) and is_list(wanted):
+        return _loses_fields(found.value_type, wanted.value_type)
+    if pa.types.is_struct(found) and pa.types.is_struct(wanted):
+        return any(wanted.get_field_index(f.name) < 0 or _loses_fields(f.type, wanted[f.name].type) for f in found)
+    return False
