@@ -1,0 +1,1 @@
+"""Records to token rows: tokenizer engines, chat templates and packing."""

@@ -1,0 +1,88 @@
+"""The two libraries that turn text into ids, behind one interface. Neither adds special tokens here."""
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+from shardmill.encode.tokens import Tokens
+from shardmill.format.arrays import Array, byte_values, offsets
+
+LEGACY = int(tokenizers.__version__.partition(".")[0]) < 1
+
+
+def use_one_thread() -> None:
+    """Workers are the parallelism. More threads would only compete, each with its own cache."""
+    if not LEGACY:
+        tokenizers.set_max_threads(1)
+
+
+def string_array(texts: list[str]) -> pa.Array:
+    data = [text.encode() for text in texts]
+    edges = np.cumsum([0, *map(len, data)], dtype=np.int32)
+    return pa.Array.from_buffers(pa.string(), len(data), [None, pa.py_buffer(edges), pa.py_buffer(b"".join(data))])
+
+
+class Reference:
+    """`tokenizers`, whose ids are the definition of right. Saved truncation and padding are turned off."""
+
+    name = "tokenizers"
+
+    def __init__(self, definition: bytes, parse_special: bool) -> None:
+        tokenizer = tokenizers.Tokenizer.from_str(definition.decode())
+        self._options: dict[str, bool] = {}
+        if LEGACY:
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+            tokenizer.encode_special_tokens = not parse_special
+        else:
+            tokenizer.truncation = tokenizer.padding = None
+            tokenizer = tokenizer.compile()
+            self._options = {"encode_special_tokens": not parse_special}
+        self.tokenizer: Any = tokenizer
+
+    def encode_one(self, text: str, post_process: bool = False) -> Array:
+        encoding = self.tokenizer.encode(text, add_special_tokens=post_process, **self._options)
+        return np.array(encoding.ids, np.int32) if LEGACY else np.from_dlpack(encoding.ids_dlpack)
+
+    def encode(self, texts: pa.Array) -> Tokens:
+        if LEGACY:  # its batch call would start a thread for each core
+            return Tokens.of([self.encode_one(text) for text in texts.to_pylist()])
+        encodings = self.tokenizer.encode_batch(texts.to_pylist(), add_special_tokens=False, **self._options)
+        return Tokens.of([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+
+    def decode(self, ids: Array | list[int]) -> str:
+        return str(self.tokenizer.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+
+
+class Gigatoken:
+    """Faster, for the BPE tokenizers that it can load. Its word cache only grows, until `reload`."""
+
+    name = "gigatoken"
+
+    def __init__(self, definition: bytes, parse_special: bool) -> None:
+        fields = json.loads(definition)
+        if not parse_special:  # it always matches the special tokens that it knows
+            fields["added_tokens"] = [t for t in fields.get("added_tokens") or [] if not t.get("special")]
+        self._definition = json.dumps(fields, ensure_ascii=False).encode()
+        self._backend: Any = None
+        self.reload()
+
+    def reload(self) -> None:
+        import gigatoken
+
+        self._backend = None
+        self._backend = gigatoken.Tokenizer.from_json(self._definition).backend
+
+    def encode(self, texts: pa.Array) -> Tokens:
+        import awkward as ak
+
+        edges = offsets(texts).astype(np.int64)
+        characters = ak.contents.NumpyArray(byte_values(texts), parameters={"__array__": "char"})
+        strings = ak.contents.ListOffsetArray(
+            ak.index.Index64(edges - edges[0]), characters, parameters={"__array__": "string"}
+        )
+        layout = self._backend.encode_batch(ak.Array(strings), parallel=False).layout
+        return Tokens(layout.content.data.view(np.int32), layout.offsets.data)

@@ -1,0 +1,75 @@
+"""Get a tokenizer's files, from a folder or the Hub. The flow does this once; workers never do."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from shardmill.errors import MissingError, ShardmillError, UsageError
+from shardmill.format.layout import TOKENIZER_FILES
+from shardmill.storage import Location
+from shardmill.storage.faults import http_status
+from shardmill.threads import map_ahead
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
+_REMEDY = "Pass --tokenizer a Hub name, a folder with a tokenizer.json, or that file."
+
+
+def fetch_tokenizer(name: str, options: dict[str, Any]) -> dict[str, bytes]:
+    """tokenizer.json, and those of its companion files that exist."""
+    location = Location(name, options)
+    if not location.is_local or Path(location.url).exists():
+        files = _from_store(location)
+    elif _HUB_NAME.fullmatch(name) and not name.endswith(".json"):
+        files = _from_hub(name)
+    else:
+        raise UsageError(f"the tokenizer {location} doesn't exist. {_REMEDY}")
+    if "tokenizer.json" not in files:
+        raise UsageError(f"the tokenizer {name} has no tokenizer.json. {_REMEDY}")
+    return files
+
+
+def _from_store(location: Location) -> dict[str, bytes]:
+    places = {name: location / name for name in TOKENIZER_FILES}
+    if location.stat():
+        folder, _, base = location.url.rpartition("/")
+        # Only the usual name says that the files beside it belong to this tokenizer.
+        beside = TOKENIZER_FILES if base == "tokenizer.json" else ()
+        places = {name: Location(f"{folder}/{name}", location.options) for name in beside}
+        places["tokenizer.json"] = location
+    files = {}
+    for name, place in places.items():
+        try:
+            files[name] = place.read()
+        except MissingError:
+            continue
+    return files
+
+
+def _from_hub(name: str) -> dict[str, bytes]:
+    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    repository, _, revision = name.partition("@")
+
+    def download(file: str) -> bytes | None:
+        try:
+            return Path(hf_hub_download(repository, file, revision=revision or None)).read_bytes()
+        except Exception as error:
+            status = http_status(error)
+            answered = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+            refused = answered or status in (401, 403, 404) or constants.HF_HUB_OFFLINE
+            if not refused:  # going on without a file that may exist could change the end token
+                cause = str(error.__cause__ or error).partition("\n")[0]
+                raise ShardmillError(
+                    f"can't fetch {file} of the tokenizer {name} from the Hub: {cause}. "
+                    "Check the network, or set HF_HUB_OFFLINE=1 to use the cached copy."
+                ) from error
+            if file == "tokenizer.json":
+                raise UsageError(
+                    f"the tokenizer {name} is not a local path, and the Hub has no tokenizer.json under that "
+                    f"name that you may read. {_REMEDY} For a gated model, set HF_TOKEN."
+                ) from error
+            return None
+
+    found = zip(TOKENIZER_FILES, map_ahead(download, TOKENIZER_FILES), strict=True)
+    return {file: data for file, data in found if data is not None}

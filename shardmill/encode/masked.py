@@ -1,0 +1,127 @@
+"""Encode conversations and prompt-completion pairs, with a mask over the tokens to train on."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardmill.encode.chat_spans import Span, SpanFinder
+from shardmill.encode.chat_template import BadConversation
+from shardmill.encode.conversation import as_messages, as_tools, strings_in
+from shardmill.encode.encoder import Encoder
+from shardmill.encode.engines import string_array
+from shardmill.encode.resolve import Encoding
+from shardmill.encode.tokens import Tokens
+from shardmill.format.arrays import Array
+
+_STRADDLE = 1
+"""How many tokens at the end of a text may change when more text follows, with the edge still known."""
+
+
+@dataclass(frozen=True)
+class _Marked:
+    text: str
+    spans: list[Span]
+    anchors: list[int]
+    """For each span, an earlier place where a token is sure to start: 0, or that of an added token."""
+
+
+class MaskedEncoder:
+    def __init__(self, encoder: Encoder, encoding: Encoding, allow_special: bool) -> None:
+        self._encoder, self._encoding = encoder, encoding
+        added = encoder.engines.added_tokens
+        special = [re.escape(str(token["content"])) for token in added if token.get("special")]
+        self._special = re.compile("|".join(special)) if special and not allow_special else None
+        self._added = tuple(str(token["content"]) for token in added)
+        self._finder = SpanFinder(encoding.chat, list(self._added)) if encoding.chat else None
+
+    def conversations(self, values: Iterable[tuple[Any, Any]]) -> tuple[Tokens, dict[int, str]]:
+        """Tokens for the good (messages, tools) pairs, and a reason for each other row."""
+        return self._encode(values, self._mark_conversation, (), ())
+
+    def pairs(self, values: Iterable[tuple[Any, Any]]) -> tuple[Tokens, dict[int, str]]:
+        return self._encode(values, self._mark_pair, self._encoding.prefix, self._encoding.suffix)
+
+    def _mark_conversation(self, value: Any, tools_value: Any) -> _Marked:
+        assert self._finder is not None
+        messages, tools = as_messages(value), as_tools(tools_value)
+        for text in strings_in([messages, tools]) if self._special else ():
+            if self._special and (found := self._special.search(text)):
+                raise BadConversation(
+                    f"a message holds the special token {found[0]}; pass --parse-special-tokens if that is meant"
+                )
+        text, spans = self._finder.find(messages, tools)
+        anchors = [0]
+        for _, end in spans[:-1]:
+            closers = (len(token) for token in self._added if text.endswith(token, 0, end))
+            length = max(closers, default=0)
+            anchors.append(end - length if length else anchors[-1])
+        return _Marked(text, spans, anchors)
+
+    def _mark_pair(self, prompt: str | None, completion: str | None) -> _Marked:
+        if prompt is None or not completion or completion.isspace():
+            raise BadConversation("the prompt is null" if prompt is None else "the completion is empty")
+        return _Marked(prompt + completion, [(len(prompt), len(prompt + completion))], [0])
+
+    def _encode(
+        self,
+        values: Iterable[tuple[Any, Any]],
+        mark: Callable[[Any, Any], _Marked],
+        prefix: tuple[int, ...],
+        suffix: tuple[int, ...],
+    ) -> tuple[Tokens, dict[int, str]]:
+        documents, masks, reasons = [], [], {}
+        marked: dict[int, _Marked] = {}
+        for row, pair in enumerate(values):
+            try:
+                (record := mark(*pair)).text.encode()
+                marked[row] = record
+            except (BadConversation, UnicodeEncodeError) as error:
+                reasons[row] = str(error)
+        # tokenizers 1.x gives no offsets. So a place in the text is found among the tokens by encoding
+        # the text up to it, from the last anchor.
+        texts = [part for record in marked.values() for part in (record.text, *_probes(record))]
+        tokens, at = self._encoder.encode(string_array(texts)), 0
+        for row, record in marked.items():
+            ids, probes = tokens[at], [tokens[at + 1 + n] for n in range(2 * len(record.spans))]
+            at += 1 + len(probes)
+            try:
+                mask = _mask(ids, probes, record)
+            except BadConversation as error:
+                reasons[row] = str(error)
+                continue
+            documents.append(np.concatenate([prefix, ids, suffix]) if prefix or suffix else ids)
+            masks.append(np.concatenate([np.zeros(len(prefix), np.bool_), mask, np.ones(len(suffix), np.bool_)]))
+        return Tokens.of(documents, masks), reasons
+
+
+def _probes(record: _Marked) -> list[str]:
+    """For each span, the text from its anchor to its start, and to its end."""
+    return [
+        record.text[anchor:stop] for anchor, span in zip(record.anchors, record.spans, strict=True) for stop in span
+    ]
+
+
+def _mask(ids: Array, probes: list[Array], record: _Marked) -> Array:
+    """A token that straddles the edge of a span belongs to it, as in transformers."""
+    mask, base = np.zeros(len(ids), np.bool_), 0
+    for number in range(len(record.spans)):
+        to_start, to_end = probes[2 * number : 2 * number + 2]
+        start, end = _shared(ids[base:], to_start), _shared(ids[base:], to_end)
+        # The next anchor, if it is a new one, is this span's last token.
+        moves = number + 1 < len(record.spans) and record.anchors[number + 1] != record.anchors[number]
+        if len(to_start) - start > _STRADDLE or len(to_end) - end > (0 if moves else _STRADDLE):
+            raise BadConversation("the tokens don't line up with the turns, so no mask can be found")
+        mask[base + start : base + end + (end < len(to_end))] = True
+        base += end - 1 if moves else 0
+    if not mask.any():
+        raise BadConversation("the assistant's text has no tokens to train on")
+    return mask
+
+
+def _shared(first: Array, second: Array) -> int:
+    length = min(len(first), len(second))
+    different = np.flatnonzero(first[:length] != second[:length])
+    return int(different[0]) if len(different) else length

@@ -1,0 +1,139 @@
+"""Settle, before any work, what a tokenizer adds to each document and which engine may run it."""
+
+import datetime
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from shardmill.config import EncodeOptions
+from shardmill.encode.chat_template import ChatTemplate, choose_template
+from shardmill.encode.engines import LEGACY, Gigatoken, Reference, string_array
+from shardmill.errors import UsageError
+from shardmill.format.layout import tokenizer_path
+from shardmill.format.manifest import TokenizerInfo
+from shardmill.format.receipt import StoredFile
+
+_PROBES = [
+    "The miller's wheel didn't turn; WE'LL wait 12345 days, or 3.14159.",
+    "  two leading spaces,   runs of them,\ttabs\t\tand trailing ones   ",
+    "\n\nline one\r\nline two\r\n\r\n\n    indented\n",
+    "Größe, naïve, cafe\u0301, ﬁn, Ｆｕｌｌ, İstanbul, ΣΊΣΥΦΟΣ",
+    "Привет, мир. 你好，世界。こんにちは 안녕 مرحبا नमस्ते ๑๒๓",
+    "👩‍👩‍👧 🇺🇳 \u00a0\u2003\u2028\u0085\u200b\ufeff\ufffd\x00\x1f\x7f ▁ Ġ",
+    "x" * 300 + "-" * 70 + " " * 40 + "9" * 20,
+    "a",
+]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that a worker needs to know about the tokenizer, besides its tokenizer.json."""
+
+    tokenizer: TokenizerInfo
+    parse_special: bool
+    prefix: tuple[int, ...]
+    suffix: tuple[int, ...]
+    """What the post-processor puts after a document, then the end token if one is appended."""
+    chat: ChatTemplate | None
+    why_slow: str | None
+    """Why gigatoken can't be used."""
+
+    def slow_path_note(self) -> str | None:
+        if self.why_slow is None:
+            return None
+        upgrade = " tokenizers 1.x is far faster than this version." if LEGACY else ""
+        return f"Slow path: tokenizers {tokenizers.__version__} does the work, since {self.why_slow}.{upgrade}"
+
+
+def resolve_encoding(name: str, files: dict[str, bytes], options: EncodeOptions) -> Encoding:
+    definition = files["tokenizer.json"]
+    parse_special = options.parse_special_tokens or bool(options.messages_column)
+    try:
+        reference = Reference(definition, parse_special)
+        fields = json.loads(definition)
+        settings = [
+            json.loads(files.get(f"{n}.json", b"{}")) for n in ("tokenizer_config", "special_tokens_map", "config")
+        ]
+    except Exception as error:  # tokenizers 0.x raises plain Exception
+        raise UsageError(f"the tokenizer {name} can't be loaded: {error}. Check its JSON files.") from error
+    if fields["model"].get("dropout"):
+        raise UsageError(f"the tokenizer {name} has BPE dropout, so its ids are random. Set dropout to null.")
+
+    prefix, suffix = _wrapping(reference, name)
+    found = {role: _special_id(role, reference, settings) for role in ("bos", "eos", "pad")}
+    eos = found["eos"] if found["eos"] is not None or not suffix else suffix[-1]
+    if options.eos not in ("auto", "none"):
+        if (eos := reference.tokenizer.token_to_id(options.eos)) is None:
+            raise UsageError(f"--eos {options.eos} is not one token of {name}. Pass a token of it, or none.")
+        suffix += () if suffix[-1:] == (eos,) else (eos,)
+    elif options.eos == "auto" and not suffix and not options.messages_column:
+        if eos is None:
+            raise UsageError(
+                f"the tokenizer {name} doesn't say which token ends a document. Pass --eos TOKEN or --eos none."
+            )
+        suffix = (eos,)
+    shortest = min(options.max_length or 2**31, options.pack or 2**31)
+    if shortest <= len(prefix) + len(suffix):
+        raise UsageError(f"{shortest} tokens leave no room for text beside the special tokens of {name}. Allow more.")
+
+    chat = None
+    if options.messages_column:
+        chat = choose_template(name, files, options.chat_template, options.template_date or datetime.date.today())
+    bos = found["bos"] if found["bos"] is not None or not prefix else prefix[0]
+    pad = next((token for token in (found["pad"], eos) if token is not None), 0)
+    info = _describe(name, files, reference, bos, eos, pad)
+    return Encoding(info, parse_special, prefix, suffix, chat, _why_slow(definition, fields, reference, parse_special))
+
+
+def _describe(
+    name: str, files: dict[str, bytes], reference: Reference, bos: int | None, eos: int | None, pad: int
+) -> TokenizerInfo:
+    sums = {file: hashlib.sha256(files[file]).hexdigest() for file in sorted(files)}
+    folder = hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:32]
+    stored = [StoredFile(tokenizer_path(folder, file), len(files[file]), sums[file]) for file in sums]
+    vocabulary = reference.tokenizer.get_vocab(with_added_tokens=True)
+    vocabulary_hash = hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:32]
+    return TokenizerInfo(name, folder, vocabulary_hash, max(vocabulary.values()) + 1, bos, eos, pad, stored)
+
+
+def _wrapping(reference: Reference, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids that the post-processor puts before and after any text."""
+    added = tuple(reference.encode_one("", post_process=True).tolist())
+    pairs = [(reference.encode_one(text).tolist(), reference.encode_one(text, True).tolist()) for text in _PROBES]
+    for cut in range(len(added) + 1):
+        if all(whole == [*added[:cut], *body, *added[cut:]] for body, whole in pairs):
+            return added[:cut], added[cut:]
+    raise UsageError(f"the post-processor of {name} does more than wrap a text in special tokens. Simplify it.")
+
+
+def _special_id(role: str, reference: Reference, settings: list[dict[str, Any]]) -> int | None:
+    for values in settings:
+        token, number = values.get(f"{role}_token"), values.get(f"{role}_token_id")
+        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, str) and (found := reference.tokenizer.token_to_id(token)) is not None:
+            return int(found)
+        number = number[0] if isinstance(number, list) and number else number
+        if isinstance(number, int) and number >= 0 and reference.tokenizer.id_to_token(number) is not None:
+            return number
+    return None
+
+
+def _why_slow(definition: bytes, fields: dict[str, Any], reference: Reference, parse_special: bool) -> str | None:
+    if "merges" not in fields["model"]:
+        return "gigatoken has only BPE models"
+    added = [token["content"] for token in fields.get("added_tokens") or []]
+    probes = _PROBES + [f"{token}a {token} b\n{token}{token}  {token}" for token in added[:300]]
+    texts = string_array(probes)
+    try:
+        fast = Gigatoken(definition, parse_special).encode(texts)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a Rust panic is no Exception
+        return f"gigatoken can't load this tokenizer ({str(error).partition(chr(10))[0][:120]})"
+    expected = reference.encode(texts)
+    same = np.array_equal(fast.edges, expected.edges) and np.array_equal(fast.ids, expected.ids)
+    return None if same else "gigatoken gives other ids for this tokenizer"

@@ -1,0 +1,73 @@
+"""Many documents' ids in one flat array, so that no step needs Python work for each token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.format.arrays import Array, running_total
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: Array
+    edges: Array
+    """Where each document starts in `ids`, and where the last one ends."""
+    mask: Array | None = None
+
+    @classmethod
+    def of(cls, documents: Sequence[Array], masks: Sequence[Array] | None = None) -> "Tokens":
+        edges = running_total(np.fromiter(map(len, documents), np.int64, len(documents)))
+        ids = np.concatenate([np.empty(0, np.int32), *documents], dtype=np.int32, casting="unsafe")
+        return cls(ids, edges, None if masks is None else np.concatenate([np.empty(0, np.bool_), *masks]))
+
+    @classmethod
+    def join(cls, parts: Sequence["Tokens"]) -> "Tokens":
+        if len(parts) == 1:
+            return parts[0]
+        masks = [part.mask for part in parts if part.mask is not None]
+        edges = running_total(np.concatenate([part.lengths for part in parts]))
+        return cls(np.concatenate([part.ids for part in parts]), edges, np.concatenate(masks) if masks else None)
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, row: int) -> Array:
+        return self.ids[self.edges[row] : self.edges[row + 1]]
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.edges)
+
+    def slice(self, start: int, stop: int) -> "Tokens":
+        edges = self.edges[start : stop + 1]
+        span = slice(edges[0], edges[-1])
+        return Tokens(self.ids[span], edges - edges[0], None if self.mask is None else self.mask[span])
+
+    def where(self, rows: Array) -> "Tokens":
+        return self._keeping(np.repeat(rows, self.lengths), self.lengths[rows]) if not rows.all() else self
+
+    def truncated(self, most: int, closing: int = 0) -> "Tokens":
+        """At most `most` tokens a document, of which `closing` come from its end."""
+        lengths = self.lengths
+        if not (lengths > most).any():
+            return self
+        kept = np.minimum(lengths, most)
+        tail = np.where(lengths > most, closing, 0)
+        runs = np.stack([kept - tail, lengths - kept, tail], axis=1).ravel()
+        return self._keeping(np.repeat(np.tile([True, False, True], len(self)), runs), kept)
+
+    def wrapped(self, prefix: Sequence[int], suffix: Sequence[int]) -> "Tokens":
+        """With the same ids before and after every document."""
+        if not prefix and not suffix:
+            return self
+        edges = self.edges + np.arange(len(self.edges)) * (len(prefix) + len(suffix))
+        ids, body = np.empty(edges[-1], np.int32), np.ones(edges[-1], np.bool_)
+        for first, added in ((edges[:-1], prefix), (edges[1:] - len(suffix), suffix)):
+            for step, token in enumerate(added):
+                ids[first + step], body[first + step] = token, False
+        ids[body] = self.ids
+        return Tokens(ids, edges)
+
+    def _keeping(self, keep: Array, lengths: Array) -> "Tokens":
+        return Tokens(self.ids[keep], running_total(lengths), None if self.mask is None else self.mask[keep])
