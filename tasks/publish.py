@@ -1,0 +1,105 @@
+"""Publish a version: check that it is whole, then create its manifest if no one else has."""
+
+import datetime
+import hashlib
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+import shardmill
+from shardmill.errors import DatasetError
+from shardmill.format import layout
+from shardmill.format.index import encode_index, read_checked
+from shardmill.format.manifest import Manifest, encode_manifest, latest_manifest, read_manifest, summarize_splits
+from shardmill.format.receipt import Counts, Receipt, StoredFile
+from shardmill.format.rejects import no_rows, read_rejects, too_many_rejects
+from shardmill.storage import Location
+from shardmill.tasks.plan import Plan
+from shardmill.tasks.receipts import stored_sizes
+
+_LISTED = 100
+
+
+class PlanAgain(Exception):
+    """The dataset changed under this plan: another version appeared, or a file went missing."""
+
+
+@dataclass(frozen=True)
+class Published:
+    manifest: Manifest
+    is_new: bool
+
+
+def store_tokenizer(plan: Plan) -> None:
+    """Its files are named by their content, so writing them again harms no version."""
+    for file in plan.recipe.encoding.tokenizer.files if plan.recipe.encoding else ():
+        if not _is_sound(plan.output, file):
+            (plan.output / file.path).write(plan.tokenizer_files[file.path.rpartition("/")[2]])
+
+
+def publish(plan: Plan, receipts: list[Receipt]) -> Published:
+    """`receipts` has one for each shard of the plan, in order."""
+    root = plan.output
+    counts = sum((receipt.counts for receipt in receipts), Counts())
+    _check_counts(plan, receipts, counts)
+    sizes = stored_sizes(root)
+    if any(sizes.get(file.path) != file.size for receipt in receipts for file in receipt.stored):
+        raise PlanAgain
+
+    tokenizer = plan.recipe.encoding.tokenizer if plan.recipe.encoding else None
+    attempts = [tokenizer and tokenizer.hash, [(receipt.key, receipt.attempt) for receipt in receipts]]
+    fingerprint = hashlib.sha256(msgspec.json.encode(attempts)).hexdigest()
+    latest = latest_manifest(root)
+    if latest and latest.fingerprint == fingerprint and _is_sound(root, latest.index):
+        return Published(latest, is_new=False)
+    parent = latest.version if latest else None
+    if parent != (plan.latest.version if plan.latest else None):
+        raise PlanAgain
+
+    manifest = Manifest(
+        version=(parent or 0) + 1,
+        parent=parent,
+        created=datetime.datetime.now(datetime.UTC).isoformat(),
+        written_by=f"shardmill {shardmill.__version__}",
+        fingerprint=fingerprint,
+        index=_store_index(root, receipts),
+        schema=plan.recipe.schema(),
+        recipe=plan.recipe.describe(),
+        tokenizer=tokenizer,
+        pack=plan.recipe.encode.pack,
+        splits=summarize_splits(file for receipt in receipts for file in receipt.files),
+        counts=counts,
+        lengths=np.trim_zeros(np.sum([receipt.lengths for receipt in receipts], axis=0), "b").tolist(),
+        source_bytes=plan.source_bytes,
+        exclude=plan.job.read.exclude,
+        passed_over=plan.listing.passed_over[:_LISTED],
+    )
+    if (root / layout.manifest_path(manifest.version)).create(encode_manifest(manifest)):
+        return Published(manifest, is_new=True)
+    winner = read_manifest(root, manifest.version)
+    if winner.fingerprint != fingerprint:
+        raise PlanAgain
+    return Published(winner, is_new=winner.created == manifest.created)
+
+
+def _check_counts(plan: Plan, receipts: list[Receipt], counts: Counts) -> None:
+    if counts.rejected_share > plan.job.write.max_rejected:
+        raise too_many_rejects(counts, plan.job.write.max_rejected, read_rejects(plan.output, receipts))
+    if counts.rows == 0:
+        raise no_rows(counts)
+
+
+def _store_index(root: Location, receipts: list[Receipt]) -> StoredFile:
+    data = encode_index(receipts)
+    sha256 = hashlib.sha256(data).hexdigest()
+    (root / layout.index_path(sha256)).write(data)
+    return StoredFile(layout.index_path(sha256), len(data), sha256)
+
+
+def _is_sound(root: Location, file: StoredFile) -> bool:
+    try:
+        read_checked(root, file)
+    except DatasetError:
+        return False
+    return True
