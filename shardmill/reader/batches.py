@@ -1,0 +1,229 @@
+"""The form of a stream's batches, and how samples are put together into one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.errors import DatasetError, UsageError
+from shardmill.format.arrays import Array, is_list, offsets, to_numpy
+from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
+from shardmill.reader.dataset import Dataset
+from shardmill.text import listed
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One array of a batch."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+    """Of one sample. None is the length of the batch's longest list."""
+    binary: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """A decoded row group."""
+
+    values: dict[str, Array]
+    """For a list column, all its values end to end. For any other, one for each row."""
+    edges: dict[str, Array]
+    """Where each row starts in a list column's values."""
+    documents: Array | None
+    """Where each document starts in the ids."""
+
+
+Span = tuple[Group, int, int]
+Sample = list[Span]
+"""Ranges of tokens for a sequence, or one range of one row. Filling has none."""
+
+
+def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
+    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
+    if pa.types.is_timestamp(kind):
+        return np.dtype(f"datetime64[{kind.unit}]")
+    return np.dtype(kind.to_pandas_dtype() if numeric else object)
+
+
+def _stored_spec(dataset: Dataset, name: str, kind: pa.DataType) -> Spec:
+    if name in dataset._tensors and name != INPUT_IDS:
+        return Spec(np.dtype(dataset._tensors[name].dtype), dataset._tensors[name].shape)
+    if is_list(kind) and _numpy_type(kind.value_type).kind in "biuf":
+        return Spec(_numpy_type(kind.value_type), (None,))
+    return Spec(_numpy_type(kind), (), binary=pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+class BatchForm:
+    """Which arrays a batch has, and which stored columns they come from."""
+
+    def __init__(
+        self, datasets: list[Dataset], columns: Sequence[str] | None, seq_len: int | None, drop_last: bool
+    ) -> None:
+        first = datasets[0]
+        self._pad_id, self._fills = first._pad_id, not drop_last
+        self._length = first._pack or seq_len
+        self.sequences = seq_len is not None and not first._pack
+        if first._pack and seq_len not in (None, first._pack):
+            raise UsageError(f"{first._root} is packed to {first._pack} tokens. Leave out seq_len={seq_len}.")
+        stored = _common_specs(datasets)
+        self._tokens = INPUT_IDS in stored and stored[INPUT_IDS].shape == (None,)
+        if self.sequences and not self._tokens:
+            raise UsageError(f"{first._root} has no input_ids to cut into sequences. Leave out seq_len.")
+        if self._length:  # a column with one value for each document has no place among joined documents
+            stored = {name: stored[name] for name in (INPUT_IDS, LOSS_MASK) if name in stored}
+        derived = {}
+        if self._tokens:
+            derived = dict.fromkeys((ATTENTION_MASK, LABELS, POSITION_IDS), Spec(np.dtype(np.int32), (None,)))
+            if any(LOSS_MASK in dataset._columns for dataset in datasets):
+                derived[LOSS_MASK] = Spec(np.dtype(np.bool_), (None,))
+        available = derived | stored
+        names = [columns] if isinstance(columns, str) else list(columns or self._default(first, available, stored))
+        if unknown := [name for name in names if name not in available and name != SAMPLE_MASK]:
+            how = " as sequences" if self._length else ""
+            raise UsageError(f'{first._root} can\'t give "{unknown[0]}"{how}. It can give: {listed(available)}.')
+        self.specs = {name: available[name] for name in names if name != SAMPLE_MASK}
+        if self._length:
+            self.specs = {name: Spec(spec.dtype, (self._length,)) for name, spec in self.specs.items()}
+        self._derived = [name for name in self.specs if name not in stored and name != LOSS_MASK]
+        self._copied = {name: spec for name, spec in self.specs.items() if name not in self._derived}
+        if self._derived or self.sequences or LOSS_MASK in derived.keys() & self.specs.keys():
+            self._copied.setdefault(INPUT_IDS, available[INPUT_IDS])
+        if LABELS in self._derived and LOSS_MASK in available:
+            self._copied.setdefault(LOSS_MASK, available[LOSS_MASK])
+        self._needs_documents = LABELS in self._derived or POSITION_IDS in self._derived
+        if self._fills or SAMPLE_MASK in names:
+            self.specs[SAMPLE_MASK] = Spec(np.dtype(np.bool_), ())
+
+    def _default(self, dataset: Dataset, available: dict[str, Spec], stored: dict[str, Spec]) -> list[str]:
+        if dataset._pack:
+            return [INPUT_IDS, LABELS, POSITION_IDS]
+        names = [*stored, *([LOSS_MASK] if LOSS_MASK in available else [])]
+        padded = self._tokens and (self._fills or not self.sequences)
+        return list(dict.fromkeys([*names, *([ATTENTION_MASK] if padded else [])]))
+
+    def columns_to_read(self, dataset: Dataset) -> list[str]:
+        lengths = [DOC_LENGTHS] if dataset._pack and self._needs_documents else []
+        return [name for name in self._copied if name in dataset._columns] + lengths
+
+    def decode(self, dataset: Dataset, group: int, arrays: dict[str, pa.Array]) -> Group:
+        values, edges, documents = {}, {}, None
+        for name, spec in self._copied.items():
+            if name not in arrays:
+                continue
+            array = arrays[name]
+            if name in dataset._tensors and name != INPUT_IDS:
+                values[name] = dataset._stack(group, name, array)
+                continue
+            if spec.shape:
+                edges[name] = offsets(array) - offsets(array)[0]
+                array = array.values[offsets(array)[0] : offsets(array)[-1]]
+            if array.null_count and spec.dtype.kind in "biu":
+                raise DatasetError(
+                    f'{dataset._catalog.locate(group)[0].location} has nulls in "{name}", which a {spec.dtype} '
+                    "array can't hold. Leave it out with columns=, or fill them in a --transform."
+                )
+            values[name] = _as_numpy(array, spec)
+        if LOSS_MASK in self._copied and LOSS_MASK not in values:  # plain text, mixed with chat data
+            values[LOSS_MASK] = np.broadcast_to(True, len(values[INPUT_IDS]))
+            edges[LOSS_MASK] = edges[INPUT_IDS]
+        if self.sequences and len(values[INPUT_IDS]) != dataset._catalog.tokens[group]:
+            raise DatasetError(
+                f"{dataset._catalog.locate(group)[0].location} has empty or null input_ids that its footer "
+                "doesn't count. Write it again with statistics, or without those rows."
+            )
+        if DOC_LENGTHS in arrays and dataset._pack:
+            lengths = to_numpy(arrays[DOC_LENGTHS].flatten())
+            documents = np.cumsum(lengths) - lengths
+        elif self._needs_documents:
+            documents = edges[INPUT_IDS][:-1]
+        return Group(values, edges, documents)
+
+    def collate(self, samples: list[Sample]) -> dict[str, Array]:
+        batch, token_spans = {}, samples
+        for name, spec in self._copied.items():
+            if not spec.shape or (spec.shape != (None,) and not self._length):
+                batch[name] = _stacked(samples, name, spec)
+                continue
+            spans = samples
+            if not self.sequences:
+                spans = [[(g, int(g.edges[name][a]), int(g.edges[name][b])) for g, a, b in s] for s in samples]
+            token_spans = spans if name == INPUT_IDS else token_spans
+            batch[name] = _joined(spans, name, spec, self._length, self._pad_id if name == INPUT_IDS else 0)
+        if self._derived:
+            batch |= self._derive(batch, token_spans)
+        if SAMPLE_MASK in self.specs:
+            batch[SAMPLE_MASK] = np.array([bool(sample) for sample in samples])
+        return {name: batch[name] for name in self.specs}
+
+    def _derive(self, batch: dict[str, Array], samples: list[Sample]) -> dict[str, Array]:
+        ids = batch[INPUT_IDS]
+        places = np.arange(ids.shape[1], dtype=np.int32)
+        lengths = np.array([sum(stop - start for _, start, stop in spans) for spans in samples])
+        real = places < lengths[:, None]
+        derived = {ATTENTION_MASK: real.astype(np.int32)} if ATTENTION_MASK in self._derived else {}
+        if not self._needs_documents:
+            return derived
+        first = (places == 0) | (places == lengths[:, None])  # padding counts as a document of its own
+        for row, spans in enumerate(samples):
+            at = 0
+            for group, start, stop in spans:
+                assert group.documents is not None
+                low, high = group.documents.searchsorted((start, stop))
+                first[row, group.documents[low:high] + (at - start)] = True
+                at += stop - start
+        if POSITION_IDS in self._derived:
+            derived[POSITION_IDS] = places - np.maximum.accumulate(places * first, axis=1)
+        if LABELS in self._derived:
+            trained = real & ~first & (batch[LOSS_MASK] != 0 if LOSS_MASK in batch else True)
+            derived[LABELS] = np.where(trained, ids.astype(np.int32, copy=False), IGNORED_LABEL)
+        return derived
+
+
+def _common_specs(datasets: list[Dataset]) -> dict[str, Spec]:
+    """The stored columns that every dataset has, with one type."""
+    first, *others = (
+        {field.name: _stored_spec(dataset, field.name, field.type) for field in dataset._reader.schema()}
+        for dataset in datasets
+    )
+    common = {name: spec for name, spec in first.items() if all(other.get(name) == spec for other in others)}
+    if not common:
+        raise UsageError("the datasets of this Mix have no column of one name and type in common.")
+    return common
+
+
+def _as_numpy(array: pa.Array, spec: Spec) -> Array:
+    if spec.dtype.kind == "O":
+        return np.fromiter(array.to_pylist(), object, len(array))
+    plain = spec.dtype.kind in "biuf" and not array.null_count
+    return to_numpy(array) if plain else array.to_numpy(zero_copy_only=False)
+
+
+def _stacked(samples: list[Sample], name: str, spec: Spec) -> Array:
+    shape = (len(samples), *(side or 0 for side in spec.shape))
+    out = np.empty(shape, spec.dtype)
+    for row, spans in enumerate(samples):
+        if spans:
+            out[row] = spans[0][0].values[name][spans[0][1]]
+        else:
+            out[row] = "" if spec.dtype.kind == "O" else 0
+    return out
+
+
+def _joined(samples: list[Sample], name: str, spec: Spec, length: int | None, pad: int) -> Array:
+    """Each sample's spans end to end, padded to `length` or to the longest."""
+    length = length or max(1, *(sum(stop - start for _, start, stop in spans) for spans in samples))
+    # Joining bytes keeps the GIL. NumPy would give it up for each copy, and wait for a decoding thread.
+    parts: list[Any] = []
+    for spans in samples:
+        missing = length
+        for group, start, stop in spans:
+            parts.append(np.ascontiguousarray(group.values[name][start:stop]))
+            missing -= stop - start
+        if missing:
+            parts.append(np.full(missing, pad, spec.dtype))
+    return np.frombuffer(bytearray().join(parts), spec.dtype).reshape(len(samples), length)

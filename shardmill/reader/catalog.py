@@ -1,0 +1,126 @@
+"""A catalog: a dataset's files and row groups, as arrays. Opening a dataset builds nothing larger."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import DatasetError, UsageError
+from shardmill.format.arrays import Array, is_list, offsets, running_total, to_numpy
+from shardmill.format.index import read_index
+from shardmill.format.layout import INPUT_IDS, inside
+from shardmill.format.manifest import Manifest
+from shardmill.storage import Location
+from shardmill.storage.patterns import expand
+from shardmill.text import KIB, listed
+from shardmill.threads import map_ahead
+
+
+@dataclass(frozen=True)
+class ParquetFile:
+    location: Location
+    size: int
+    footer_size: int
+    digest: str
+    """Of the content, in a file that shardmill wrote. Of the footer, in any other."""
+
+
+@dataclass(frozen=True)
+class Catalog:
+    files: list[ParquetFile]
+    first_groups: Array
+    """The number of each file's first row group, and then the count of all."""
+    rows: Array
+    tokens: Array
+    sizes: Array
+    digest: str
+    ours: bool
+
+    def locate(self, group: int) -> tuple[ParquetFile, int]:
+        """The file of a row group, and its number there."""
+        file = int(np.searchsorted(self.first_groups, group, side="right")) - 1
+        return self.files[file], group - int(self.first_groups[file])
+
+
+def catalog_of_version(root: Location, manifest: Manifest, split: str) -> Catalog:
+    if split not in manifest.splits:
+        raise UsageError(f'{root} has no split "{split}". Its splits: {listed(manifest.splits)}.')
+    files, counts = [], []
+    columns: dict[str, list[Array]] = {"group_rows": [], "group_tokens": [], "group_bytes": []}
+    for batch in read_index(root, manifest, ["files"]):
+        entries = batch["files"].flatten()
+        chosen = np.array([name == split for name in entries.field("split").to_pylist()], np.bool_)
+        fields = (entries.field(name).to_pylist() for name in ("path", "size", "footer_size", "digest"))
+        for wanted, path, size, footer_size, digest in zip(chosen, *fields, strict=True):
+            if wanted:
+                files.append(ParquetFile(inside(root, path), size, footer_size, digest))
+        groups = np.diff(offsets(entries.field("group_rows")))
+        counts.append(groups[chosen])
+        for name, parts in columns.items():
+            parts.append(to_numpy(entries.field(name).flatten())[np.repeat(chosen, groups)])
+    rows, tokens, sizes = (np.concatenate(columns.pop(name)) for name in list(columns))
+    return Catalog(
+        files, running_total(np.concatenate(counts)), rows, tokens, sizes, manifest.splits[split].digest, True
+    )
+
+
+def catalog_of_parquet(patterns: Sequence[Location]) -> tuple[Catalog, pa.Schema]:
+    found: list[tuple[Location, int]] = []
+    for pattern in patterns:
+        folder, entries = expand(pattern)
+        names = [n for n in sorted(entries) if not any(part.startswith((".", "_")) for part in n.split("/"))]
+        names = [name for name in names if not name.lower().endswith((".md", ".json", ".txt", ".crc"))]
+        if not names:
+            raise UsageError(f"{pattern} matches no Parquet file. Check the path.")
+        found += [(folder / name if name else folder, entries[name].size) for name in names]
+
+    files, groups, schema = [], [], None
+    for file, file_schema, counts in map_ahead(lambda item: _survey(*item), found):
+        if schema is not None and not file_schema.equals(schema):
+            raise DatasetError(
+                f"{file.location} has other columns or types than {files[0].location}. "
+                "Leave it out, or bring them to one schema with shardmill build --no-tokenize."
+            )
+        schema = file_schema
+        files.append(file)
+        groups.append(counts)
+    rows, tokens, sizes = np.concatenate(groups).T
+    digest = hashlib.sha256("".join(f"{file.size}:{file.digest}" for file in files).encode()).hexdigest()
+    first_groups = running_total(np.array([len(counts) for counts in groups]))
+    return Catalog(files, first_groups, rows, tokens, sizes, digest, ours=False), schema
+
+
+def _survey(location: Location, size: int) -> tuple[ParquetFile, pa.Schema, Array]:
+    tail = location.read_range(max(size - 64 * KIB, 0), size)
+    footer_size = int.from_bytes(tail[-8:-4], "little") + 8
+    try:
+        if not tail.endswith(b"PAR1") or footer_size > size:
+            raise OSError("it has no footer")
+        footer = tail[-footer_size:] if footer_size <= len(tail) else location.read_range(size - footer_size, size)
+        file = pq.ParquetFile(pa.BufferReader(footer))
+        schema = file.schema_arrow
+    except (pa.ArrowException, OSError) as error:
+        raise DatasetError(
+            f"{location} is not Parquet, or is cut off: {error}. Copy it again, or leave it out."
+        ) from error
+    leaves = [path[0] for path in file.reader.column_paths]
+    has_tokens = INPUT_IDS in leaves and is_list(schema.field(INPUT_IDS).type)
+    counts = np.zeros((file.num_row_groups, 3), np.int64)
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        chunks = [group.column(leaf) for leaf in range(len(leaves))]
+        tokens = 0
+        if has_tokens:  # an empty list takes up a value too, which the statistics count as a null
+            ids = chunks[leaves.index(INPUT_IDS)]
+            tokens = ids.num_values - (ids.statistics.null_count or 0 if ids.statistics else 0)
+        counts[number] = group.num_rows, tokens, sum(map(_decoded_size, chunks))
+    return ParquetFile(location, size, footer_size, hashlib.sha256(footer).hexdigest()), schema, counts
+
+
+def _decoded_size(chunk: pq.ColumnChunkMetaData) -> int:
+    """A footer gives the size before compression but after encoding, which for numbers may be far less."""
+    width = {"BOOLEAN": 1, "INT64": 8, "DOUBLE": 8, "INT96": 8}.get(chunk.physical_type, 4)
+    return int(max(chunk.total_uncompressed_size, chunk.num_values * width))

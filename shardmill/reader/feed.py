@@ -1,0 +1,169 @@
+"""One rank's samples from one dataset, with row groups fetched and decoded a window ahead."""
+
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.errors import UsageError
+from shardmill.format.arrays import Array
+from shardmill.reader.batches import BatchForm, Group, Sample
+from shardmill.reader.dataset import Dataset
+from shardmill.reader.groups import GroupReader, Meter
+from shardmill.reader.order import EpochOrder, OrderSettings
+from shardmill.text import MIB, format_size
+
+
+class Part:
+    """A dataset with a stream's settings for it. This holds no data, and outlives any one loop."""
+
+    def __init__(self, dataset: Dataset, form: BatchForm, settings: OrderSettings, slots: range) -> None:
+        self.dataset, self.form, self.settings, self.slots = dataset, form, settings, slots
+        catalog = dataset._catalog
+        self._units = catalog.tokens if form.sequences else catalog.rows
+        self.steps = settings.steps(int(self._units.sum()))
+        if self.steps == 0:
+            raise UsageError(
+                f"{dataset._root} has {settings.samples(int(self._units.sum())):,} samples, too few for one "
+                f"global batch of {settings.global_batch:,}. Lower batch_size or seq_len, or pass drop_last=False."
+            )
+        self.meter = Meter()
+        self._order: tuple[int, EpochOrder] | None = None
+
+    def order(self, epoch: int) -> EpochOrder:
+        if self._order is None or self._order[0] != epoch:
+            self._order = None  # let go of one before building the next
+            self._order = (epoch, EpochOrder(self._units, self.dataset._catalog.sizes, self.settings, epoch))
+        return self._order[1]
+
+    def least_memory(self, epoch: int) -> int:
+        return self.order(epoch).most_bytes(self.dataset._catalog.sizes, self.slots)
+
+
+@dataclass(frozen=True)
+class _Window:
+    first: int
+    stop: int
+    """Steps, counted across epochs."""
+    groups: list[int]
+    """The stretch of the line that the window draws on."""
+    starts: list[int]
+    places: Array
+    """As [step, slot, 2]: the sample's first group within `groups` (-1 for filling), and its offset there."""
+    needed: list[int]
+    """In order of first use."""
+
+
+def _window(part: Part, step: int) -> _Window:
+    """The window that holds a step. Groups that only earlier steps use aren't needed."""
+    epoch, within = divmod(step, part.steps)
+    order, size = part.order(epoch), part.settings.sample_size
+    number = order.window_at(within)
+    first, stop = (int(edge) for edge in order.edges[number : number + 2])
+    samples = order.window_samples(number, part.slots)[within - first :]
+    real = samples < order.samples
+    begins = np.minimum(samples * size, order.starts[-1] - 1)
+    lows = np.searchsorted(order.starts, begins, side="right") - 1
+    highs = np.searchsorted(order.starts, np.minimum(begins + size, order.starts[-1]))
+    base, top = int(lows.min()), int(highs.max())
+    counts = (highs - lows)[real]
+    used = np.repeat(lows[real] - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
+    needed = used[np.sort(np.unique(used, return_index=True)[1])]
+    places = np.stack([np.where(real, lows - base, -1), begins - order.starts[lows]], axis=-1)
+    stretch, starts = order.groups[base:top].tolist(), order.starts[base : top + 1].tolist()
+    return _Window(step, step - within + stop, stretch, starts, places, order.groups[needed].tolist())
+
+
+class Feed:
+    """Lives for one loop over a stream, from step `first` up to `stop`."""
+
+    def __init__(self, part: Part, first: int, stop: int | None, memory: int | None) -> None:
+        self._part, self._stop, self._memory, self._meter = part, stop, memory, part.meter
+        self._reader = GroupReader(part.dataset._catalog, part.meter)
+        self._sizes = part.dataset._catalog.sizes
+        self._columns = part.form.columns_to_read(part.dataset)
+        self._size = part.settings.sample_size
+        # Threads mostly wait on a remote store. For a local one, more than two only fight for the GIL.
+        threads = 2 if part.dataset._root.is_local else 16
+        threads = max(min(threads, 64 * MIB // max(int(self._sizes.max()), 1)), 1)
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="shardmill-reader")
+        self._futures: dict[int, Future[Group]] = {}
+        self._ready: dict[int, Group] = {}
+        self._windows = [_window(part, first)]
+        self._request()
+
+    def close(self) -> None:
+        self._reader.abandon()
+        self._pool.shutdown(cancel_futures=True)
+        self._futures.clear()
+        self._ready.clear()
+
+    def advance(self, step: int) -> None:
+        """No step before this one will be asked for again."""
+        while step >= self._windows[0].stop:
+            self._window_at(step)
+            del self._windows[0]
+            self._request()
+
+    def samples(self, step: int, slots: slice) -> list[Sample]:
+        """`slots` counts from this rank's first."""
+        window = self._window_at(step)
+        starts, groups, ready, size = window.starts, window.groups, self._ready, self._size
+        samples: list[Sample] = []
+        for place, offset in window.places[step - window.first, slots].tolist():
+            spans, missing = [], size
+            while missing and 0 <= place < len(groups):
+                stop = min(offset + missing, starts[place + 1] - starts[place])
+                if stop > offset:
+                    spans.append((ready.get(groups[place]) or self._wait(groups[place]), offset, stop))
+                place, offset, missing = place + 1, 0, missing - (stop - offset)
+            samples.append(spans)
+        return samples
+
+    def _window_at(self, step: int) -> _Window:
+        while step >= self._windows[-1].stop:
+            self._windows.append(_window(self._part, self._windows[-1].stop))
+        return self._windows[0] if step < self._windows[0].stop else next(w for w in self._windows if step < w.stop)
+
+    def _request(self) -> None:
+        """Hold the current window's groups, and as many of the next one's as the memory allows."""
+        current = self._windows[0]
+        wanted = dict.fromkeys(current.needed)
+        held = int(self._sizes[current.needed].sum())
+        if self._memory is not None and held > self._memory:
+            raise too_little_memory(self._memory, held)
+        room = math.inf if self._memory is None else self._memory - held
+        if self._stop is None or current.stop < self._stop:
+            for group in self._window_at(current.stop).needed:
+                if group not in wanted and (room := room - int(self._sizes[group])) >= 0:
+                    wanted[group] = None
+        for group in [group for group in self._futures if group not in wanted]:
+            self._futures.pop(group).cancel()
+            self._ready.pop(group, None)
+        for group in wanted:
+            self._submit(group)
+
+    def _submit(self, group: int) -> Future[Group]:
+        if group not in self._futures:
+            self._futures[group] = self._pool.submit(self._load, group)
+        return self._futures[group]
+
+    def _load(self, group: int) -> Group:
+        return self._part.form.decode(self._part.dataset, group, self._reader.read(group, self._columns))
+
+    def _wait(self, group: int) -> Group:
+        start = time.perf_counter()
+        try:
+            self._ready[group] = self._submit(group).result()
+        finally:
+            self._meter.wait_seconds += time.perf_counter() - start
+        return self._ready[group]
+
+
+def too_little_memory(limit: int, needed: int) -> UsageError:
+    return UsageError(
+        f"memory_limit is {format_size(limit)}, and one shuffle window needs {format_size(needed)} on this "
+        "rank. Raise memory_limit, or lower shuffle_window, which changes the order."
+    )

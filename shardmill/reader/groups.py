@@ -1,0 +1,173 @@
+"""Fetch, decode and check one row group. Safe to call from several threads."""
+
+import hashlib
+import io
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import DatasetError, MissingError, StorageError
+from shardmill.format.arrays import checksum, one_array
+from shardmill.format.index import REPAIR
+from shardmill.format.writer import CHECKSUMS_KEY, content_digest
+from shardmill.reader.catalog import Catalog, ParquetFile
+from shardmill.text import KIB, MIB
+
+_ATTEMPTS = 9
+"""About half a minute of back-off: a training run is worth waiting for."""
+_FOOTER_BYTES = 4 * MIB
+"""Of stored footers to keep. Parsed, they are about ten times that."""
+_GAP = 64 * KIB
+
+
+@dataclass
+class Meter:
+    wait_seconds: float = 0.0
+    bytes_read: int = 0
+    retries: int = 0
+
+
+@dataclass(frozen=True)
+class _Footer:
+    metadata: pq.FileMetaData
+    schema: pa.Schema
+    leaves: list[str]
+    """The top-level column of each Parquet column."""
+    checksums: list[dict[str, str]] | None
+
+
+class GroupReader:
+    def __init__(self, catalog: Catalog, meter: Meter | None = None) -> None:
+        self._catalog, self._meter = catalog, meter or Meter()
+        self._abandoned = False
+        self._footers: OrderedDict[ParquetFile, _Footer] = OrderedDict()
+        self._footer_bytes = 0
+        self._lock = threading.Lock()
+        self._file_locks = [threading.Lock() for _ in range(64)]
+
+    def abandon(self) -> None:
+        """Make reads that are backing off give up."""
+        self._abandoned = True
+
+    def schema(self) -> pa.Schema:
+        return self._footer(self._catalog.files[0]).schema
+
+    def read(self, group: int, columns: Sequence[str]) -> dict[str, pa.Array]:
+        file, number = self._catalog.locate(group)
+        footer = self._footer(file)
+        leaves = [leaf for leaf, name in enumerate(footer.leaves) if name in columns]
+        try:
+            spans = _spans(footer.metadata.row_group(number), leaves, file.size)
+            source = _Spans(file.size, {start: self._fetch(file, start, end) for start, end in spans})
+            reader = pq.ParquetReader()
+            reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
+            table = reader.read_row_group(number, leaves, use_threads=False)
+            arrays = {name: one_array(table[name]) for name in columns}
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError, KeyError, IndexError) as error:
+            raise self.damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
+        if table.num_rows != self._catalog.rows[group]:
+            raise self.damaged(file, f"row group {number} has the wrong number of rows")
+        # Page checksums leave out page headers and the footer. These cover the values as we got them.
+        if footer.checksums and any(checksum(arrays[name]) != footer.checksums[number][name] for name in columns):
+            raise self.damaged(file, f"row group {number} has the wrong checksum")
+        return arrays
+
+    def damaged(self, file: ParquetFile, cause: str) -> DatasetError:
+        remedy = REPAIR if self._catalog.ours else "Restore it, or open the dataset again if it was replaced."
+        return DatasetError(f"{file.location} is damaged: {cause}. {remedy}")
+
+    def _fetch(self, file: ParquetFile, start: int, end: int) -> bytes:
+        def on_retry() -> None:
+            if self._abandoned:
+                raise CancelledError
+            with self._lock:
+                self._meter.retries += 1
+
+        try:
+            data = file.location.read_range(start, end, attempts=_ATTEMPTS, on_retry=on_retry)
+        except MissingError:
+            raise self.damaged(file, "it is missing") from None
+        except StorageError as error:
+            if error.passing or (entry := file.location.stat()) is None or entry.size == file.size:
+                raise
+            raise self.damaged(file, f"it has {entry.size:,} bytes, not {file.size:,}") from None
+        with self._lock:
+            self._meter.bytes_read += len(data)
+        return data
+
+    def _footer(self, file: ParquetFile) -> _Footer:
+        with self._file_locks[hash(file) % len(self._file_locks)]:  # so that one thread fetches it
+            with self._lock:
+                if footer := self._footers.get(file):
+                    self._footers.move_to_end(file)
+                    return footer
+            footer = self._parse_footer(file, self._fetch(file, file.size - file.footer_size, file.size))
+            with self._lock:
+                self._footers[file] = footer
+                self._footer_bytes += file.footer_size
+                while self._footer_bytes > _FOOTER_BYTES and len(self._footers) > 1:
+                    self._footer_bytes -= self._footers.popitem(last=False)[0].footer_size
+            return footer
+
+    def _parse_footer(self, file: ParquetFile, data: bytes) -> _Footer:
+        try:
+            parquet = pq.ParquetFile(pa.BufferReader(data))
+            schema, leaves = parquet.schema_arrow, [path[0] for path in parquet.reader.column_paths]
+            stored = (parquet.metadata.metadata or {}).get(CHECKSUMS_KEY, b"")
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise self.damaged(file, f"its footer can't be read ({str(error).strip()})") from error
+        ours = self._catalog.ours
+        if file.digest != (content_digest(stored) if ours else hashlib.sha256(data).hexdigest()):
+            raise self.damaged(file, "its footer is not the expected one")
+        return _Footer(parquet.metadata, schema, leaves, msgspec.json.decode(stored) if ours else None)
+
+
+def _spans(group: pq.RowGroupMetaData, leaves: list[int], file_size: int) -> list[list[int]]:
+    """The byte ranges of some columns, with near neighbours joined into one request."""
+    spans: list[list[int]] = []
+    chunks = [group.column(leaf) for leaf in leaves]
+    starts = [min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset) for chunk in chunks]
+    for start, size in sorted(zip(starts, (chunk.total_compressed_size for chunk in chunks), strict=True)):
+        if not 0 <= start <= start + size <= file_size:
+            raise OSError("a column lies outside the file")
+        if spans and start - spans[-1][1] <= _GAP:
+            spans[-1][1] = start + size
+        else:
+            spans.append([start, start + size])
+    return spans
+
+
+class _Spans(io.RawIOBase):
+    """A file of which only some ranges were fetched."""
+
+    def __init__(self, size: int, spans: dict[int, bytes]) -> None:
+        self._size, self._spans, self._at = size, spans, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read_buffer(self, size: int) -> memoryview:
+        for start, data in self._spans.items():
+            if start <= self._at <= start + len(data):
+                view = memoryview(data)[self._at - start : self._at - start + size]
+                self._at += len(view)
+                return view
+        raise OSError("a page lies outside its column")
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self.read_buffer(size))

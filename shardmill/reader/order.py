@@ -1,0 +1,155 @@
+"""The order of samples: a pure function of the row groups' sizes, the seed and the stream's settings.
+
+Saved states depend on every detail here. A change must come as a new ORDER_VERSION beside this one.
+
+Each epoch lays the row groups end to end, in a hashed order, to form a line of samples. The line is cut
+into windows. In a window of T steps, slot s of the global batch owns the s-th run of T samples, and
+delivers them in a hashed order. A rank owns consecutive slots, so it reads one stretch of each window.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.format.arrays import Array, running_total
+from shardmill.text import MIB
+
+ORDER_VERSION = 1
+LEAST_SAMPLE_BYTES = 256
+_UNSHUFFLED_WINDOW = 32 * MIB
+_GROUPS, _SAMPLES, _MIX = 1, 2, 3
+_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _split_mix(values: Array) -> Array:
+    values = values + _GAMMA
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed: Array = values ^ (values >> np.uint64(31))
+    return mixed
+
+
+def hashes(positions: Array, *context: int) -> Array:
+    """SplitMix64, since NumPy's generators may change between releases."""
+    key = np.zeros(1, np.uint64)
+    for number in context:
+        key = _split_mix(key ^ np.uint64(number % 2**64))
+    return _split_mix(key + positions.astype(np.uint64) * _GAMMA)
+
+
+def permutation(count: int, *context: int) -> Array:
+    return np.argsort(hashes(np.arange(count), *context))  # the hash is one to one, so there are no ties
+
+
+@dataclass(frozen=True)
+class OrderSettings:
+    seed: int
+    shuffle: bool
+    window: int
+    global_batch: int
+    sample_size: int
+    """In the units that the row groups are counted in: tokens for sequences, else 1 row."""
+    drop_last: bool
+
+    def samples(self, units: int) -> int:
+        return units // self.sample_size if self.drop_last else -(-units // self.sample_size)
+
+    def steps(self, units: int) -> int:
+        samples = self.samples(units)
+        return samples // self.global_batch if self.drop_last else -(-samples // self.global_batch)
+
+
+class EpochOrder:
+    def __init__(self, units: Array, sizes: Array, settings: OrderSettings, epoch: int) -> None:
+        """`units` and `sizes` hold each row group's tokens (or rows) and decoded bytes."""
+        self._settings, self._epoch = settings, epoch
+        shuffled = settings.shuffle
+        self.groups = permutation(len(units), settings.seed, epoch, _GROUPS) if shuffled else np.arange(len(units))
+        self.starts = running_total(units[self.groups])
+        """Where on the line each of `groups` starts, and where the last ends."""
+        total = int(self.starts[-1])
+        self.samples, self.steps = settings.samples(total), settings.steps(total)
+        weights = np.maximum(sizes, units * LEAST_SAMPLE_BYTES // settings.sample_size)
+        self.shuffles_fully = shuffled and int(weights.sum()) <= settings.window
+        self.edges = self._cut(running_total(weights[self.groups]), int(weights.max()))
+        """The step at which each window starts, and `steps`."""
+
+    def _cut(self, weights: Array, heaviest: int) -> Array:
+        settings = self._settings
+        if self.shuffles_fully:
+            return np.array([0, self.steps])
+        window = settings.window if settings.shuffle else min(settings.window, _UNSHUFFLED_WINDOW)
+        total = int(weights[-1])
+        count = -(-total // max(window - heaviest, window // 2, 1))
+        cuts = np.searchsorted(weights, np.arange(count) * (total // count))
+        steps = self.starts[cuts] // (settings.sample_size * settings.global_batch)
+        # A last step that has filling is a window of its own, so that the filling isn't spread about.
+        full_steps = min(self.samples // settings.global_batch, self.steps)
+        return np.unique(np.concatenate([steps, [full_steps, self.steps]]))
+
+    def window_at(self, step: int) -> int:
+        return int(np.searchsorted(self.edges, step, side="right")) - 1
+
+    def window_samples(self, window: int, slots: range) -> Array:
+        """Positions on the line, as [step, slot]. One at or past `samples` is filling."""
+        first, steps = int(self.edges[window]), int(self.edges[window + 1] - self.edges[window])
+        settings, batch = self._settings, self._settings.global_batch
+        if self.shuffles_fully:
+            everything = permutation(self.samples, settings.seed, self._epoch, _SAMPLES)
+            filled = np.append(everything, np.arange(self.samples, steps * batch))
+            return filled[: steps * batch].reshape(steps, batch)[:, slots.start : slots.stop]
+        if not settings.shuffle:
+            return np.arange(first, first + steps)[:, None] * batch + np.array(slots)
+        runs = first * batch + np.array(slots)[:, None] * steps + np.arange(steps)
+        order = np.argsort(hashes(runs, settings.seed, self._epoch, _SAMPLES), axis=1)
+        return np.take_along_axis(runs, order, axis=1).T
+
+    def most_bytes(self, sizes: Array, slots: range) -> int:
+        """The most decoded bytes that these slots need of any one window."""
+        if self.shuffles_fully:
+            return int(sizes.sum())
+        settings, steps = self._settings, np.diff(self.edges)
+        first, last = (self.edges[:-1] * settings.global_batch, self.edges[1:] * settings.global_batch)
+        if settings.shuffle:
+            first, last = first + slots.start * steps, first + slots.stop * steps
+        low = np.searchsorted(self.starts, first * settings.sample_size, side="right") - 1
+        high = np.searchsorted(self.starts, last * settings.sample_size).clip(max=len(self.groups))
+        total = running_total(sizes[self.groups])
+        return int((total[high] - total[low]).max())
+
+
+class MixOrder:
+    """Which part each slot of the global batch draws from at each step, in whole numbers throughout.
+
+    After t steps a slot has drawn floor(t * share + offset) samples from the heaviest part. What remains
+    is divided among the other parts in the same way.
+    """
+
+    _SCALE = 1 << 32
+
+    def __init__(self, weights: list[float], seed: int, global_batch: int, slots: range) -> None:
+        whole = [max(round(weight / max(weights) * self._SCALE), 1) for weight in weights]
+        self._ranking = sorted(range(len(whole)), key=lambda part: -whole[part])
+        self._shares, self._offsets = [], []
+        for level, part in enumerate(self._ranking):
+            self._shares.append(whole[part] * self._SCALE // sum(whole[p] for p in self._ranking[level:]))
+            # Evenly spaced offsets cancel each other's rounding, so a global batch has almost exact shares.
+            places = permutation(global_batch, seed, level, _MIX)[slots.start : slots.stop].tolist()
+            self._offsets.append([(2 * place + 1) * self._SCALE // (2 * global_batch) for place in places])
+
+    def draw(self, step: int, slot: int) -> tuple[int, int]:
+        """The part, and the step within that part's own order. `slot` counts from this rank's first."""
+        for part, share, offsets in zip(self._ranking, self._shares, self._offsets, strict=True):
+            drawn, fraction = divmod(step * share + offsets[slot], self._SCALE)
+            if fraction + share >= self._SCALE:
+                return part, drawn
+            step -= drawn
+        raise AssertionError("the last part takes every step that is left")
+
+    def drawn(self, step: int, slot: int) -> dict[int, int]:
+        """How many samples a slot has drawn from each part before a step."""
+        counts = {}
+        for part, share, offsets in zip(self._ranking, self._shares, self._offsets, strict=True):
+            counts[part] = (step * share + offsets[slot]) // self._SCALE
+            step -= counts[part]
+        return counts
