@@ -1,0 +1,33 @@
+"""The Prefect flows. This package holds the only code that imports Prefect or Dask."""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardmill.config import EncodeOptions, ReadOptions, RunOptions, WriteOptions
+    from shardmill.flows.definitions import build_dataset, verify_dataset
+    from shardmill.flows.report import BuildResult
+
+__all__ = [
+    "BuildResult",
+    "EncodeOptions",
+    "ReadOptions",
+    "RunOptions",
+    "WriteOptions",
+    "build_dataset",
+    "verify_dataset",
+]
+
+# Prefect reads these as it is imported, and hands them on to any server that it starts.
+os.environ.setdefault("DO_NOT_TRACK", "1")
+os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use: Dask's workers import this package too, and have no use for Prefect.
+    if name not in __all__:
+        raise AttributeError(f"module 'shardmill.flows' has no attribute {name!r}")
+    module = "config" if name.endswith("Options") else "flows.report" if name == "BuildResult" else "flows.definitions"
+    return getattr(import_module(f"shardmill.{module}"), name)

@@ -1,0 +1,163 @@
+"""Start a local Dask cluster, or join an existing one and check its workers."""
+
+import logging
+import os
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+import dask
+from dask.system import cpu_count
+from distributed import Client, LocalCluster, performance_report
+from distributed.system import memory_limit
+
+from shardmill.config import RunOptions
+from shardmill.errors import ShardmillError, UsageError
+from shardmill.flows.watcher import Watcher
+from shardmill.flows.worker import Reach, check_reach
+from shardmill.text import MIB, format_size, parse_size
+
+_FLOW_MEMORY = 768 * MIB
+"""Kept back for the flow's process and an embedded Prefect server."""
+_CONNECT_SECONDS = 15
+
+_WORKER_ENVIRONMENT = {
+    # Dask's default gives every freed batch back to the kernel, only to fault it in again.
+    "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
+    "MALLOC_MMAP_THRESHOLD_": str(8 * MIB),
+    "MALLOC_ARENA_MAX": "2",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+}
+_LOCAL_SETTINGS = {
+    # Workers hold no results to spill, and one that is paused for memory never wakes. The nanny still
+    # kills one that outgrows its budget.
+    "distributed.worker.memory.target": False,
+    "distributed.worker.memory.spill": False,
+    "distributed.worker.memory.pause": False,
+    "distributed.worker.memory.terminate": 0.98,
+    # At 0, shards that were only queued on a dying worker take the blame.
+    "distributed.scheduler.allowed-failures": 1,
+    "distributed.scheduler.worker-ttl": None,
+    "distributed.scheduler.default-task-durations": {"build-shard": "5s"},
+    "distributed.admin.low-level-log-length": 100,
+    "distributed.diagnostics.computations.max-history": 1,
+    "distributed.diagnostics.computations.nframes": 0,
+    **{f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in _WORKER_ENVIRONMENT.items()},
+}
+
+
+def default_workers(worker_memory: int) -> int:
+    """Both of Dask's figures respect a container's limits."""
+    return int(max(1, min(cpu_count(), (memory_limit() - _FLOW_MEMORY) // worker_memory)))
+
+
+@contextmanager
+def connect(run: RunOptions, tasks: int, reach: Reach, least_memory: int, watcher: Watcher) -> Iterator[Client]:
+    with ExitStack() as stack:
+        if run.scheduler:
+            client = stack.enter_context(_join(run.scheduler))
+        else:
+            client = stack.enter_context(_start_local(run, tasks))
+        with suppress(KeyError):  # a scheduler may have no dashboard
+            watcher.link(client.dashboard_link, "Dask dashboard")
+        _wait_for_a_worker(client, watcher)
+        _check_workers(client, reach, least_memory)
+        if run.report:
+            os.makedirs(os.path.dirname(os.path.abspath(run.report)), exist_ok=True)
+            stack.enter_context(client.as_current())
+            stack.enter_context(performance_report(run.report))
+        yield client
+
+
+def workers_of(client: Client) -> dict[str, dict[str, Any]]:
+    return dict(client.scheduler_info(n_workers=-1).get("workers", {}))
+
+
+@contextmanager
+def _join(address: str) -> Iterator[Client]:
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise ShardmillError(
+            f"can't connect to the Dask scheduler at {address}: {error}. Check the address, and Dask's TLS settings."
+        ) from None
+    try:
+        yield client
+    finally:
+        with suppress(TimeoutError, OSError):
+            client.close(timeout=2)
+
+
+@contextmanager
+def _start_local(run: RunOptions, tasks: int) -> Iterator[Client]:
+    memory = parse_size(run.worker_memory)
+    settings = _LOCAL_SETTINGS | {"distributed.worker.profile.enabled": bool(run.report)}
+    with dask.config.set(settings), _own_spawning(), tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Port .* is already in use")  # Dask picks another, which we show
+            cluster = LocalCluster(
+                n_workers=min(run.workers or default_workers(memory), tasks),
+                threads_per_worker=1,
+                memory_limit=memory,
+                host="127.0.0.1",
+                dashboard_address=run.dashboard_address,
+                worker_dashboard_address=None,
+                local_directory=scratch,
+                silence_logs=logging.CRITICAL,
+            )
+        with cluster, Client(cluster, set_as_default=False) as client:
+            yield client
+
+
+@contextmanager
+def _own_spawning() -> Iterator[None]:
+    """Keep the starting of workers from touching the program that called the flow.
+
+    multiprocessing would run its main script again in each worker, unless that is a package's __main__.
+    And Dask sets variables such as OMP_NUM_THREADS=1 in this process, for its children to inherit.
+    """
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
+    before.setdefault("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED"))
+    main.__spec__ = ModuleSpec("shardmill.__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+def _wait_for_a_worker(client: Client, watcher: Watcher) -> None:
+    said = 0.0
+    while not workers_of(client):
+        if client.status != "running":
+            raise ShardmillError("the Dask scheduler went away before any worker joined. Start it, and try again.")
+        if time.monotonic() - said > 60:
+            said = time.monotonic()
+            watcher.note("Waiting for a Dask worker to join.")
+        time.sleep(0.5)
+
+
+def _check_workers(client: Client, reach: Reach, least_memory: int) -> None:
+    problems = []
+    workers = workers_of(client)
+    for address, answer in client.run(check_reach, reach, on_error="return").items():
+        worker = workers.get(address, {})
+        if isinstance(answer, ImportError | AttributeError):
+            answer = f"it lacks shardmill {reach.code} ({answer}). Install that on every worker."
+        elif isinstance(answer, OSError):
+            continue  # it has just left
+        elif answer is None and 0 < (limit := worker.get("memory_limit") or 0) < least_memory:
+            answer = f"it has {format_size(limit)} of memory, and needs {format_size(least_memory)}. Raise its limit."
+        if answer is not None:
+            problems.append(f"the Dask worker {worker.get('name', '')} at {address} can't take part: {answer}")
+    if problems:
+        raise UsageError("\n".join(problems))

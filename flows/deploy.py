@@ -1,0 +1,72 @@
+"""Register jobs as Prefect deployments: served by this process, or run by a work pool."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from prefect import Flow, get_client
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
+from prefect.runner import Runner
+from prefect.schedules import Cron
+from prefect.settings import get_current_settings
+from prefect.types.entrypoint import EntrypointType
+
+from shardmill.config import make_job
+from shardmill.errors import UsageError
+from shardmill.flows.definitions import build_dataset, verify_dataset
+from shardmill.flows.server import check_healthy
+from shardmill.jobs import JobFile
+
+MANUAL = "manual"
+
+
+def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[RunnerDeployment]:
+    deployments = []
+    for job in jobs:
+        if job.name == MANUAL or [other.name for other in jobs].count(job.name) > 1:
+            raise UsageError(f'{job.path}: the name "{job.name}" is taken. Set another with name: in the file.')
+        try:
+            checked = make_job(job.parameters)
+            if not checked.output:
+                raise UsageError("there is no output. Set output: to a folder or a URL.")
+            schedule = Cron(job.cron, timezone=job.timezone) if job.cron else None
+            parameters = {"sources": []} | checked.model_dump(mode="json", exclude_unset=True)
+            options = {"schedule": schedule, "parameters": parameters, "work_pool_name": pool}
+            # One at a time: a run that comes due during another waits for it.
+            deployments.append(_deployment(build_dataset, job.name, concurrency_limit=1, **options))
+        except ValueError as error:
+            raise UsageError(f"{job.path}: {error}") from None
+    return deployments
+
+
+def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str]], None]) -> None:
+    """Run these and the on-demand deployments until interrupted."""
+    deployments = [_deployment(build_dataset, MANUAL), _deployment(verify_dataset, MANUAL), *deployments]
+    runner = Runner("shardmill", query_seconds=2, prefetch_seconds=2, pause_on_shutdown=True)
+    for deployment in deployments:
+        runner.add_deployment(deployment)
+    on_ready([deployment.full_name for deployment in deployments])
+    asyncio.run(runner.start())
+
+
+def deploy(job: JobFile, pool: str) -> str:
+    if not (url := get_current_settings().api.url):
+        raise UsageError("deploying needs the Prefect server that the pool's workers use. Set PREFECT_API_URL.")
+    check_healthy(url)
+    (deployment,) = job_deployments([job], pool)
+    with get_client(sync_client=True) as client:
+        try:
+            client.read_work_pool(pool)
+        except ObjectNotFound:
+            raise UsageError(
+                f'there is no work pool "{pool}". Create it with: prefect work-pool create {pool} --type process'
+            ) from None
+    deployment.apply()
+    return deployment.full_name
+
+
+def _deployment(flow: Flow[..., Any], name: str, **options: Any) -> RunnerDeployment:
+    deployment = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)
+    deployment.entrypoint = f"shardmill.flows.{flow.__name__}"  # the public name, which later releases keep
+    return deployment

@@ -1,0 +1,39 @@
+"""The command line. It parses, calls and prints; each command imports what it needs only when it runs."""
+
+import signal
+import sys
+
+import click
+
+import shardmill
+from shardmill.cli.build import build, preview
+from shardmill.cli.inspect import inspect
+from shardmill.cli.maintain import gc, verify
+from shardmill.cli.operate import deploy, serve
+from shardmill.errors import ShardmillError, UsageError
+from shardmill.text import inert
+
+
+@click.group(
+    commands=[build, preview, inspect, verify, gc, serve, deploy],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(shardmill.__version__, prog_name="shardmill")
+def cli() -> None:
+    """Tokenize corpora of any size into Parquet in flat memory, and stream them into training."""
+
+
+def main() -> None:
+    """Exit status: 0 done, 1 failed, 2 wrong call, 130 interrupted, 143 terminated."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    try:
+        cli.main(prog_name="shardmill", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except ShardmillError as error:
+        click.echo("error: " + "\n".join(map(inert, str(error).split("\n"))), err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        sys.exit(130)

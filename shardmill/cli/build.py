@@ -1,0 +1,87 @@
+"""shardmill build and shardmill preview."""
+
+from typing import Any
+
+import click
+
+from shardmill.cli.options import JobCommand, job_from
+from shardmill.cli.rows import print_json, print_row
+from shardmill.config import Job
+from shardmill.text import format_size, inert, plural
+
+
+@click.command(cls=JobCommand)
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@click.option("--dry-run", is_flag=True, help="Plan and estimate, and write nothing.")
+def build(as_json: bool, dry_run: bool, **values: Any) -> None:
+    """Tokenize SOURCES and publish them as a version of a dataset.
+
+    A source is a file, a folder or a glob, local or at any fsspec URL. Running the same command again
+    builds only what is missing or has changed.
+    """
+    job = job_from(values)
+    if dry_run:
+        _dry_run(job, as_json)
+        return
+    from shardmill.cli.terminal import attended_flow
+    from shardmill.tasks.plan import make_plan
+    from shardmill.tasks.room import check_writable
+
+    plan = make_plan(job)
+    check_writable(plan)
+    with attended_flow(plan) as attended:
+        from shardmill.flows import build_dataset
+
+        result = build_dataset(**dict(job))
+    click.echo(attended.summary, err=as_json)
+    if as_json:
+        print_json(vars(result))
+
+
+def _dry_run(job: Job, as_json: bool) -> None:
+    from shardmill.tasks.plan import make_plan
+    from shardmill.tasks.receipts import find_receipts
+    from shardmill.tasks.sample import estimate
+
+    plan = make_plan(job)
+    reused = len(find_receipts(plan.output, [shard.key for shard in plan.shards]))
+    guess, files = estimate(plan), len(plan.listing.files)
+    for line in [*plan.notes, *(f"warning: {warning}" for warning in plan.warnings)]:
+        click.echo(inert(line), err=True)
+    if as_json:
+        known = {"files": files, "source_bytes": plan.source_bytes, "shards": len(plan.shards), "shards_reused": reused}
+        print_json(known | {f"estimated_{name}": value for name, value in vars(guess).items()})
+        return
+    tokens = f"{guess.tokens:,} tokens, " if plan.recipe.encoding else ""
+    click.echo(f"{plural(files, 'file')}, {format_size(plan.source_bytes)}")
+    click.echo(f"{plural(len(plan.shards), 'shard')}: {len(plan.shards) - reused:,} to build, {reused:,} to reuse")
+    click.echo(f"Estimated from a sample: {guess.rows:,} rows, {tokens}{format_size(guess.size)} of output")
+    click.echo("Nothing was written.")
+
+
+@click.command(cls=JobCommand)
+@click.option("--rows", type=click.IntRange(1), default=5, metavar="N", help="How many rows to show. Default: 5.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each row.")
+def preview(rows: int, as_json: bool, **values: Any) -> None:
+    """Show the first rows that a build would store, and write nothing."""
+    job = job_from(values)
+    from shardmill.format.rejects import describe_reject, no_rows, too_many_rejects
+    from shardmill.tasks import sample
+    from shardmill.tasks.plan import prepare
+
+    prepared = prepare(job)
+    found = sample.preview(prepared, rows)
+    kept = {field.name for field in prepared.recipe.kept}
+    for number, row in enumerate(found.rows):
+        if as_json:
+            print_json(row)
+        else:
+            print_row(number, {name: row[name] for name in row if name != "text" or name in kept}, found.decode)
+    if (found.complete or not found.rows) and found.counts.rejected_share > job.write.max_rejected:
+        raise too_many_rejects(found.counts, job.write.max_rejected, found.rejects)
+    if not found.rows:
+        raise no_rows(found.counts)
+    for reject in found.rejects[:5]:
+        click.echo(f"rejected: {describe_reject(reject)}", err=True)
+    if len(found.rejects) > 5:
+        click.echo(f"rejected: {len(found.rejects) - 5:,} more so far", err=True)

@@ -1,0 +1,116 @@
+"""shardmill inspect."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from shardmill.cli.options import storage_option, store_options, version_option
+from shardmill.cli.rows import print_json, print_row
+from shardmill.errors import UsageError
+from shardmill.text import format_size, histogram, inert, listed, plural
+
+if TYPE_CHECKING:
+    from shardmill.format.manifest import Manifest
+    from shardmill.storage import Location
+
+
+@click.command()
+@click.argument("url")
+@version_option
+@click.option("--split", metavar="NAME", help="The split for --files and --rows. Default: train.")
+@click.option("--json", "as_json", is_flag=True, help="Print the manifest, or the rows or rejects, as JSON.")
+@click.option("--files", is_flag=True, help="Print the split's Parquet files, one a line, in row order.")
+@click.option("--rows", type=click.IntRange(1), metavar="N", help="Show the first N rows.")
+@click.option("--rejects", is_flag=True, help="Show the records that were rejected.")
+@storage_option
+def inspect(
+    url: str,
+    version: int | None,
+    split: str | None,
+    as_json: bool,
+    files: bool,
+    rows: int | None,
+    rejects: bool,
+    storage: tuple[str, ...],
+) -> None:
+    """Describe the dataset at URL."""
+    import msgspec
+
+    from shardmill.format.manifest import read_manifest
+    from shardmill.storage import Location
+
+    if files + bool(rows) + rejects > 1:
+        raise UsageError("--files, --rows and --rejects are alternatives. Give one.")
+    root = Location(url, store_options(storage))
+    manifest = read_manifest(root, version)
+    if split and split not in manifest.splits:
+        raise UsageError(f'{root} has no split "{split}". Its splits: {listed(manifest.splits)}.')
+    if files or rows:
+        _show_split(root, manifest, split or "train", rows, as_json)
+    elif rejects:
+        _show_rejects(root, manifest, as_json)
+    elif as_json:
+        totals = {"rows": manifest.counts.rows, "tokens": manifest.counts.tokens}
+        print_json(totals | msgspec.to_builtins(manifest), indent=2)
+    else:
+        _describe(root, manifest)
+
+
+def _show_split(root: "Location", manifest: "Manifest", split: str, rows: int | None, as_json: bool) -> None:
+    from shardmill import Dataset
+    from shardmill.format.index import read_checked
+
+    dataset = Dataset(root.url, split, manifest.version, root.options)
+    if not rows:
+        click.echo("\n".join(dataset.files))
+        return
+    decode = None
+    if manifest.tokenizer and not as_json:
+        from shardmill.encode.engines import Reference
+
+        decode = Reference(read_checked(root, manifest.tokenizer.definition), parse_special=True).decode
+    for number in range(min(rows, len(dataset))):
+        if as_json:
+            print_json(dataset[number])
+        else:
+            print_row(number, dataset[number], decode)
+
+
+def _show_rejects(root: "Location", manifest: "Manifest", as_json: bool) -> None:
+    import msgspec
+
+    from shardmill.format.index import read_receipts
+    from shardmill.format.rejects import describe_reject, read_rejects
+
+    for reject in read_rejects(root, read_receipts(root, manifest)):
+        if as_json:
+            print_json(msgspec.to_builtins(reject))
+        else:
+            click.echo(describe_reject(reject))
+    if not manifest.counts.all_rejected:
+        click.echo("No record was rejected.", err=True)
+
+
+def _describe(root: "Location", manifest: "Manifest") -> None:
+    from shardmill.format.manifest import list_versions
+
+    counts, tokenizer = manifest.counts, manifest.tokenizer
+    made = manifest.created[:19].replace("T", " ")
+    facts = [("Version", f"{manifest.version} (the latest is {list_versions(root)[-1]}), published {made} UTC")]
+    if tokenizer:
+        ids = f"BOS {tokenizer.bos_id}, end {tokenizer.eos_id}, pad {tokenizer.pad_id}"
+        facts.append(("Tokenizer", f"{tokenizer.name}, {tokenizer.vocab_size:,} ids; {ids}"))
+    for column in manifest.schema:
+        kind = f"{column.tensor.dtype} tensor of shape {column.tensor.shape}" if column.tensor else column.type
+        facts.append(("Column", f"{column.name}: {kind}"))
+    for name, split in manifest.splits.items():
+        tokens = f"{split.tokens:,} tokens, " if tokenizer else ""
+        stored = f"{format_size(split.size)} in {plural(split.files, 'file')}"
+        facts.append(("Split", f"{name}: {plural(split.rows, 'row')}, {tokens}{stored}"))
+    facts.append(("Records", counts.describe()))
+    facts += [
+        (name, listed(v, 5)) for name, v in (("Excluded", manifest.exclude), ("Not data", manifest.passed_over)) if v
+    ]
+    click.echo("\n".join([root.url, *(f"  {name:<10} {inert(value)}" for name, value in facts)]))
+    if manifest.lengths:
+        click.echo(f"\nDocuments by length, in tokens:\n{histogram(manifest.lengths)}")

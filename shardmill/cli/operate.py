@@ -1,0 +1,44 @@
+"""shardmill serve and shardmill deploy."""
+
+import click
+
+
+@click.command()
+@click.argument("job_files", nargs=-1, metavar="[JOB.yaml]...")
+@click.option("--host", default="127.0.0.1", help="Where a server that this starts listens. Default: 127.0.0.1.")
+@click.option("--port", default=4200, help="Its port. Default: 4200.")
+def serve(job_files: tuple[str, ...], host: str, port: int) -> None:
+    """Serve an on-demand build and each job file, with Prefect's UI.
+
+    This starts a Prefect server too, unless one is configured.
+    """
+    from shardmill.jobs import load_job_file
+
+    jobs = [load_job_file(path) for path in job_files]
+    from shardmill.flows import deploy as deployments
+    from shardmill.flows.server import prefect_server
+
+    served = deployments.job_deployments(jobs)
+    with prefect_server(host, port, persistent=True) as address:
+
+        def on_ready(names: list[str]) -> None:
+            from prefect.settings import get_current_settings
+
+            click.echo(f"Serving {', '.join(names)}\nPrefect UI: {address}")
+            click.echo(f"For other terminals: export PREFECT_API_URL={get_current_settings().api.url}")
+
+        deployments.serve(served, on_ready)
+
+
+@click.command()
+@click.argument("job_file", metavar="JOB.yaml")
+@click.option("--pool", required=True, metavar="NAME", help="The Prefect work pool that will run it.")
+def deploy(job_file: str, pool: str) -> None:
+    """Register a job file as a deployment on a work pool."""
+    from shardmill.jobs import load_job_file
+
+    job = load_job_file(job_file)
+    from shardmill.flows import deploy as deployments
+
+    name = deployments.deploy(job, pool)
+    click.echo(f"Deployed {name} to the pool {pool}. Start a run with: prefect deployment run {name}")

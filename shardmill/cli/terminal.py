@@ -1,0 +1,75 @@
+"""Show a run on stderr: a progress bar on a terminal, and plain lines elsewhere."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from shardmill.text import format_size, inert
+
+_LINE_EVERY = 10.0
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+        self._started: float | None = None
+        self._printed = 0.0
+
+    def note(self, text: str) -> None:
+        self._console.print(inert(text))
+
+    def warn(self, text: str) -> None:
+        self._console.print(f"warning: {inert(text)}", style="yellow")
+
+    def progress(self, done: int, total: int, tokens: int) -> None:
+        now = time.monotonic()
+        if self._started is None:
+            self._started = self._printed = now
+            if sys.stderr.isatty():
+                self._bar.add_task("")
+                self._bar.start()
+        elapsed, text = now - self._started, f"{format_size(done)} of {format_size(total)}"
+        if done and elapsed:
+            text += f", {tokens / elapsed / 1e6:.1f}M tokens/s" if tokens else f", {format_size(done / elapsed)}/s"
+            text += f", {timedelta(seconds=round(elapsed * (total - done) / done))} left"
+        if self._bar.task_ids:
+            self._bar.update(self._bar.task_ids[0], description=text, completed=done, total=total)
+        elif now - self._printed >= _LINE_EVERY or (done >= total and self._printed < float("inf")):
+            self._printed = float("inf") if done >= total else now
+            self.note(f"{done / total:.0%}: {text}")
+
+    def close(self) -> None:
+        if self._bar.task_ids:
+            self._bar.stop()
+
+
+@contextmanager
+def attended_flow(plan: Any = None) -> Iterator[Any]:
+    """Run a flow from this terminal, which then shows its messages in place of Prefect's log."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    from shardmill.flows.server import prefect_server
+
+    terminal = Terminal()
+    with prefect_server():
+        from prefect.exceptions import TerminationSignal
+
+        from shardmill.flows.watcher import Attendance, attendance
+
+        attended = Attendance(terminal, plan)
+        token = attendance.set(attended)
+        try:
+            yield attended
+        except TerminationSignal:
+            sys.exit(143)
+        finally:
+            attendance.reset(token)
+            terminal.close()
