@@ -33,9 +33,16 @@ class SpanFinder:
             raise BadConversation("the text holds the private-use characters U+10FFF0 U+10FFF1")
         spans = self._all_at_once(text, messages, tools, turns)
         spans = spans or [self._one_turn(text, messages, tools, turn) for turn in turns]
+        for turn, (start, end) in zip(turns, spans, strict=True):
+            if messages[turn].get("tool_calls") and self._is_only_content(text[start:end], messages[turn]):
+                raise BadConversation("the chat template leaves out the tool calls; pass one that has them")
         if any(end > start for (_, end), (start, _) in zip(spans, spans[1:], strict=False)):  # noqa: RUF007
             raise BadConversation("the chat template mixes the assistant's turns, so no mask can be found")
         return text, spans
+
+    def _is_only_content(self, shown: str, message: Message) -> bool:
+        rest = shown.strip().removeprefix(message["content"].strip()).strip()
+        return not rest or rest in self._names
 
     def _marked(self, messages: list[Message], tools: list[Any] | None, turns: list[int]) -> list[str]:
         """The rendering, cut where those turns' text would be."""

@@ -16,9 +16,6 @@ from shardmill.encode.resolve import Encoding
 from shardmill.encode.tokens import Tokens
 from shardmill.format.arrays import Array
 
-_STRADDLE = 1
-"""How many tokens at the end of a text may change when more text follows, with the edge still known."""
-
 
 @dataclass(frozen=True)
 class _Marked:
@@ -47,11 +44,7 @@ class MaskedEncoder:
     def _mark_conversation(self, value: Any, tools_value: Any) -> _Marked:
         assert self._finder is not None
         messages, tools = as_messages(value), as_tools(tools_value)
-        for text in strings_in([messages, tools]) if self._special else ():
-            if self._special and (found := self._special.search(text)):
-                raise BadConversation(
-                    f"a message holds the special token {found[0]}; pass --parse-special-tokens if that is meant"
-                )
+        self._refuse_special([messages, tools])
         text, spans = self._finder.find(messages, tools)
         anchors = [0]
         for _, end in spans[:-1]:
@@ -63,7 +56,15 @@ class MaskedEncoder:
     def _mark_pair(self, prompt: str | None, completion: str | None) -> _Marked:
         if prompt is None or not completion or completion.isspace():
             raise BadConversation("the prompt is null" if prompt is None else "the completion is empty")
+        self._refuse_special([prompt, completion])
         return _Marked(prompt + completion, [(len(prompt), len(prompt + completion))], [0])
+
+    def _refuse_special(self, value: Any) -> None:
+        for text in strings_in(value) if self._special else ():
+            if self._special and (found := self._special.search(text)):
+                raise BadConversation(
+                    f"it holds the special token {found[0]}; pass --parse-special-tokens if that is meant"
+                )
 
     def _encode(
         self,
@@ -88,7 +89,7 @@ class MaskedEncoder:
             ids, probes = tokens[at], [tokens[at + 1 + n] for n in range(2 * len(record.spans))]
             at += 1 + len(probes)
             try:
-                mask = _mask(ids, probes, record)
+                mask = _mask(ids, probes, record, self._encoder.engines.reference.tokenizer.id_to_token)
             except BadConversation as error:
                 reasons[row] = str(error)
                 continue
@@ -104,24 +105,31 @@ def _probes(record: _Marked) -> list[str]:
     ]
 
 
-def _mask(ids: Array, probes: list[Array], record: _Marked) -> Array:
+def _mask(ids: Array, probes: list[Array], record: _Marked, spell: Callable[[int], str]) -> Array:
     """A token that straddles the edge of a span belongs to it, as in transformers."""
     mask, base = np.zeros(len(ids), np.bool_), 0
     for number in range(len(record.spans)):
-        to_start, to_end = probes[2 * number : 2 * number + 2]
-        start, end = _shared(ids[base:], to_start), _shared(ids[base:], to_end)
-        # The next anchor, if it is a new one, is this span's last token.
-        moves = number + 1 < len(record.spans) and record.anchors[number + 1] != record.anchors[number]
-        if len(to_start) - start > _STRADDLE or len(to_end) - end > (0 if moves else _STRADDLE):
-            raise BadConversation("the tokens don't line up with the turns, so no mask can be found")
-        mask[base + start : base + end + (end < len(to_end))] = True
-        base += end - 1 if moves else 0
+        start, _ = _find_edge(ids[base:], probes[2 * number], spell)
+        end, straddled = _find_edge(ids[base:], probes[2 * number + 1], spell)
+        mask[base + start : base + end + straddled] = True
+        if number + 1 < len(record.spans) and record.anchors[number + 1] != record.anchors[number]:
+            base += end - 1  # the new anchor is this span's last token
     if not mask.any():
         raise BadConversation("the assistant's text has no tokens to train on")
     return mask
 
 
-def _shared(first: Array, second: Array) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if len(different) else length
+def _find_edge(ids: Array, opening: Array, spell: Callable[[int], str]) -> tuple[int, bool]:
+    """How many of a text's tokens lie within its opening, and whether the next one straddles the edge.
+
+    The opening's last tokens may differ from the whole text's, but they must spell the same characters.
+    """
+    length = min(len(ids), len(opening))
+    different = np.flatnonzero(ids[:length] != opening[:length])
+    count = int(different[0]) if len(different) else length
+    rest = "".join(map(spell, opening[count:].tolist()))
+    while rest and count < len(ids) and rest.startswith(piece := spell(int(ids[count]))):
+        rest, count = rest[len(piece) :], count + 1
+    if rest and not (count < len(ids) and spell(int(ids[count])).startswith(rest)):
+        raise BadConversation("the tokens don't line up with the turns, so no mask can be found")
+    return count, bool(rest)

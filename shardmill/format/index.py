@@ -23,6 +23,7 @@ _DATA = _STORED | {
     "split": _TEXT,
     "digest": _TEXT,
     "footer_size": _NUMBER,
+    "footer_sha256": _TEXT,
     "group_rows": _NUMBERS,
     "group_tokens": _NUMBERS,
     "group_bytes": _NUMBERS,

@@ -24,6 +24,7 @@ class DataFile(StoredFile):
     digest: str
     """Of the decoded content, so it doesn't change with the Parquet encoding or library."""
     footer_size: int
+    footer_sha256: str
     group_rows: list[int]
     group_tokens: list[int]
     group_bytes: list[int]

@@ -23,11 +23,7 @@ TOKEN_WEIGHT = 16
 GROUPS_PER_FILE = 256
 
 CHECKSUMS_KEY = b"shardmill.checksums"
-
-
-def content_digest(checksums: bytes) -> str:
-    """A file's digest, from the checksums in its footer: one for each column of each row group."""
-    return hashlib.sha256(checksums).hexdigest()
+"""In the footer: a checksum of the values of each column of each row group."""
 
 
 def parquet_options(schema: pa.Schema, encoding: str) -> dict[str, Any]:
@@ -57,14 +53,16 @@ class Sink:
         self._hash = hashlib.sha256()
         self._discarded = False
         self.size = 0
-        self.tail = b""
+        self.tail: bytearray | None = None
+        """Once set, it collects what is written."""
 
     def write(self, data: bytes) -> int:
         if not self._discarded:
             self._upload.write(data)
             self._hash.update(data)
             self.size += len(data)
-            self.tail = (self.tail + data[-8:])[-8:]
+            if self.tail is not None:
+                self.tail += data
         return len(data)
 
     def commit(self) -> StoredFile:
@@ -91,12 +89,20 @@ class _ParquetFile:
     def commit(self, split: str) -> DataFile:
         checksums = msgspec.json.encode(self._checksums)
         self._writer.add_key_value_metadata({CHECKSUMS_KEY: checksums})
+        tail = self._sink.tail = bytearray()
         self._writer.close()
-        stored = self._sink.commit()
-        footer_size = int.from_bytes(self._sink.tail[:4], "little") + 8
+        footer = tail[-(int.from_bytes(tail[-8:-4], "little") + 8) :]
         rows, tokens, sizes = map(list, zip(*self.groups, strict=True))
-        digest = content_digest(checksums)
-        return DataFile(stored.path, stored.size, stored.sha256, split, digest, footer_size, rows, tokens, sizes)
+        return DataFile(
+            **msgspec.structs.asdict(self._sink.commit()),
+            split=split,
+            digest=hashlib.sha256(checksums).hexdigest(),
+            footer_size=len(footer),
+            footer_sha256=hashlib.sha256(footer).hexdigest(),
+            group_rows=rows,
+            group_tokens=tokens,
+            group_bytes=sizes,
+        )
 
     def discard(self) -> None:
         # The sink goes first: closing the writer adds a footer, which would make a valid but short file.

@@ -24,8 +24,7 @@ class ParquetFile:
     location: Location
     size: int
     footer_size: int
-    digest: str
-    """Of the content, in a file that shardmill wrote. Of the footer, in any other."""
+    footer_sha256: str
 
 
 @dataclass(frozen=True)
@@ -53,10 +52,10 @@ def catalog_of_version(root: Location, manifest: Manifest, split: str) -> Catalo
     for batch in read_index(root, manifest, ["files"]):
         entries = batch["files"].flatten()
         chosen = np.array([name == split for name in entries.field("split").to_pylist()], np.bool_)
-        fields = (entries.field(name).to_pylist() for name in ("path", "size", "footer_size", "digest"))
-        for wanted, path, size, footer_size, digest in zip(chosen, *fields, strict=True):
+        fields = (entries.field(name).to_pylist() for name in ("path", "size", "footer_size", "footer_sha256"))
+        for wanted, path, size, footer_size, footer_sha256 in zip(chosen, *fields, strict=True):
             if wanted:
-                files.append(ParquetFile(inside(root, path), size, footer_size, digest))
+                files.append(ParquetFile(inside(root, path), size, footer_size, footer_sha256))
         groups = np.diff(offsets(entries.field("group_rows")))
         counts.append(groups[chosen])
         for name, parts in columns.items():
@@ -88,7 +87,7 @@ def catalog_of_parquet(patterns: Sequence[Location]) -> tuple[Catalog, pa.Schema
         files.append(file)
         groups.append(counts)
     rows, tokens, sizes = np.concatenate(groups).T
-    digest = hashlib.sha256("".join(f"{file.size}:{file.digest}" for file in files).encode()).hexdigest()
+    digest = hashlib.sha256("".join(f"{file.size}:{file.footer_sha256}" for file in files).encode()).hexdigest()
     first_groups = running_total(np.array([len(counts) for counts in groups]))
     return Catalog(files, first_groups, rows, tokens, sizes, digest, ours=False), schema
 

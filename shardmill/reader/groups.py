@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from shardmill.errors import DatasetError, MissingError, StorageError
 from shardmill.format.arrays import checksum, one_array
 from shardmill.format.index import REPAIR
-from shardmill.format.writer import CHECKSUMS_KEY, content_digest
+from shardmill.format.writer import CHECKSUMS_KEY
 from shardmill.reader.catalog import Catalog, ParquetFile
 from shardmill.text import KIB, MIB
 
@@ -75,7 +75,7 @@ class GroupReader:
             raise self.damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
         if table.num_rows != self._catalog.rows[group]:
             raise self.damaged(file, f"row group {number} has the wrong number of rows")
-        # Page checksums leave out page headers and the footer. These cover the values as we got them.
+        # Page checksums leave out the page headers. These cover the values as we got them.
         if footer.checksums and any(checksum(arrays[name]) != footer.checksums[number][name] for name in columns):
             raise self.damaged(file, f"row group {number} has the wrong checksum")
         return arrays
@@ -118,16 +118,13 @@ class GroupReader:
             return footer
 
     def _parse_footer(self, file: ParquetFile, data: bytes) -> _Footer:
-        try:
-            parquet = pq.ParquetFile(pa.BufferReader(data))
-            schema, leaves = parquet.schema_arrow, [path[0] for path in parquet.reader.column_paths]
-            stored = (parquet.metadata.metadata or {}).get(CHECKSUMS_KEY, b"")
-        except (pa.ArrowException, OSError, UnicodeError) as error:
-            raise self.damaged(file, f"its footer can't be read ({str(error).strip()})") from error
-        ours = self._catalog.ours
-        if file.digest != (content_digest(stored) if ours else hashlib.sha256(data).hexdigest()):
-            raise self.damaged(file, "its footer is not the expected one")
-        return _Footer(parquet.metadata, schema, leaves, msgspec.json.decode(stored) if ours else None)
+        # Checked before it is parsed: some damaged footers make Arrow abort the process.
+        if hashlib.sha256(data).hexdigest() != file.footer_sha256:
+            raise self.damaged(file, "its footer has the wrong checksum")
+        parquet = pq.ParquetFile(pa.BufferReader(data))
+        checksums = msgspec.json.decode(parquet.metadata.metadata[CHECKSUMS_KEY]) if self._catalog.ours else None
+        leaves = [path[0] for path in parquet.reader.column_paths]
+        return _Footer(parquet.metadata, parquet.schema_arrow, leaves, checksums)
 
 
 def _spans(group: pq.RowGroupMetaData, leaves: list[int], file_size: int) -> list[list[int]]:

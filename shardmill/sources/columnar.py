@@ -71,7 +71,7 @@ def _pick(batch: pa.RecordBatch, path: tuple[str, ...]) -> pa.Array:
         return values
     while isinstance(values, pa.ExtensionArray):
         values = values.storage
-    if values.type in (pa.large_string(), pa.large_binary()):
+    if values.type.num_fields or values.type in (pa.large_string(), pa.large_binary()):
         return values  # a whole batch of these may not fit the narrow type; its slices will
     return values.cast(plain_type(values.type))
 

@@ -14,6 +14,7 @@ from shardmill.threads import map_ahead
 
 CHUNK = MIB
 HEAD = 64 * KIB
+_SMALL_FILE = MIB
 _REQUEST = 4 * MIB
 
 # An undecodable byte becomes one that is invalid in UTF-8 too, so only its own record is rejected.
@@ -31,7 +32,7 @@ class Content:
     def load_head(self) -> "Content":
         """Fetch the file's start, or all of a small one, so that reading it needs no further request."""
         if self.file.seekable and self._head is None:
-            self._head = self.location.read_range(0, self.file.size if self.file.size <= CHUNK else HEAD)
+            self._head = self.location.read_range(0, self.file.size if self.file.size <= _SMALL_FILE else HEAD)
         return self
 
     def read(self, start: int, end: int) -> bytes:

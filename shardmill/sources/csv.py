@@ -73,7 +73,7 @@ def _parse_at_once(block: Block, header: Header, places: dict[str, int], quoted:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(block.data),
             pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 1),
-            pyarrow.csv.ParseOptions(header.delimiter, quote_char=quoted and '"', newlines_in_values=True),
+            pyarrow.csv.ParseOptions(delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=True),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 include_columns=[names[place] for place in set(places.values())],

@@ -150,7 +150,8 @@ def _convert(values: Any, field: Field) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     textual = plain_type(array.type) in (pa.string(), pa.binary(), pa.null())
-    if (field.strict and not textual) or _loses_fields(array.type, field.type):
+    counted = array.type == pa.bool_() and field.type != pa.string()
+    if (field.strict and not textual) or counted or _loses_fields(array.type, field.type):
         raise TypeError(f"found {array.type}")
     if array.type == pa.string() and field.type != pa.binary():  # an empty CSV cell has no value
         array = pc.if_else(pc.equal(array, ""), None, array)

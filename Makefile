@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint frameworks benchmark
+
+demo: .venv/installed
+	$(BIN)/shardmill build examples/sample.jsonl --output demo-output --tokenizer openai-community/gpt2
+	$(BIN)/python examples/read_batches.py demo-output
+
+# The second run covers tokenizers 0.x, and the comparisons with transformers, which requires that.
+test: .venv/dev .venv-legacy/installed
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/encode/test_transformers.py
+	.venv-legacy/bin/python -m pytest tests/encode
+
+# mypy can't follow the mapping of flows/ and tasks/ into the package, so it gets them as installed.
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed && cp -r shardmill build/typed && cp -r flows tasks build/typed/shardmill
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache shardmill
+
+# Without these, the tests of PyTorch, TensorFlow and JAX are skipped.
+frameworks: .venv/dev
+	$(BIN)/python $(INSTALL) torch torchdata tensorflow-cpu jax
+
+benchmark: .venv/dev
+	$(BIN)/python -m benchmarks $(CORPUS)
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardmill needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/python $(INSTALL) --editable .
+	touch $@
+
+.venv/dev: .venv/installed
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	touch $@
+
+# This environment holds only what differs, and finds the rest in .venv.
+.venv-legacy/installed: .venv/dev
+	$(PYTHON) -m venv --clear .venv-legacy
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" \
+		> "$$(echo .venv-legacy/lib/python*/site-packages)/main.pth"
+	.venv-legacy/bin/python -m pip install --quiet 'transformers==5.27.1' 'tokenizers==0.23.3'
+	touch $@

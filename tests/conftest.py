@@ -1,0 +1,80 @@
+"""Servers are started once and shared. Nothing here reaches any host but loopback and the Hub."""
+
+import os
+import secrets
+
+import pytest
+from hypothesis import settings
+
+from shardmill.storage import Location, faults
+from tests.support import environment, servers, tokenizers
+
+environment.isolate()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        local = getattr(item, "callspec", None) and item.callspec.params.get("place") == "local"
+        if {"s3", "place"} & set(item.fixturenames) and not local:
+            item.add_marker(pytest.mark.s3)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _no_skipping((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _no_skipping((yield))
+
+
+def _no_skipping(report):
+    if report.skipped and os.environ.get("SHARDMILL_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"SHARDMILL_NO_SKIPS is set: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with servers.s3_server() as endpoint:
+        os.environ["AWS_ENDPOINT_URL"] = endpoint
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint):
+    """The URL of a new bucket."""
+    bucket = Location(f"s3://test-{secrets.token_hex(6)}")
+    bucket.fs.call_s3("create_bucket", Bucket=bucket.path)
+    return bucket.url
+
+
+@pytest.fixture(params=["local", "s3"])
+def place(request, tmp_path):
+    """An empty folder in each kind of store."""
+    return Location(tmp_path / "place" if request.param == "local" else request.getfixturevalue("s3") + "/place")
+
+
+@pytest.fixture(scope="session")
+def prefect_api():
+    with servers.prefect_server() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def numbers(tmp_path_factory):
+    """A tokenizer in which the word "17" has the id 17, and 0 ends a document."""
+    return tokenizers.numbers(tmp_path_factory.mktemp("numbers"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    return tokenizers.from_hub("openai-community/gpt2", tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(faults, "FIRST_DELAY", 0.001)

@@ -1,0 +1,125 @@
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+from shardmill.encode.engines import Gigatoken
+from shardmill.encode.tokens import Tokens
+from shardmill.errors import SourceError, UsageError
+from tests.support import tokenizers
+from tests.support.building import build, column, write
+
+_WORDS = [
+    *[
+        "the",
+        "mill",
+        "in",
+        "Привет",
+        "你好",
+        "é",
+        "é",
+        "😀",
+        "don't",
+        "12345",
+        "<|endoftext|>",
+        "<s>",
+        "</s>",
+        "[SEP]",
+        "▁",
+    ],
+    " ",
+    "  ",
+    "\n",
+    "\t",
+]
+_random = random.Random(0)
+TEXTS = ["the long one " * 400, *("a" + "".join(_random.choices(_WORDS, k=_random.randrange(30))) for _ in range(200))]
+TEXTS += [" leading", "<|endoftext|>", "trailing \n"]
+
+KINDS = {
+    # name: the end token that is appended, and the engine
+    "openai-community/gpt2": ([50256], "gigatoken"),
+    "FacebookAI/roberta-base": ([], "gigatoken"),
+    "llama-style": ([2], "gigatoken"),
+    "HuggingFaceTB/SmolLM2-135M": ([0], "tokenizers"),
+    "sentence-transformers/all-MiniLM-L6-v2": ([], "tokenizers"),
+    "google-t5/t5-small": ([], "tokenizers"),
+    "FacebookAI/xlm-roberta-base": ([], "tokenizers"),
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("parse_special", [False, True])
+def test_ids_are_those_of_tokenizers(tmp_path, name, parse_special):
+    (end, engine), tokenizer = KINDS[name], tokenizers.llama_style(tmp_path) if name == "llama-style" else name
+    source = write(tmp_path / "in.jsonl", TEXTS)
+    built = build(source, tmp_path / "out", tokenizer, parse_special_tokens=parse_special, worker_memory="2GiB")
+    oracle = tokenizers.Oracle(tokenizer)
+    assert column(tmp_path / "out") == [oracle.ids(text, parse_special) + end for text in TEXTS]
+    assert built.outcomes[0].engine == engine
+    assert any(note.startswith("Slow path") for note in built.plan.notes) == (engine == "tokenizers")
+
+
+def test_ids_above_65535_and_the_manifests_special_ids(tmp_path, numbers):
+    info = build(write(tmp_path / "in.jsonl", ["65535 65536 69999"]), tmp_path / "out", numbers).manifest.tokenizer
+    assert column(tmp_path / "out") == [[65535, 65536, 69999, 0]]
+    assert (info.vocab_size, info.bos_id, info.eos_id, info.pad_id) == (70_001, None, 0, 0)
+
+
+def test_the_tokenizer_is_stored_with_the_dataset(tmp_path, gpt2):
+    info = build(write(tmp_path / "in.jsonl", ["a"]), tmp_path / "out", gpt2).manifest.tokenizer
+    stored = tmp_path / "out/tokenizers" / info.hash / "tokenizer.json"
+    assert stored.read_bytes() == Path(gpt2, "tokenizer.json").read_bytes()
+
+
+def test_an_unknown_end_token_stops_the_build(tmp_path, numbers):
+    source, bare = write(tmp_path / "in.jsonl", ["1 2"]), shutil.copy(Path(numbers, "tokenizer.json"), tmp_path)
+    with pytest.raises(UsageError, match="--eos"):
+        build(source, tmp_path / "out", bare)
+    with pytest.raises(UsageError, match="not one token"):
+        build(source, tmp_path / "out", bare, eos="<nope>")
+    for eos, ids in (("none", [1, 2]), ("9", [1, 2, 9])):
+        build(source, tmp_path / "out", bare, eos=eos)
+        assert column(tmp_path / "out") == [ids]
+
+
+def test_truncation_keeps_the_closing_token(tmp_path):
+    name, source = "sentence-transformers/all-MiniLM-L6-v2", write(tmp_path / "in.jsonl", ["a b c d e", "a b"])
+    assert build(source, tmp_path / "out", name, max_length=4).counts.truncated == 1
+    assert column(tmp_path / "out") == [tokenizers.Oracle(name).ids("a b")] * 2
+
+
+def test_blank_texts_are_skipped_and_counted(tmp_path, gpt2):
+    source = write(tmp_path / "in.jsonl", ["a", "", " \n\u00a0", {"text": None}])
+    assert build(source, tmp_path / "out", gpt2).counts.skipped == 3
+    assert build(source, tmp_path / "out", gpt2, keep_blank=True).counts.skipped == 2
+
+
+def test_a_shard_is_redone_when_gigatoken_differs(tmp_path, gpt2, monkeypatch):
+    real = Gigatoken.encode
+
+    def wrong(self, texts):
+        tokens = real(self, texts)
+        return Tokens(tokens.ids + ("long one" in texts[0].as_py()), tokens.edges)
+
+    monkeypatch.setattr(Gigatoken, "encode", wrong)
+    (outcome,) = build(write(tmp_path / "in.jsonl", TEXTS), tmp_path / "out", gpt2).outcomes
+    assert (outcome.engine, len(outcome.warnings)) == ("tokenizers", 1)
+    oracle = tokenizers.Oracle(gpt2)
+    assert column(tmp_path / "out") == [[*oracle.ids(text), 50256] for text in TEXTS]
+    assert len(list((tmp_path / "out/data/train").iterdir())) == 1
+
+
+def test_the_word_cache_is_dropped_when_it_outgrows_its_share(tmp_path, gpt2, monkeypatch):
+    reloads, real = [], Gigatoken.reload
+    monkeypatch.setattr(Gigatoken, "reload", lambda self: (reloads.append(1), real(self))[1])
+    letters = bytes(97 + n % 26 if n % 10 else 32 for n in range(256))
+    texts = [_random.randbytes(10_000).translate(letters).decode() for _ in range(1500)]
+    build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", gpt2, worker_memory="410MiB")
+    assert len(reloads) > 2  # the plan's and the worker's first loads are two
+
+
+def test_a_document_that_cannot_fit_names_the_memory_needed(tmp_path, gpt2):
+    with pytest.raises(SourceError, match=r"19\.1 MiB at line 2.*--worker-memory"):
+        build(write(tmp_path / "in.jsonl", ["a", "word " * 4_000_000]), tmp_path / "out", gpt2, worker_memory="420MiB")

@@ -1,0 +1,219 @@
+"""The build flow, run by the real command on a real Prefect server and Dask cluster."""
+
+import gzip
+import json
+import os
+import pty
+import re
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+import pytest
+
+from shardmill.format.lease import Lease
+from shardmill.storage import Location
+from tests.support.building import build, cli, column, counting, jsonl, number_ids, parquet_files, write
+from tests.support.servers import children_of, is_alive, running, wait_for
+
+TEXTS = counting([7] * 400)
+SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
+
+
+def test_with_nothing_configured_on_a_terminal(tmp_path, output, numbers):
+    ours, theirs = pty.openpty()
+    command = [*SHARDMILL, "build", write(tmp_path / "in.jsonl", TEXTS), "-o", output, "--tokenizer", numbers]
+    env = {"PREFECT_HOME": str(tmp_path / "home"), "TERM": "xterm"}
+    with running(command, env=env, stdout=subprocess.PIPE, stderr=theirs, text=True) as process:
+        os.close(theirs)
+        screen, children = b"", set()
+        with suppress(OSError):
+            while data := os.read(ours, 4096):
+                screen += data
+                children |= set(children_of(process))
+        summary = process.communicate()[0]
+    assert process.returncode == 0, screen
+    assert re.search(r"━.*100%.*tokens/s.*left", screen.decode())
+    wait_for(lambda: not any(map(is_alive, children)), 10)
+    with closing(sqlite3.connect(tmp_path / "home/prefect.db")) as database:
+        states = database.execute(
+            "select state_type from flow_run union all select state_type from task_run"
+        ).fetchall()
+    assert states == [("COMPLETED",)] * 3
+
+    lines = {}
+    exec(summary.partition("Read it with:")[2], lines)
+    assert next(iter(lines["stream"]))["input_ids"].shape == (8, 256)
+    assert column(output) == number_ids(TEXTS)
+
+
+def test_s3_to_s3_is_reported_and_then_up_to_date(api, s3, output, tmp_path, numbers):
+    source = write(Location(s3) / "in/big.jsonl", jsonl(TEXTS) + b"```\x1b[2J <b>[link](x)\n")
+    code = write(
+        tmp_path / "t.py",
+        "import os, time, warnings\ndef f(b):\n time.sleep(.3); warnings.warn('mind'); return {'pid': [os.getpid()] * len(b['text'])}",
+    )
+    target = f"{s3}/{output.name}"
+    flags = [
+        "--shard-size",
+        3000,
+        "--max-rejected",
+        0.1,
+        "--workers",
+        2,
+        "--transform",
+        f"{code}:f",
+        "--keep",
+        "pid:int",
+    ]
+    arguments = ["build", source, "-o", target, "--tokenizer", numbers, "--json", *flags]
+    result = json.loads(cli(*arguments, "--report", tmp_path / "report.html", env=api.env).stdout)
+    expected = {
+        "version": 1,
+        "rows": 400,
+        "tokens": 3200,
+        "rejected": 1,
+        "skipped": 0,
+        "shards_built": 6,
+        "shards_reused": 0,
+    }
+    assert result.items() >= expected.items()
+    assert column(target) == number_ids(TEXTS)
+    assert len(set(column(target, "pid"))) == 2
+    assert "Dask Performance Report" in (tmp_path / "report.html").read_text()
+
+    (run,) = api.runs(output.name)
+    assert {task["name"] for task in api.ended_tasks(run, 7)} == {
+        "publish",
+        *(f"big.jsonl, part {n} of 6" for n in range(1, 7)),
+    }
+    artifacts = {
+        artifact["type"]: artifact["data"]
+        for artifact in api.of_run("artifacts", run)
+        if "dashboard" not in artifact["description"]
+    }
+    assert artifacts["progress"] == 100
+    assert re.search(r"````\n[^`]*```\\x1b\[2J <b>\[link\]\(x\)\n````", artifacts["markdown"])
+    assert any(log["level"] == 30 and "mind" in log["message"] for log in api.of_run("logs", run))
+    event = {"event": {"name": ["shardmill.dataset.published"]}, "resource": {"id": [f"shardmill.dataset.{target}"]}}
+    assert wait_for(lambda: api.find("events", filter=event)["events"], 30)[0]["payload"]["version"] == 1
+
+    again = cli(*arguments, env=api.env)
+    assert json.loads(again.stdout).items() >= {"version": 1, "shards_built": 0, "shards_reused": 6}.items()
+    assert "Dask" not in again.stderr
+
+
+def test_from_a_script_with_no_main_guard(api, tmp_path, output, numbers):
+    source = write(tmp_path / "in.jsonl", TEXTS)
+    script = f"""
+import os, shardmill
+from shardmill.flows import ReadOptions, build_dataset, verify_dataset
+print("started")
+result = build_dataset(["{source}"], "{output}", "{numbers}", read=ReadOptions(shard_size=5000), run={{"workers": 1}})
+print(result.rows, verify_dataset("{output}").version, os.environ.get("MALLOC_ARENA_MAX"))
+try:
+    build_dataset(["{source}"], "{output}", "{numbers}", output_options={{"secret": "hunter2"}})
+except shardmill.ShardmillError as error:
+    print("refused")
+"""
+    command = [sys.executable, write(tmp_path / "script.py", script)]
+    assert subprocess.check_output(command, env=os.environ | api.env, text=True) == "started\n400 1 None\nrefused\n"
+    runs = api.runs(output.name)
+    assert [run["state_type"] for run in runs] == ["COMPLETED", "COMPLETED", "FAILED"]
+    assert "hunter2" not in json.dumps([runs, api.of_run("logs", runs[2])])
+    build(source, tmp_path / "other", numbers, shard_size=5000, worker_memory="500MiB")
+    assert [f.metadata for f in parquet_files(output)] == [f.metadata for f in parquet_files(tmp_path / "other")]
+
+
+def test_every_corrupt_file_is_listed_and_the_good_work_is_kept(api, tmp_path, output, numbers):
+    for number in range(4):
+        data = gzip.compress(jsonl(TEXTS[number * 100 :][:100]))
+        write(tmp_path / f"in/part [{number}].jsonl.gz", data[:-9] if number % 2 else data)
+    arguments = ["build", tmp_path / "in", "-o", output, "--tokenizer", numbers, "--shard-size", 20_000, "--json"]
+    error = cli(*arguments, env=api.env, status=1).stderr
+    assert "Traceback" not in error
+    excluded = re.findall(r"--exclude '([^']+)'", error)
+    assert excluded == [str(tmp_path / f"in/part [{number}].jsonl.gz") for number in (1, 3)]
+    (run,) = api.runs(output.name)
+    tasks = sorted((task["state_type"], task["run_count"]) for task in api.ended_tasks(run, 4))
+    assert (run["state_type"], tasks) == ("FAILED", [("COMPLETED", 1)] * 2 + [("FAILED", 1)] * 2)
+    result = json.loads(cli(*arguments, *(f"--exclude={path}" for path in excluded), env=api.env).stdout)
+    assert (result["rows"], result["shards_built"]) == (200, 0)
+
+
+HUNGRY = """
+import pathlib, time
+def f(batch):
+    log = pathlib.Path(__file__ + ".log")
+    with log.open("a") as file:
+        file.write("x")
+    if len(log.read_text()) <= DEATHS:
+        hoard = b"x" * (700 << 20)
+        time.sleep(30)
+    return batch
+"""
+
+
+def test_a_worker_killed_for_memory(api, tmp_path, output, numbers):
+    source, code = write(tmp_path / "in.jsonl", TEXTS), write(tmp_path / "t.py", HUNGRY.replace("DEATHS", "4"))
+    arguments = [
+        "build",
+        source,
+        "-o",
+        output,
+        "--tokenizer",
+        numbers,
+        "--transform",
+        f"{code}:f",
+        "--worker-memory",
+        "512MiB",
+    ]
+    error = cli(*arguments, "--retries", 0, env=api.env, status=1).stderr
+    assert re.search(rf"kept dying on {source}.*--worker-memory 1GiB", error)
+    assert "will be tried again" in cli(*arguments, env=api.env).stderr
+    assert column(output) == number_ids(TEXTS)
+    assert max(task["run_count"] for task in api.ended_tasks(api.runs(output.name)[1], 2)) == 2
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_stops_the_run_and_leaves_no_process(api, tmp_path, output, numbers, number, status):
+    code = write(tmp_path / "t.py", "import time\ndef f(b):\n open(__file__ + '.began', 'w'); time.sleep(600)")
+    source = write(tmp_path / "in.jsonl", TEXTS)
+    command = [
+        *SHARDMILL,
+        "build",
+        source,
+        "-o",
+        output,
+        "--tokenizer",
+        numbers,
+        "--transform",
+        f"{code}:f",
+        "--shard-size",
+        3000,
+    ]
+    with running(command, env=api.env, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
+        wait_for((tmp_path / "t.py.began").exists)
+        children = children_of(process)
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # a terminal signals the group
+        error = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in error) == (status, False), error
+    wait_for(lambda: not any(map(is_alive, children)), 10)
+    (run,) = api.runs(output.name)
+    assert run["state_type"] == "CRASHED"
+    assert api.ended_tasks(run, 1)
+    assert not list((output / "leases").iterdir())
+
+
+def test_a_build_waits_for_gc(api, tmp_path, output, numbers):
+    source = write(tmp_path / "in.jsonl", TEXTS)
+    build(source, output, numbers)
+    lease = Lease(Location(output), "gc").__enter__()
+    command = [*SHARDMILL, "build", source, "-o", output, "--tokenizer", numbers]
+    with running(command, env=api.env, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Waiting for the garbage collection" in line for line in process.stderr)
+        assert process.poll() is None
+        lease.__exit__()
+        assert process.wait(60) == 0

@@ -1,0 +1,30 @@
+"""Ask a Prefect server what it has recorded."""
+
+import httpx
+
+from tests.support.servers import wait_for
+
+
+class Api:
+    def __init__(self, url):
+        self.url, self.env = url, {"PREFECT_API_URL": url}
+
+    def find(self, what, **filters):
+        return httpx.post(f"{self.url}/{what}/filter", json=filters, timeout=30).raise_for_status().json()
+
+    def runs(self, name):
+        return self.find("flow_runs", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")
+
+    def of_run(self, what, run):
+        if what == "logs":
+            return self.find("logs", logs={"flow_run_id": {"any_": [run["id"]]}})
+        return self.find(what, flow_runs={"id": {"any_": [run["id"]]}})
+
+    def ended_tasks(self, run, count):
+        """Task runs are recorded from events, a little after the fact."""
+
+        def ended():
+            tasks = self.of_run("task_runs", run)
+            return len(tasks) >= count and all(t["state_type"] not in ("PENDING", "RUNNING") for t in tasks) and tasks
+
+        return wait_for(ended, 60, 0.3)
