@@ -24,7 +24,8 @@ lint: .venv/dev
 frameworks: .venv/dev
 	$(BIN)/python $(INSTALL) torch torchdata tensorflow-cpu jax
 
-benchmark: .venv/dev
+benchmark: .venv/dev frameworks
+	$(BIN)/python $(INSTALL) --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks $(CORPUS)
 
 .venv/installed: pyproject.toml constraints.txt

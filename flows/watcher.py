@@ -13,7 +13,7 @@ from prefect import artifacts, get_run_logger
 from shardmill.tasks.plan import Plan
 from shardmill.text import format_size
 
-_ARTIFACT_EVERY = 2.0
+_ARTIFACT_EVERY = 5.0
 _LOG_EVERY = 30.0
 
 

@@ -2,13 +2,11 @@
 
 import copy
 import hashlib
-import re
-import resource
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +20,7 @@ import shardmill
 from shardmill.encode.engines import use_one_thread
 from shardmill.errors import PassingError, ShardmillError
 from shardmill.format.receipt import StoredFile
+from shardmill.memory import peak_memory
 from shardmill.storage import Location
 from shardmill.tasks import verify
 from shardmill.tasks.build_shard import Assignment, Outcome, build_shard
@@ -94,7 +93,7 @@ def run_shard(assignment: Assignment, code: str, topic: str) -> Outcome:
     for stage, seconds in outcome.seconds.items():
         context_meter.digest_metric(stage, seconds, "seconds")
     outcome.warnings += collected
-    outcome.peak_memory = _peak_memory()
+    outcome.peak_memory = peak_memory()
     return outcome
 
 
@@ -163,10 +162,3 @@ def _collected_warnings() -> Iterator[list[str]]:
         yield collected
     finally:
         del _warnings[threading.get_ident()]
-
-
-def _peak_memory() -> int:
-    with suppress(OSError):  # Linux's ru_maxrss would include the parent's size at the fork
-        if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

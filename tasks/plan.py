@@ -60,14 +60,15 @@ class Plan(Prepared):
         return sum(shard.size for shard in self.shards)
 
 
-def prepare(job: Job) -> Prepared:
+def prepare(job: Job, *, try_fast: bool = True) -> Prepared:
+    """Trying gigatoken takes half a second, which a preview can do without."""
     listing = list_sources(job)
     transform = find_transform(job.read.transform) if job.read.transform else None
     kept = resolve_fields(job, listing, transform)
     files, encoding = {}, None
     if job.tokenizer:
         files = fetch_tokenizer(job.tokenizer, job.source_options)
-        encoding = resolve_encoding(job.tokenizer, files, job.encode)
+        encoding = resolve_encoding(job.tokenizer, files, job.encode, try_fast=try_fast)
     recipe = Recipe(job.read, job.encode, job.write.parquet_encoding, kept, encoding, transform)
     prepared = Prepared(job, listing, recipe, files)
     if prepared.memory < (least := prepared.least_memory):

@@ -63,7 +63,7 @@ def publish(plan: Plan, receipts: list[Receipt]) -> Published:
         created=datetime.datetime.now(datetime.UTC).isoformat(),
         written_by=f"shardmill {shardmill.__version__}",
         fingerprint=fingerprint,
-        index=_store_index(root, receipts),
+        index=store_index(root, receipts),
         schema=plan.recipe.schema(),
         recipe=plan.recipe.describe(),
         tokenizer=tokenizer,
@@ -90,7 +90,7 @@ def _check_counts(plan: Plan, receipts: list[Receipt], counts: Counts) -> None:
         raise no_rows(counts)
 
 
-def _store_index(root: Location, receipts: list[Receipt]) -> StoredFile:
+def store_index(root: Location, receipts: list[Receipt]) -> StoredFile:
     data = encode_index(receipts)
     sha256 = hashlib.sha256(data).hexdigest()
     (root / layout.index_path(sha256)).write(data)

@@ -1,15 +1,14 @@
 """Encode texts with the fastest engine that is right, within a memory budget."""
 
-import json
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import psutil
 import pyarrow as pa
 
-from shardmill.encode.engines import LEGACY, Gigatoken, Reference, string_array
+from shardmill.encode.engines import LEGACY, Gigatoken, Outline, Reference, outline
 from shardmill.encode.resolve import Encoding
 from shardmill.encode.tokens import Tokens
 from shardmill.format.arrays import offsets
@@ -18,7 +17,7 @@ from shardmill.text import KIB, MIB
 BASE_MEMORY = 256 * MIB
 """What a worker holds before it reads anything: Python, Dask, Arrow and a tokenizer."""
 _SAMPLE_BYTES = 4 * KIB
-_SAMPLE_EVERY = MIB * (8 if LEGACY else 1)
+_SAMPLE_EVERY = MIB * (8 if LEGACY else 2)
 _FIRST_SAMPLES = 4
 
 
@@ -38,10 +37,10 @@ class Engines:
     key: tuple[str, bool]
     definition: bytes
     reference: Reference
+    outline: Outline
     fast: Gigatoken | None = None
     cache_size: int = 0
-    added_tokens: list[dict[str, object]] = field(default_factory=list)
-    whole_text_bpe: bool = False
+    memory_when_empty: int = 0
 
 
 _idle: list[Engines] = []
@@ -56,9 +55,7 @@ def borrow_engines(encoding: Encoding, read_definition: Callable[[], bytes]) -> 
             return _idle.pop()
     definition = read_definition()
     reference = Reference(definition, encoding.parse_special)
-    fields = json.loads(definition)
-    added, unsplit = fields.get("added_tokens") or [], bool(fields["model"].get("byte_fallback"))
-    return Engines(key, definition, reference, added_tokens=added, whole_text_bpe=unsplit)
+    return Engines(key, definition, reference, outline(definition))
 
 
 def return_engines(engines: Engines) -> None:
@@ -85,7 +82,7 @@ class Encoder:
         """The most memory that encoding takes for each byte of one document."""
         if self._fast:
             return 20
-        return 150 if LEGACY else 48 if self.engines.whole_text_bpe else 24
+        return 150 if LEGACY else 48 if self.engines.outline.model.byte_fallback else 24
 
     def encode(self, texts: pa.Array) -> Tokens:
         edges, parts, start = offsets(texts), [], 0
@@ -106,26 +103,27 @@ class Encoder:
         except BaseException as error:  # a Rust panic is no Exception
             self.engines.fast = None
             raise EnginesDiffer(f"gigatoken failed: {error}") from None
-        # Nothing reports the cache's size, so it is taken to be what the process grew by during the calls.
-        self.engines.cache_size += self._process.memory_info().rss - before
+        # Nothing reports the cache's size. It is at most what the process grew by during these calls, and
+        # at most what it has grown by since the cache was empty.
+        engines, after = self.engines, self._process.memory_info().rss
+        engines.memory_when_empty = min(engines.memory_when_empty or before, before)
+        engines.cache_size = min(engines.cache_size + after - before, after - engines.memory_when_empty)
         self._check_sample(fast, texts, tokens)
-        if self.engines.cache_size > self._cache_limit:
+        if engines.cache_size > self._cache_limit:
             fast.reload()
-            self.engines.cache_size = 0
+            engines.cache_size = engines.memory_when_empty = 0
         return tokens
 
     def _check_sample(self, fast: Gigatoken, texts: pa.Array, tokens: Tokens) -> None:
-        edges = offsets(texts)
+        edges, reference = offsets(texts), self.engines.reference
         self._unchecked += int(edges[-1] - edges[0])
         samples, self._unchecked = divmod(self._unchecked, _SAMPLE_EVERY)
         for start in sorted({len(texts) * number // samples for number in range(samples)}):
             stop = int(np.searchsorted(edges, int(edges[start]) + _SAMPLE_BYTES, side="right")) - 1
             if stop > start:
-                sample, ours = texts[start:stop], tokens.slice(start, stop)
+                expected, ours = reference.encode(texts[start:stop]), tokens.slice(start, stop)
             else:  # of a long document, both engines take the same opening
                 opening = texts[start].as_buffer()[:_SAMPLE_BYTES].to_pybytes().decode(errors="ignore")
-                sample = string_array([opening])
-                ours = fast.encode(sample)
-            expected = self.engines.reference.encode(sample)
-            if not (np.array_equal(ours.edges, expected.edges) and np.array_equal(ours.ids, expected.ids)):
+                expected, ours = (Tokens.of([engine.encode_one(opening)]) for engine in (reference, fast))
+            if not ours.equals(expected):
                 raise EnginesDiffer("gigatoken gave other ids than tokenizers for a sample")

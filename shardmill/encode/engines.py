@@ -1,8 +1,8 @@
 """The two libraries that turn text into ids, behind one interface. Neither adds special tokens here."""
 
-import json
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import tokenizers
@@ -11,6 +11,23 @@ from shardmill.encode.tokens import Tokens
 from shardmill.format.arrays import Array, byte_values, offsets
 
 LEGACY = int(tokenizers.__version__.partition(".")[0]) < 1
+
+
+class _Model(msgspec.Struct):
+    merges: msgspec.Raw = msgspec.Raw()
+    dropout: float | None = None
+    byte_fallback: bool | None = None
+
+
+class Outline(msgspec.Struct):
+    """The little that shardmill itself reads of a tokenizer.json."""
+
+    model: _Model
+    added_tokens: list[dict[str, Any]] = []
+
+
+def outline(definition: bytes) -> Outline:
+    return msgspec.json.decode(definition, type=Outline)
 
 
 def use_one_thread() -> None:
@@ -63,10 +80,10 @@ class Gigatoken:
     name = "gigatoken"
 
     def __init__(self, definition: bytes, parse_special: bool) -> None:
-        fields = json.loads(definition)
+        fields: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
         if not parse_special:  # it always matches the special tokens that it knows
-            fields["added_tokens"] = [t for t in fields.get("added_tokens") or [] if not t.get("special")]
-        self._definition = json.dumps(fields, ensure_ascii=False).encode()
+            fields["added_tokens"] = [token for token in outline(definition).added_tokens if not token.get("special")]
+        self._definition = msgspec.json.encode(fields)
         self._backend: Any = None
         self.reload()
 
@@ -75,6 +92,10 @@ class Gigatoken:
 
         self._backend = None
         self._backend = gigatoken.Tokenizer.from_json(self._definition).backend
+
+    def encode_one(self, text: str) -> Array:
+        ids: Array = self._backend.encode(text)
+        return ids
 
     def encode(self, texts: pa.Array) -> Tokens:
         import awkward as ak

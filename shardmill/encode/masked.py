@@ -28,7 +28,7 @@ class _Marked:
 class MaskedEncoder:
     def __init__(self, encoder: Encoder, encoding: Encoding, allow_special: bool) -> None:
         self._encoder, self._encoding = encoder, encoding
-        added = encoder.engines.added_tokens
+        added = encoder.engines.outline.added_tokens
         special = [re.escape(str(token["content"])) for token in added if token.get("special")]
         self._special = re.compile("|".join(special)) if special and not allow_special else None
         self._added = tuple(str(token["content"]) for token in added)

@@ -6,12 +6,12 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import msgspec
 import tokenizers
 
 from shardmill.config import EncodeOptions
 from shardmill.encode.chat_template import ChatTemplate, choose_template
-from shardmill.encode.engines import LEGACY, Gigatoken, Reference, string_array
+from shardmill.encode.engines import LEGACY, Gigatoken, Reference, outline, string_array
 from shardmill.errors import UsageError
 from shardmill.format.layout import tokenizer_path
 from shardmill.format.manifest import TokenizerInfo
@@ -49,18 +49,18 @@ class Encoding:
         return f"Slow path: tokenizers {tokenizers.__version__} does the work, since {self.why_slow}.{upgrade}"
 
 
-def resolve_encoding(name: str, files: dict[str, bytes], options: EncodeOptions) -> Encoding:
+def resolve_encoding(name: str, files: dict[str, bytes], options: EncodeOptions, *, try_fast: bool) -> Encoding:
     definition = files["tokenizer.json"]
     parse_special = options.parse_special_tokens or bool(options.messages_column)
     try:
         reference = Reference(definition, parse_special)
-        fields = json.loads(definition)
+        dropout = outline(definition).model.dropout
         settings = [
             json.loads(files.get(f"{n}.json", b"{}")) for n in ("tokenizer_config", "special_tokens_map", "config")
         ]
     except Exception as error:  # tokenizers 0.x raises plain Exception
         raise UsageError(f"the tokenizer {name} can't be loaded: {error}. Check its JSON files.") from error
-    if fields["model"].get("dropout"):
+    if dropout:
         raise UsageError(f"the tokenizer {name} has BPE dropout, so its ids are random. Set dropout to null.")
 
     prefix, suffix = _wrapping(reference, name)
@@ -86,7 +86,8 @@ def resolve_encoding(name: str, files: dict[str, bytes], options: EncodeOptions)
     bos = found["bos"] if found["bos"] is not None or not prefix else prefix[0]
     pad = next((token for token in (found["pad"], eos) if token is not None), 0)
     info = _describe(name, files, reference, bos, eos, pad)
-    return Encoding(info, parse_special, prefix, suffix, chat, _why_slow(definition, fields, reference, parse_special))
+    why_slow = _why_slow(definition, reference, parse_special) if try_fast else "gigatoken wasn't tried"
+    return Encoding(info, parse_special, prefix, suffix, chat, why_slow)
 
 
 def _describe(
@@ -96,7 +97,7 @@ def _describe(
     folder = hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:32]
     stored = [StoredFile(tokenizer_path(folder, file), len(files[file]), sums[file]) for file in sums]
     vocabulary = reference.tokenizer.get_vocab(with_added_tokens=True)
-    vocabulary_hash = hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:32]
+    vocabulary_hash = hashlib.sha256(msgspec.json.encode(vocabulary, order="sorted")).hexdigest()[:32]
     return TokenizerInfo(name, folder, vocabulary_hash, max(vocabulary.values()) + 1, bos, eos, pad, stored)
 
 
@@ -122,10 +123,11 @@ def _special_id(role: str, reference: Reference, settings: list[dict[str, Any]])
     return None
 
 
-def _why_slow(definition: bytes, fields: dict[str, Any], reference: Reference, parse_special: bool) -> str | None:
-    if "merges" not in fields["model"]:
+def _why_slow(definition: bytes, reference: Reference, parse_special: bool) -> str | None:
+    fields = outline(definition)
+    if not fields.model.merges:
         return "gigatoken has only BPE models"
-    added = [token["content"] for token in fields.get("added_tokens") or []]
+    added = [token["content"] for token in fields.added_tokens]
     probes = _PROBES + [f"{token}a {token} b\n{token}{token}  {token}" for token in added[:300]]
     texts = string_array(probes)
     try:
@@ -134,6 +136,4 @@ def _why_slow(definition: bytes, fields: dict[str, Any], reference: Reference, p
         raise
     except BaseException as error:  # a Rust panic is no Exception
         return f"gigatoken can't load this tokenizer ({str(error).partition(chr(10))[0][:120]})"
-    expected = reference.encode(texts)
-    same = np.array_equal(fast.edges, expected.edges) and np.array_equal(fast.ids, expected.ids)
-    return None if same else "gigatoken gives other ids for this tokenizer"
+    return None if fast.equals(reference.encode(texts)) else "gigatoken gives other ids for this tokenizer"

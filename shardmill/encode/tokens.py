@@ -39,6 +39,9 @@ class Tokens:
     def lengths(self) -> Array:
         return np.diff(self.edges)
 
+    def equals(self, other: "Tokens") -> bool:
+        return np.array_equal(self.edges, other.edges) and np.array_equal(self.ids, other.ids)
+
     def slice(self, start: int, stop: int) -> "Tokens":
         edges = self.edges[start : stop + 1]
         span = slice(edges[0], edges[-1])

@@ -36,8 +36,6 @@ def parquet_options(schema: pa.Schema, encoding: str) -> dict[str, Any]:
         "use_dictionary": False,
         "write_statistics": False,
         "write_page_checksum": True,
-        "write_batch_size": 16384,
-        "data_page_size": 2 * MIB,
         "column_encoding": encodings if encoding == "split" and encodings else None,
     }
 

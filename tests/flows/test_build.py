@@ -20,6 +20,13 @@ from tests.support.servers import children_of, is_alive, running, wait_for
 
 TEXTS = counting([7] * 400)
 SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
+MARKING = """
+import os, time, warnings
+def f(batch):
+    time.sleep(0.3)
+    warnings.warn("mind")
+    return {"pid": [os.getpid()] * len(batch["text"])}
+"""
 
 
 def test_with_nothing_configured_on_a_terminal(tmp_path, output, numbers):
@@ -51,10 +58,7 @@ def test_with_nothing_configured_on_a_terminal(tmp_path, output, numbers):
 
 def test_s3_to_s3_is_reported_and_then_up_to_date(api, s3, output, tmp_path, numbers):
     source = write(Location(s3) / "in/big.jsonl", jsonl(TEXTS) + b"```\x1b[2J <b>[link](x)\n")
-    code = write(
-        tmp_path / "t.py",
-        "import os, time, warnings\ndef f(b):\n time.sleep(.3); warnings.warn('mind'); return {'pid': [os.getpid()] * len(b['text'])}",
-    )
+    code = write(tmp_path / "t.py", MARKING)
     target = f"{s3}/{output.name}"
     flags = [
         "--shard-size",

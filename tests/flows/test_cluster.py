@@ -16,7 +16,8 @@ import os, time
 def f(batch):
     start = time.time()
     time.sleep(0.5)
-    return {name: [value] * len(batch["text"]) for name, value in (("who", os.environ["WHO"]), ("start", start), ("end", time.time()))}
+    marks = {"who": os.environ["WHO"], "start": start, "end": time.time()}
+    return {name: [value] * len(batch["text"]) for name, value in marks.items()}
 """
 
 

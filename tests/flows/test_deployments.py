@@ -17,6 +17,12 @@ from tests.support.prefect_api import Api
 from tests.support.servers import children_of, free_port, is_alive, running, wait_for
 
 TEXTS = counting([7] * 40)
+STUCK = """
+import os, pathlib, time
+def f(batch):
+    pathlib.Path(__file__ + ".pid").write_text(str(os.getpid()))
+    time.sleep(600)
+"""
 
 
 def prefect(api, *arguments, **options):
@@ -71,10 +77,7 @@ def test_a_manual_runs_exit_status_is_the_builds(served, tmp_path, output, numbe
 
 
 def test_cancelling_in_prefect_stops_every_process(served, tmp_path, output, numbers):
-    code = write(
-        tmp_path / "t.py",
-        "import os, time\ndef f(b):\n print(os.getpid(), file=open(__file__ + '.pid', 'w'), flush=True); time.sleep(600)",
-    )
+    code = write(tmp_path / "t.py", STUCK)
     source, mark = write(tmp_path / "in.jsonl", TEXTS), tmp_path / "t.py.pid"
     start(
         served,

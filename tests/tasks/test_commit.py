@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -46,10 +47,8 @@ def test_a_failure_at_each_storage_call_in_turn(place, small, monkeypatch, got_t
     monkeypatch.setattr(Location, "call", call)
     for number in itertools.count(1):
         output, state["left"] = place / str(number), number
-        try:
+        with suppress(StorageError):
             build(output=output, **small)
-        except StorageError:
-            pass
         left, state["left"] = state["left"], -1
         if list_versions(output):
             verify(output)

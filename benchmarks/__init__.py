@@ -1,0 +1,1 @@
+"""Benchmarks. Run them with `make benchmark CORPUS=FOLDER`; docs/performance.md has the results."""

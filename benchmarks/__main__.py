@@ -1,0 +1,29 @@
+"""Measure shardmill on any JSON Lines corpus with a "text" field, beside bare scripts and its peers."""
+
+import argparse
+from contextlib import ExitStack
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.bench import Bench
+from tests.support import environment
+
+SUITES = ("build", "peers", "start_up", "reader", "reader_peers", "memory", "scale")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a folder of .jsonl files, which may be compressed")
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--repeat", type=int, default=3, help="runs of which each median is taken")
+    parser.add_argument("--work", type=Path, default=Path("benchmark-work"), help="needs about 25 GB")
+    options = parser.parse_args()
+    environment.isolate()
+    with ExitStack() as stack:
+        bench = Bench(options.corpus, options.work.absolute(), options.repeat, stack)
+        for suite in options.only:
+            print(f"\n## {suite}\n", flush=True)
+            import_module(f"benchmarks.{suite}").run(bench)
+
+
+main()

@@ -1,0 +1,44 @@
+"""What one flow can plan and keep busy."""
+
+import time
+
+from benchmarks.measure import MIB, table, verdict
+from shardmill.config import make_job
+from shardmill.storage import Entry, Location
+from shardmill.tasks.plan import make_plan
+
+SHARDS, FILES = 5000, 1_000_000
+
+
+def run(bench):
+    line = b'{"text": "' + b"A small record. " * 5 + b'"}\n'
+    (source := bench.work / "small.jsonl").write_bytes(line * SHARDS)
+    built = bench.build(source, "--shard-size", len(line))
+    assert built.result["shards_built"] == SHARDS
+    table(
+        ("", "measured"),
+        (f"{SHARDS:,} small shards: peak RSS of the flow's process, MiB", verdict(built.own / MIB, most=512, digits=0)),
+        ("shards a second", f"{SHARDS / built.result['seconds']:.1f}"),
+        (
+            f"seconds to plan a synthetic listing of {FILES:,} files",
+            verdict(_plan_synthetic(bench, line), most=60, digits=0),
+        ),
+    )
+
+
+def _plan_synthetic(bench, line):
+    """The listing is made up, but for the first file, whose columns the plan reads."""
+    folder = bench.empty("listing")
+    (folder / "0.jsonl").write_bytes(line)
+    real, listing = Location.walk, Location(folder).walk()
+    listing |= {f"part-{n // 1000:04}/{n:07}.jsonl.gz": Entry(10**5 + n, f"{n:032x}") for n in range(1, FILES)}
+    Location.walk = lambda self, prefix="": listing if self.url == str(folder) else real(self, prefix)
+    try:
+        start = time.perf_counter()
+        plan = make_plan(
+            make_job({"sources": [folder], "output": bench.work / "unused", "encode": {"no_tokenize": True}})
+        )
+        assert sum(len(shard.pieces) for shard in plan.shards) == FILES
+        return time.perf_counter() - start
+    finally:
+        Location.walk = real
