@@ -12,9 +12,8 @@ SLOW_TOKENIZERS = {"HuggingFaceTB/SmolLM2-135M": 0, "google-bert/bert-base-uncas
 
 def run(bench):
     small = bench.build(bench.corpus(1), output=bench.s3 / "out").result
-    print(
-        f"1x, to S3 and streamed back: {small['rows']:,} rows, {small['tokens']:,} tokens, {streamed_hash(bench.s3 / 'out')}\n"
-    )
+    print(f"1x, built to S3: {small['rows']:,} rows and {small['tokens']:,} tokens.")
+    print(f"SHA-256 of the ids, streamed back: {streamed_hash(bench.s3 / 'out')}\n")
 
     rows = [("leaving out start-up", "shardmill", "baseline", "ratio of rates")]
 

@@ -200,7 +200,8 @@ def _as_numpy(array: pa.Array, spec: Spec) -> Array:
     if spec.dtype.kind == "O":
         return np.fromiter(array.to_pylist(), object, len(array))
     plain = spec.dtype.kind in "biuf" and not array.null_count
-    return to_numpy(array) if plain else array.to_numpy(zero_copy_only=False)
+    # The copy has no spare capacity, and lets the decoder use its own buffer again while that is in cache.
+    return to_numpy(array).copy() if plain else array.to_numpy(zero_copy_only=False)
 
 
 def _stacked(samples: list[Sample], name: str, spec: Spec) -> Array:

@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -91,6 +93,7 @@ class Feed:
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="shardmill-reader")
         self._futures: dict[int, Future[Group]] = {}
         self._ready: dict[int, Group] = {}
+        self._spent: deque[tuple[int, Future[Group]]] = deque()
         self._windows = [_window(part, first)]
         self._request()
 
@@ -99,6 +102,7 @@ class Feed:
         self._pool.shutdown(cancel_futures=True)
         self._futures.clear()
         self._ready.clear()
+        self._spent.clear()
 
     def advance(self, step: int) -> None:
         """No step before this one will be asked for again."""
@@ -139,9 +143,11 @@ class Feed:
             for group in self._window_at(current.stop).needed:
                 if group not in wanted and (room := room - int(self._sizes[group])) >= 0:
                     wanted[group] = None
+        self._spent.clear()
         for group in [group for group in self._futures if group not in wanted]:
-            self._futures.pop(group).cancel()
             self._ready.pop(group, None)
+            if not (future := self._futures.pop(group)).cancel():
+                self._spent.append((int(self._sizes[group]), future))
         for group in wanted:
             self._submit(group)
 
@@ -151,6 +157,12 @@ class Feed:
         return self._futures[group]
 
     def _load(self, group: int) -> Group:
+        # Old groups are let go just as new ones need their memory. A whole window freed at once would go
+        # back to the kernel, and faulting it in again costs a third as much as decoding.
+        with suppress(IndexError):
+            needed = int(self._sizes[group])
+            while needed > self._sizes[group] // 2:
+                needed -= self._spent.popleft()[0]
         return self._part.form.decode(self._part.dataset, group, self._reader.read(group, self._columns))
 
     def _wait(self, group: int) -> Group:

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -60,12 +61,14 @@ def _blocks(
     above = 0 if start else dialect.bom + header.size
     position = start + above if unit == "byte" else header.lines + 1
     delimiter, quoted = header.delimiter.encode(), not request.options.no_quotes
-    splitter = CsvSplitter(content.url, delimiter, quoted, request.record_limit, unit, position, dialect.newline)
+    splitter = CsvSplitter(
+        content.url, delimiter, quoted, header.spaced, request.record_limit, unit, position, dialect.newline
+    )
     return splitter.blocks(drop(chunks, above))
 
 
 def _parse_at_once(block: Block, header: Header, places: dict[str, int], quoted: bool) -> Records | None:
-    if block.data.startswith(b"\xef\xbb\xbf"):  # Arrow would take the cell's first character for a BOM
+    if header.spaced or block.data.startswith(b"\xef\xbb\xbf"):  # Arrow would take that character for a BOM
         return None
     names = [str(place) for place in range(len(header.names))]
     try:
@@ -90,7 +93,8 @@ def _parse_each(block: Block, header: Header, places: dict[str, int], quoted: bo
     csv.field_size_limit(2**31 - 1)
     width = len(header.names)
     lines = [item.decode(errors="surrogateescape") for item in block.items()]
-    reader = csv.reader(lines, delimiter=header.delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.spaced)
     rows, found = [], []
     for row, cells in enumerate(reader):
         if len(cells) != width and not "".join(cells).strip():

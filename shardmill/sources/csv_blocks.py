@@ -55,15 +55,16 @@ def _scan_regular(data: bytes, delimiter: bytes, quoted: bool) -> _Scan | None:
     return _Scan(ends[~was_inside[np.searchsorted(starts, ends)]] + 1)
 
 
-def _scan_each(data: bytes, delimiter: bytes, quoted: bool, final: bool) -> _Scan:
+def _scan_each(data: bytes, delimiter: bytes, quoted: bool, spaced: bool, final: bool) -> _Scan:
     """Record by record: slower, but it mends bad quoting and needs no memory for a huge record."""
-    opening = rb'|"(?<![^\r\n' + re.escape(delimiter) + rb']")' if quoted else b""
-    special = re.compile(rb"\r\n?|\n" + opening)
-    ends, bad, resume = [0], [], b"x" + data[-1:]
+    not_an_edge = rb"[^\r\n" + re.escape(delimiter) + rb"]"
+    opening = rb'(?<!%b) *"' % not_an_edge if spaced else rb'"(?<!%b")' % not_an_edge
+    special = re.compile(rb"\r\n?|\n|" + opening) if quoted else _LINE_END
+    ends, bad, resume = [0], [], b"x" + (data.rstrip(b" ") if spaced else data)[-1:]
     at = 0
     while found := special.search(data, at):
         at = found.end()
-        if found[0] != b'"':
+        if not found[0].endswith(b'"'):
             ends.append(at)
             continue
         cell = _REST_OF_CELL.match(data, at)
@@ -86,6 +87,7 @@ class CsvSplitter:
     url: str
     delimiter: bytes
     quoted: bool
+    spaced: bool
     limit: int
     unit: str
     position: int
@@ -110,7 +112,7 @@ class CsvSplitter:
             if len(scan.ends):
                 yield from self._emit(data[: scan.ends[-1]], scan)
             if skipped + len(held) > max(self.limit, CHUNK):
-                resume = _scan_each(held, self.delimiter, self.quoted, final=False).resume
+                resume = _scan_each(held, self.delimiter, self.quoted, self.spaced, final=False).resume
                 shown = shown if skipped else held[:SHOWN_CONTENT]
                 skipped_lines += held.count(self.newline)
                 skipped, held = skipped + len(held) - len(resume), resume
@@ -121,8 +123,9 @@ class CsvSplitter:
         return f"{self.unit} {self.position}"
 
     def _scan(self, data: bytes, final: bool) -> _Scan:
-        scan = _scan_regular(data, self.delimiter, self.quoted) if len(data) <= 3 * CHUNK and not final else None
-        return scan or _scan_each(data, self.delimiter, self.quoted, final)
+        at_once = len(data) <= 3 * CHUNK and not final and not self.spaced
+        scan = _scan_regular(data, self.delimiter, self.quoted) if at_once else None
+        return scan or _scan_each(data, self.delimiter, self.quoted, self.spaced, final)
 
     def _emit(self, data: bytes, scan: _Scan) -> Iterator[Block | Reject]:
         edges = steps = np.concatenate([[0], scan.ends])

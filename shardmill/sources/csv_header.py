@@ -20,6 +20,8 @@ class Header:
     size: int
     """The bytes before the first record."""
     lines: int
+    spaced: bool
+    """Whether a space follows each delimiter, as in "id, text", and so is no part of the cell."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ def find_header(head: bytes, whole: bool, request: Request, *, tabs: bool, must:
         return None
     names = tuple(cell if cell.strip() else f"column_{number}" for number, cell in enumerate(row.cells, 1))
     above = b"".join(raw_lines[: row.end])
-    return Header(names, delimiter if has_columns else NO_DELIMITER, len(above), above.count(newline))
+    spaced = has_columns and all(cell == " " + cell.strip() for cell in row.cells[1:])
+    spaced = spaced and any(f"{delimiter} " in line for line in lines[row.end :][:_SAMPLE_ROWS])
+    names = tuple(name.strip() for name in names) if spaced else names
+    return Header(names, delimiter if has_columns else NO_DELIMITER, len(above), above.count(newline), spaced)
 
 
 def _parse(lines: list[str], delimiter: str, no_quotes: bool) -> list[_Row]:
@@ -77,8 +82,9 @@ def _parse(lines: list[str], delimiter: str, no_quotes: bool) -> list[_Row]:
 
 
 def _is_title(row: _Row, width: int) -> bool:
-    # A spreadsheet pads a title to the table's width with empty cells.
-    return len(row.cells) != width or row.filled == 1
+    # A spreadsheet pads a title to the table's width with empty cells, and so a row of headings over groups
+    # of columns.
+    return len(row.cells) != width or row.filled <= max(width // 2, 1)
 
 
 def _row_with_wanted_name(rows: list[_Row], hints: tuple[str, ...]) -> int | None:

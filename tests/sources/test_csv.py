@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 
 import pytest
 
@@ -28,6 +29,11 @@ ORDINARY = {
     "title.csv": ("Export, by month\r\n\r\n" + table()).encode(),
     "padded title.csv": ("Export,,\r\n,,\r\n" + table()).encode(),
     "sep.csv": ("sep=|\r\n" + table(delimiter="|")).encode(),
+    "grouped.csv": ("Details,,,Values\r\n" + table(header=("id", "text", "n", "m")).replace(",x\r", ",x,y\r")).encode(),
+    "comma and space.csv": re.sub(r"(?m)^(\w+),(?=\S)", r"\1, ", table())
+    .replace(",x", ", x")
+    .replace(",n", ", n")
+    .encode(),
     "capital.csv": table(header=("id", "Text", "n")).encode(),
     "spaces.csv": table(header=("id", " text ", "n")).encode(),
 }
