@@ -57,14 +57,14 @@ def run(bench):
     )
     table(*rows)
 
-    alone = in_turn(
-        bench.repeat, ours=partial(bench.build, bench.corpus(10), workers=1), bare=partial(bench.bare, 10, workers=1)
-    )
-    ours, theirs = reported(alone["ours"]) / reported(runs["local"]), reported(alone["bare"]) / reported(runs["bare"])
+    contenders = {f"ours{n}": partial(bench.build, bench.corpus(3), workers=n) for n in (1, 2)}
+    contenders |= {f"bare{n}": partial(bench.bare, 3, workers=n) for n in (1, 2)}
+    scaling = in_turn(bench.repeat, **contenders)
+    ours, theirs = (reported(scaling[f"{who}1"]) / reported(scaling[f"{who}2"]) for who in ("ours", "bare"))
     table(
         ("", "measured"),
         (
-            f"gain from one worker to two at 10x, {ours:.2f}, over the bare script's, {theirs:.2f}",
+            f"gain from one worker to two at 3x, {ours:.2f}, over the bare script's, {theirs:.2f}",
             verdict(ours / theirs, 0.9),
         ),
         ("peak RSS of a worker at 1x, MiB", verdict(small["peak_worker_memory"] / MIB, most=512, digits=0)),

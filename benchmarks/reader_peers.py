@@ -8,7 +8,7 @@ from benchmarks.measure import in_turn, mib, reported, table, verdict
 from benchmarks.peers import QUIET
 from benchmarks.reader import read
 
-_NO_CHECKS = QUIET | {"LITDATA_DISABLE_VERSION_CHECK": "1"}
+_SETTINGS = QUIET | {"LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_ALLOW_HTTP": "true"}
 
 
 def run(bench):
@@ -16,7 +16,7 @@ def run(bench):
     files = shardmill.Dataset(dataset).files
 
     def peer(name, *arguments):
-        return bench.run([bench.peer(name), SCRIPTS / f"read_with_{name}.py", *arguments], _NO_CHECKS)
+        return bench.run([bench.peer(name), SCRIPTS / f"read_with_{name}.py", *arguments], _SETTINGS)
 
     if not (chunks / "index.json").exists():
         peer("litdata", "write", chunks, *files)

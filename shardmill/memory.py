@@ -1,5 +1,6 @@
 """This process's memory."""
 
+import ctypes
 import re
 import resource
 from contextlib import suppress
@@ -11,3 +12,9 @@ def peak_memory() -> int:
         if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
             return int(found[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed blocks that lie between used ones, which looks to everyone else like growth."""
+    with suppress(AttributeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)

@@ -46,6 +46,7 @@ def _find(root: Location, keep_versions: int | None) -> Garbage:
     versions = list_versions(root)
     kept = versions[-keep_versions:] if keep_versions else versions
     used = {*live_leases(root, "gc"), *live_leases(root, "build")}
+    used |= {path for path in found if path.startswith("leases/.")}  # perhaps a build's, about to be named
     for version in kept:
         manifest = read_manifest(root, version)
         used |= {layout.manifest_path(version), manifest.index.path}

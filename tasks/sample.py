@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.encode.encoder import Encoder
+from shardmill.format.arrays import Array
 from shardmill.format.layout import INPUT_IDS
 from shardmill.format.receipt import Counts, Reject
 from shardmill.format.writer import parquet_options
@@ -17,10 +19,11 @@ from shardmill.sources.read import Piece
 from shardmill.tasks.pipeline import Pipeline, open_encoder
 from shardmill.tasks.plan import Plan, Prepared
 from shardmill.tasks.rows import Rows
+from shardmill.tasks.shards import Shard
 from shardmill.text import MIB
 
 _SHARDS_SAMPLED = 8
-_BYTES_SAMPLED = 2 * MIB
+_BYTES_SAMPLED = MIB
 
 
 @dataclass
@@ -81,22 +84,34 @@ def estimate(plan: Plan) -> Estimate:
     """From the first records of a few files, spread over the input."""
     starts = [shard for shard in plan.shards if shard.pieces[0].start == 0 and shard.size]
     chosen = starts[:: -(-len(starts) // _SHARDS_SAMPLED) or 1]
-    rows = tokens = size = covered = 0.0
     with _encoder(plan) as encoder:
-        for shard in chosen:
-            pipeline = Pipeline(plan.recipe, encoder, shard.split, plan.job.source_options, plan.memory)
-            batches = []
-            with closing(pipeline.run(Piece.whole(piece.file) for piece in shard.pieces)) as items:
-                for item in items:
-                    batches += [item.batch] if isinstance(item, Rows) else []
-                    if pipeline.bytes_done >= _BYTES_SAMPLED or pipeline.counts.read_bytes >= 8 * _BYTES_SAMPLED:
-                        break
-            whole = sum(piece.file.size for piece in shard.pieces)
-            scale = whole / max(pipeline.bytes_done, 1)
-            rows, tokens = rows + pipeline.counts.rows * scale, tokens + pipeline.counts.tokens * scale
-            size, covered = (size + _stored_size(batches, plan.recipe.parquet_encoding) * scale, covered + whole)
-    scale = plan.source_bytes / max(covered, 1)
-    return Estimate(round(rows * scale), round(tokens * scale), round(size * scale))
+        totals = sum((_extrapolate(plan, shard, encoder) for shard in chosen), np.zeros(3))
+    covered = sum(piece.file.size for shard in chosen for piece in shard.pieces)
+    rows, tokens, size = (round(total * plan.source_bytes / max(covered, 1)) for total in totals)
+    pack = plan.recipe.encode.pack
+    return Estimate(-(-tokens // pack) if pack else rows, tokens, size)
+
+
+def _extrapolate(plan: Plan, shard: Shard, encoder: Encoder | None) -> Array:
+    """The rows, tokens and stored bytes of the whole of a shard's files."""
+    # Packing would hold rows back for longer than the sample lasts.
+    recipe = replace(plan.recipe, encode=plan.recipe.encode.model_copy(update={"pack": None}))
+    pipeline = Pipeline(recipe, encoder, shard.split, plan.job.source_options, plan.memory)
+    whole = sum(piece.file.size for piece in shard.pieces)
+    batches: list[pa.RecordBatch] = []
+    read = 0
+    with closing(pipeline.run(Piece.whole(piece.file) for piece in shard.pieces)) as items:
+        for item in items:
+            # Only when more bytes are fetched are those before them sure to have given all their rows.
+            if (pipeline.bytes_done > read >= _BYTES_SAMPLED) or pipeline.counts.read_bytes > 32 * _BYTES_SAMPLED:
+                break
+            read = pipeline.bytes_done
+            batches += [item.batch] if isinstance(item, Rows) else []
+        else:
+            read = whole
+    rows = sum(batch.num_rows for batch in batches)
+    tokens = sum(len(batch[INPUT_IDS].flatten()) for batch in batches) if encoder else 0
+    return np.array([rows, tokens, _stored_size(batches, recipe.parquet_encoding)]) * whole / max(read, 1)
 
 
 def _stored_size(batches: list[pa.RecordBatch], encoding: str) -> int:

@@ -77,7 +77,7 @@ def _divide(files: list[SourceFile], splittable: Mapping[str, str], shard_size: 
         group.append(Piece.whole(file))
         group_weight += size
         # The name decides where a group ends, so a new file disturbs only the group that it falls in.
-        draw = xxhash.xxh3_64_intdigest(file.name.encode(errors="surrogateescape")) / 2**64
+        draw = xxhash.xxh3_64_intdigest(file.name.encode()) / 2**64
         if alone or draw < size / (shard_size / 4):
             yield group
             group, group_weight = [], 0

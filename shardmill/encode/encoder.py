@@ -12,6 +12,7 @@ from shardmill.encode.engines import LEGACY, Gigatoken, Outline, Reference, outl
 from shardmill.encode.resolve import Encoding
 from shardmill.encode.tokens import Tokens
 from shardmill.format.arrays import offsets
+from shardmill.memory import return_freed_memory
 from shardmill.text import KIB, MIB
 
 BASE_MEMORY = 256 * MIB
@@ -111,6 +112,7 @@ class Encoder:
         self._check_sample(fast, texts, tokens)
         if engines.cache_size > self._cache_limit:
             fast.reload()
+            return_freed_memory()
             engines.cache_size = engines.memory_when_empty = 0
         return tokens
 

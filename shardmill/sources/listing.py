@@ -11,8 +11,9 @@ from shardmill.config import SPLIT_NAME, Job
 from shardmill.errors import UsageError
 from shardmill.storage import Entry, Location
 from shardmill.storage.patterns import compile_glob, expand, is_glob
-from shardmill.text import listed
+from shardmill.text import inert, listed
 
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _NOT_DATA = re.compile(
     r"(^|/)(\.|_temporary/|_delta_log/|__MACOSX/|__pycache__/)"
     r"|(^|/)((readme|licen[cs]e)(\.(md|txt|rst))?|_success|_(common_)?metadata|_(started|committed)_[^/]*"
@@ -59,7 +60,7 @@ def list_sources(job: Job) -> Listing:
     claimed = {file.url for source in listing.sources[len(job.sources) :] for file in source}
     for files in listing.sources[: len(job.sources)] if claimed else []:
         files[:] = [file for file in files if file.url not in claimed]
-    _refuse_doubles(listing.files)
+    _check_names(listing.files)
     if not any(listing.sources):
         raise UsageError(f"--exclude {listed(job.read.exclude)} leaves no source file. Narrow it.")
     return listing
@@ -128,9 +129,11 @@ def _saved_files(folder: Location, prefix: str, entries: dict[str, Entry]) -> li
     return names
 
 
-def _refuse_doubles(files: Iterable[SourceFile]) -> None:
+def _check_names(files: Iterable[SourceFile]) -> None:
     seen: set[str] = set()
     for file in files:
+        if _NOT_UTF8.search(file.url):
+            raise UsageError(f"the name of {inert(file.url)} is not UTF-8, so it can't be recorded. Rename the file.")
         if file.url in seen:
             raise UsageError(f"{file.url} is in two sources, so its records would be doubled. Name it once.")
         seen.add(file.url)

@@ -1,7 +1,9 @@
 """The commands that start no flow, and the mistakes that are caught before one would."""
 
+import gzip
 import json
 import shutil
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -54,8 +56,9 @@ def test_inspect(place, tmp_path, numbers):
     assert [reject["content"] for reject in objects("inspect", place, "--rejects")] == ["oops"]
 
 
-def test_a_dry_run_estimates_and_writes_nothing(tmp_path, numbers):
-    source = write(tmp_path / "in/a.jsonl", counting([50] * 1000) * 20)
+@pytest.mark.parametrize("store", [bytes, partial(gzip.compress, compresslevel=1)])
+def test_a_dry_run_estimates_and_writes_nothing(tmp_path, numbers, store):
+    source = write(tmp_path / "in/a.jsonl", store(jsonl(counting([50] * 400) * 60)))
     arguments = ("build", source.parent, "--output", tmp_path / "out", "--tokenizer", numbers, "--dry-run")
     (guess,) = objects(*arguments)
     assert not (tmp_path / "out").exists()

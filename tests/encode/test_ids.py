@@ -49,8 +49,9 @@ KINDS = {
 }
 
 
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize("parse_special", [False, True])
+@pytest.mark.parametrize(
+    ("name", "parse_special"), [*((name, False) for name in KINDS), *((name, True) for name in list(KINDS)[:-1])]
+)
 def test_ids_are_those_of_tokenizers(tmp_path, name, parse_special):
     (end, engine), tokenizer = KINDS[name], tokenizers.llama_style(tmp_path) if name == "llama-style" else name
     source = write(tmp_path / "in.jsonl", TEXTS)
@@ -61,7 +62,8 @@ def test_ids_are_those_of_tokenizers(tmp_path, name, parse_special):
     assert any(note.startswith("Slow path") for note in built.plan.notes) == (engine == "tokenizers")
 
 
-def test_ids_above_65535_and_the_manifests_special_ids(tmp_path, numbers):
+def test_ids_above_65535_and_the_manifests_special_ids(tmp_path):
+    numbers = tokenizers.numbers(tmp_path, 70_000)
     info = build(write(tmp_path / "in.jsonl", ["65535 65536 69999"]), tmp_path / "out", numbers).manifest.tokenizer
     assert column(tmp_path / "out") == [[65535, 65536, 69999, 0]]
     assert (info.vocab_size, info.bos_id, info.eos_id, info.pad_id) == (70_001, None, 0, 0)

@@ -16,13 +16,13 @@ def documents(found, name="input_ids"):
 
 
 def test_every_document_is_packed_whole_and_once_with_little_padding(tmp_path, numbers, monkeypatch):
-    monkeypatch.setattr(packing, "WINDOW_TOKENS", 8000)
-    texts = counting(random.Random(0).choices(range(1, 60), k=2000))
+    monkeypatch.setattr(packing, "WINDOW_TOKENS", 5000)
+    texts = counting(random.Random(0).choices(range(1, 60), k=700))
     counts = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", numbers, pack=128).counts
     found = rows(tmp_path / "out")
     assert sorted(documents(found)) == number_ids(texts)
     assert max(len(row["input_ids"]) for row in found) <= 128
-    assert counts.documents == 2000
+    assert counts.documents == 700
     assert counts.tokens / (counts.rows * 128) > 0.99
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-NUMBERS = 70_000
+NUMBERS = 23_000
 
 
 def _added(number, content):

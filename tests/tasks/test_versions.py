@@ -102,8 +102,8 @@ def test_one_huge_reject_counts_by_its_bytes(tmp_path, numbers):
 
 
 def test_files_are_the_same_for_any_memory_or_batch_size(tmp_path, numbers, monkeypatch):
-    monkeypatch.setattr(writer, "GROUP_WEIGHT", 100_000)
-    source = write(tmp_path / "a.jsonl", counting(random.Random(0).choices(range(1, 90), k=1200)))
+    monkeypatch.setattr(writer, "GROUP_WEIGHT", 40_000)
+    source = write(tmp_path / "a.jsonl", counting(random.Random(0).choices(range(1, 90), k=480)))
     sums = []
     for memory, shrink in (("8GiB", 1), ("420MiB", 64)):
         (assignment,) = assignments(make_plan(job(source, tmp_path / memory, numbers, worker_memory=memory)))

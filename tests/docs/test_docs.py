@@ -1,0 +1,40 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.docs import options_page
+from tests.support.building import ROOT, build, write
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_options_page_is_current():
+    assert options_page.PAGE.read_text() == options_page.render(), "run: python -m tests.docs.options_page"
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page}: {path}"
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text()) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page}: {anchor}"
+
+
+@pytest.mark.parametrize("with_torch", [False, True])
+def test_the_python_examples_run(tmp_path, prefect_api, with_torch):
+    """In the order of the pages, in a folder that is as `make demo` leaves the checkout."""
+    if with_torch:
+        pytest.importorskip("torchdata")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    build(ROOT / "examples/sample.jsonl", tmp_path / "demo-output", "openai-community/gpt2")
+    blocks = [block for page in PAGES for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
+    blocks = [block for block in blocks if ("torch" in block) == with_torch]
+    assert blocks
+    script = write(tmp_path / "script.py", f"for block in {blocks!r}:\n    exec(block, {{}})")
+    env = os.environ | {"PREFECT_API_URL": prefect_api}
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
