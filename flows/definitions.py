@@ -53,7 +53,7 @@ def _flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, 
             name=name,
             description=summary,
             flow_run_name=run_name,
-            task_runner=ThreadPoolTaskRunner(max_workers=MOST_IN_FLIGHT),  # type: ignore[arg-type]
+            task_runner=ThreadPoolTaskRunner(max_workers=MOST_IN_FLIGHT),
             validate_parameters=False,  # make_job does, with plainer messages
             persist_result=False,
         )
@@ -65,7 +65,7 @@ def _flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, 
 def build_dataset(
     sources: list[str],
     output: str,
-    tokenizer: str | None = None,
+    tokenizer: str | None = "",  # with None, the form would hide the field behind a switch
     *,
     splits: dict[str, list[str]] = {},  # noqa: B006 (the form shows the default; nothing changes it)
     source_options: dict[str, Any] = {},  # noqa: B006

@@ -31,7 +31,7 @@ def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[Runner
             if not checked.output:
                 raise UsageError("there is no output. Set output: to a folder or a URL.")
             schedule = Cron(job.cron, timezone=job.timezone) if job.cron else None
-            parameters = {"sources": []} | checked.model_dump(mode="json", exclude_unset=True)
+            parameters = {"sources": checked.sources} | checked.model_dump(mode="json", exclude_unset=True)
             options = {"schedule": schedule, "parameters": parameters, "work_pool_name": pool}
             # One at a time: a run that comes due during another waits for it.
             deployments.append(_deployment(build_dataset, job.name, concurrency_limit=1, **options))
@@ -68,5 +68,5 @@ def deploy(job: JobFile, pool: str) -> str:
 
 def _deployment(flow: Flow[..., Any], name: str, **options: Any) -> RunnerDeployment:
     deployment = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)
-    deployment.entrypoint = f"shardmill.flows.{flow.__name__}"  # the public name, which later releases keep
+    deployment.entrypoint = f"shardmill.flows.{flow.fn.__name__}"  # the public name, which later releases keep
     return deployment

@@ -54,10 +54,11 @@ class FanOut:
         def run_on_dask(work: Work) -> None:
             self._try(work)
 
+        run_name: Any = lambda parameters: inert(parameters["work"].label)  # noqa: E731
         self._task = Task(
             run_on_dask,
             name=name,
-            task_run_name=lambda parameters: inert(parameters["work"].label),
+            task_run_name=run_name,
             retries=retries,
             retry_condition_fn=lambda task, run, state: _is_passing(state.data) and not self._stopped.is_set(),
             cache_policy=NO_CACHE,

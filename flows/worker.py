@@ -14,7 +14,6 @@ from typing import TypeVar
 
 from distributed import get_worker
 from distributed.metrics import context_meter
-from distributed.worker import thread_state
 
 import shardmill
 from shardmill.encode.engines import use_one_thread
@@ -70,7 +69,8 @@ def check_reach(reach: Reach) -> None:
 
 
 def run_shard(assignment: Assignment, code: str, topic: str) -> Outcome:
-    worker, key, reported = get_worker(), thread_state.key, 0.0
+    worker = get_worker()
+    key, reported = worker.get_current_task(), 0.0
     limit = worker.memory_manager.memory_limit
     assignment = replace(assignment, memory=min(assignment.memory, limit or assignment.memory))
 

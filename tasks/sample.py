@@ -111,7 +111,8 @@ def _extrapolate(plan: Plan, shard: Shard, encoder: Encoder | None) -> Array:
             read = whole
     rows = sum(batch.num_rows for batch in batches)
     tokens = sum(len(batch[INPUT_IDS].flatten()) for batch in batches) if encoder else 0
-    return np.array([rows, tokens, _stored_size(batches, recipe.parquet_encoding)]) * whole / max(read, 1)
+    scale = whole / max(read, 1)
+    return np.array([rows * scale, tokens * scale, _stored_size(batches, recipe.parquet_encoding) * scale])
 
 
 def _stored_size(batches: list[pa.RecordBatch], encoding: str) -> int:

@@ -48,10 +48,10 @@ def make_option(name: str, field: FieldInfo) -> click.Option:
 class JobCommand(click.Command):
     """A command that takes every option of a build, and lists them by group."""
 
-    def __init__(self, *args: Any, params: list[click.Parameter], **kwargs: Any) -> None:
+    def __init__(self, name: str, params: list[click.Parameter], **kwargs: Any) -> None:
         config = click.Option(["--config"], metavar="JOB.yaml", help="A job file. Flags override it.")
-        options = [make_option(name, field) for _, name, field in job_fields()]
-        super().__init__(*args, params=[click.Argument(["sources"], nargs=-1), *options, config, *params], **kwargs)
+        options = [make_option(option, field) for _, option, field in job_fields()]
+        super().__init__(name, params=[click.Argument(["sources"], nargs=-1), *options, config, *params], **kwargs)
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups = {name: group for group, name, _ in job_fields()}

@@ -21,7 +21,9 @@ def read_rejects(root: Location, receipts: Iterable[Receipt]) -> Iterator[Reject
 
 
 def describe_reject(reject: Reject) -> str:
-    return f"{inert(reject.file)}, {reject.position}: {inert(reject.reason, 400)}\n    {inert(reject.content, 120)}"
+    return (
+        f"{inert(reject.file)}, {reject.position}:\n    {inert(reject.reason, 400)}\n    {inert(reject.content, 120)}"
+    )
 
 
 def too_many_rejects(counts: Counts, limit: float, examples: Iterable[Reject]) -> ShardmillError:

@@ -99,7 +99,7 @@ class EpochOrder:
             filled = np.append(everything, np.arange(self.samples, steps * batch))
             return filled[: steps * batch].reshape(steps, batch)[:, slots.start : slots.stop]
         if not settings.shuffle:
-            return np.arange(first, first + steps)[:, None] * batch + np.array(slots)
+            return np.arange(first * batch, (first + steps) * batch).reshape(steps, batch)[:, slots.start : slots.stop]
         runs = first * batch + np.array(slots)[:, None] * steps + np.arange(steps)
         order = np.argsort(hashes(runs, settings.seed, self._epoch, _SAMPLES), axis=1)
         return np.take_along_axis(runs, order, axis=1).T

@@ -25,7 +25,7 @@ def damage_reported(url: str, format_name: str) -> Iterator[None]:
 
 
 def leaf_names(schema: pa.Schema | pa.StructType, prefix: str = "") -> list[str]:
-    names = []
+    names: list[str] = []
     for field in schema:
         nested = pa.types.is_struct(field.type)
         names += leaf_names(field.type, f"{prefix}{field.name}.") if nested else [prefix + field.name]
@@ -78,7 +78,7 @@ def _pick(batch: pa.RecordBatch, path: tuple[str, ...]) -> pa.Array:
 
 def _invalid_rows(records: Records) -> dict[int, str]:
     """Neither format's reader checks that strings are UTF-8."""
-    reasons = {}
+    reasons: dict[int, str] = {}
     for name, values in records.columns.items():
         if not _is_valid(values):
             rows = (row for row in range(len(values)) if not _is_valid(pa.concat_arrays([values[row : row + 1]])))

@@ -95,7 +95,7 @@ class _Parser:
                 return self._select(_FIELDS.decode(line))
             except msgspec.DecodeError:  # also for NaN and lone surrogates, which Python's json takes
                 self._check_fits(line)
-                fields = json.loads(line.decode())
+                fields = json.loads(line.decode().rstrip("\r\n"))
                 if not isinstance(fields, dict):
                     raise _BadRecord("not a JSON object") from None
                 return {self._mend(name): self._mend(value) for name, value in self._select(fields).items()}
@@ -130,7 +130,7 @@ class _Parser:
     def _decode(self, value: Any) -> Any:
         if not isinstance(value, msgspec.Raw):
             return value
-        if len(value) > MIB and memoryview(value)[:1] != b'"':
+        if len(value) > MIB and memoryview(value)[0] != ord('"'):
             self._check_fits(bytes(value))
         return msgspec.json.decode(value)
 

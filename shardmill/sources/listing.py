@@ -47,7 +47,7 @@ class Listing:
 def list_sources(job: Job) -> Listing:
     listing = Listing()
     exclusion = _Exclusion(job.read.exclude)
-    given = [(None, source) for source in job.sources]
+    given: list[tuple[str | None, str]] = [(None, source) for source in job.sources]
     given += [(split, source) for split, sources in job.splits.items() for source in sources]
     for split, source in given:
         listing.sources.append([])
