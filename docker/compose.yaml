@@ -67,6 +67,7 @@ services:
     environment:
       <<: *environment
       PREFECT_WORKER_WEBSERVER_HOST: 127.0.0.1
+      PREFECT_WORKER_WEBSERVER_PORT: "8081"
     volumes: ["../deployments:/deployments:ro"]
     depends_on:
       prefect: {condition: service_healthy}
@@ -74,7 +75,7 @@ services:
       dask-scheduler: {condition: service_healthy}
     healthcheck:
       <<: *often
-      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8080/health')"]
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8081/health')"]
 
   dask-scheduler:
     <<: *shardmill

@@ -1,5 +1,7 @@
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ from shardmill.encode.engines import Gigatoken
 from shardmill.encode.tokens import Tokens
 from shardmill.errors import SourceError, UsageError
 from tests.support import tokenizers
-from tests.support.building import build, column, write
+from tests.support.building import ROOT, build, column, write
 
 _WORDS = [
     *[
@@ -113,13 +115,22 @@ def test_a_shard_is_redone_when_gigatoken_differs(tmp_path, gpt2, monkeypatch):
     assert len(list((tmp_path / "out/data/train").iterdir())) == 1
 
 
-def test_the_word_cache_is_dropped_when_it_outgrows_its_share(tmp_path, gpt2, monkeypatch):
-    reloads, real = [], Gigatoken.reload
-    monkeypatch.setattr(Gigatoken, "reload", lambda self: (reloads.append(1), real(self))[1])
+COUNT_LOADS = """
+import sys
+from shardmill.encode.engines import Gigatoken
+from tests.support.building import build
+real = Gigatoken.reload
+Gigatoken.reload = lambda self: (print("loaded"), real(self))
+build(*sys.argv[1:], worker_memory="410MiB")
+"""
+
+
+def test_the_word_cache_is_dropped_when_it_outgrows_its_share(tmp_path, gpt2):
     letters = bytes(97 + n % 26 if n % 10 else 32 for n in range(256))
-    texts = [_random.randbytes(10_000).translate(letters).decode() for _ in range(1500)]
-    build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", gpt2, worker_memory="410MiB")
-    assert len(reloads) > 2  # the plan's and the worker's first loads are two
+    source = write(tmp_path / "in.jsonl", [_random.randbytes(10_000).translate(letters).decode() for _ in range(2500)])
+    # In a new process, since in this one the cache could grow into memory that other tests have freed.
+    printed = subprocess.check_output([sys.executable, "-c", COUNT_LOADS, source, tmp_path / "out", gpt2], cwd=ROOT)
+    assert printed.count(b"loaded") > 2  # the plan's and the worker's first loads are two
 
 
 def test_a_document_that_cannot_fit_names_the_memory_needed(tmp_path, gpt2):
