@@ -102,7 +102,7 @@ def _join(address: str) -> Iterator[Client]:
 def _start_local(run: RunOptions, tasks: int) -> Iterator[Client]:
     memory = parse_size(run.worker_memory)
     settings = _LOCAL_SETTINGS | {"distributed.worker.profile.enabled": bool(run.report)}
-    with dask.config.set(settings), _own_spawning(), tempfile.TemporaryDirectory(prefix="shardmill-") as scratch:
+    with dask.config.set(settings), _own_spawning(), _quiet(), tempfile.TemporaryDirectory() as scratch:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Port .* is already in use")  # Dask picks another, which we show
             cluster = LocalCluster(
@@ -117,6 +117,18 @@ def _start_local(run: RunOptions, tasks: int) -> Iterator[Client]:
             )
         with cluster, Client(cluster, set_as_default=False) as client:
             yield client
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Under Prefect's logging set-up, Dask would report each step of starting and stopping."""
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class EpochOrder:
             return np.array([0, self.steps])
         window = settings.window if settings.shuffle else min(settings.window, _UNSHUFFLED_WINDOW)
         total = int(weights[-1])
-        count = -(-total // max(window - heaviest, window // 2, 1))
+        count = min(-(-total // max(window - heaviest, window // 2, 1)), len(self.groups))
         cuts = np.searchsorted(weights, np.arange(count) * (total // count))
         steps = self.starts[cuts] // (settings.sample_size * settings.global_batch)
         # A last step that has filling is a window of its own, so that the filling isn't spread about.

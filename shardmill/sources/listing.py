@@ -1,5 +1,6 @@
 """Find a job's source files, in row order."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable
@@ -144,7 +145,9 @@ class _Exclusion:
 
     def __init__(self, patterns: list[str]) -> None:
         self._exact = {Location(pattern).url for pattern in patterns}
-        self._whole = [compile_glob(Location(pattern).url) for pattern in patterns]
+        # As with sources, a path that exists is literal, even with brackets in it.
+        globs = [glob.escape(url) if os.path.exists(url) else url for url in self._exact]
+        self._whole = [compile_glob(pattern) for pattern in globs]
         self._tails = [compile_glob(pattern.rstrip("/")) for pattern in patterns]
         self._literal = set(patterns)
 
@@ -155,6 +158,6 @@ class _Exclusion:
         tails = ["/".join(parts[start:]) for start in range(len(parts))]
         return (
             file.url in self._exact
-            or any(glob.match(file.url) for glob in self._whole)
-            or any(tail in self._literal or any(glob.match(tail) for glob in self._tails) for tail in tails)
+            or any(pattern.match(file.url) for pattern in self._whole)
+            or any(tail in self._literal or any(pattern.match(tail) for pattern in self._tails) for tail in tails)
         )

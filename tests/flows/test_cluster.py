@@ -1,4 +1,4 @@
-"""Builds on a Dask cluster that was started separately."""
+"""The Dask cluster, mostly one that was started separately."""
 
 import json
 import subprocess
@@ -94,3 +94,11 @@ def test_dasks_tls_settings_are_honoured(api, tmp_path, output, numbers):
         source = write(tmp_path / "in.jsonl", TEXTS)
         cli("build", source, "-o", output, "--tokenizer", numbers, "--scheduler", address, env=api.env | tls)
     assert column(output) == number_ids(TEXTS)
+
+
+def test_the_default_worker_count_respects_cpu_and_memory_limits(monkeypatch):
+    from shardmill.flows import cluster
+
+    monkeypatch.setattr(cluster, "cpu_count", lambda: 6)
+    monkeypatch.setattr(cluster, "memory_limit", lambda: 8 << 30)
+    assert [cluster.default_workers(size << 30) for size in (1, 2, 16)] == [6, 3, 1]

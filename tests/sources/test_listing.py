@@ -92,3 +92,9 @@ def test_web_servers_with_and_without_ranges(tmp_path, handler):
         first, second = (build(urls, tmp_path / "out", shard_size=1000) for _ in range(2))
     assert column(tmp_path / "out", "text") == texts * 3
     assert (first.built > 3, second.built) == (handler is Ranges, 0)
+
+
+def test_excluding_a_path_with_brackets_leaves_its_namesake(tmp_path):
+    bracketed, _ = write(tmp_path / "in/a[1].jsonl", ["out"]), write(tmp_path / "in/a1.jsonl", ["in"])
+    build(tmp_path / "in", tmp_path / "out", exclude=[str(bracketed)])
+    assert column(tmp_path / "out", "text") == ["in"]
