@@ -84,6 +84,9 @@ class Bench:
 
     def run(self, command, env=None):
         os.sync()  # so that no run pays for the writes of the one before
+        for path in (path for part in command if isinstance(part, Path) for path in (part, *part.glob("*.jsonl"))):
+            if path.suffix == ".jsonl":  # nor warms the page cache for the one after
+                subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
         return measure(command, self.empty("scratch"), env)
 
     def build(self, source, *flags, output=None, tokenizer=GPT2, workers=2, env=None):
