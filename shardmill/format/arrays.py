@@ -18,6 +18,11 @@ def is_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
+def is_numeric(kind: pa.DataType) -> bool:
+    """Whether `to_numpy` takes it: integers, floats and booleans."""
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
 def offsets(array: pa.Array) -> Array:
     """Where each value of a list, string or binary array starts, and where the last one ends."""
     kind = array.type

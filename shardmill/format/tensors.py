@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import UsageError
-from shardmill.format.arrays import Array, byte_values, from_numpy, is_bytes, is_list, offsets, to_numpy
+from shardmill.format.arrays import Array, byte_values, from_numpy, is_bytes, is_list, is_numeric, offsets, to_numpy
 from shardmill.format.manifest import Tensor
 
 
@@ -56,8 +56,7 @@ def stack(array: pa.Array, tensor: Tensor) -> Array:
         innermost = not is_list(array.type.value_type)
         _require_length(array, math.prod(remaining) if innermost else remaining[0], "values")
         array, remaining = array.flatten(), () if innermost else remaining[1:]
-    numeric = pa.types.is_integer(array.type) or pa.types.is_floating(array.type) or array.type == pa.bool_()
-    if remaining or not numeric or array.null_count:
+    if remaining or not is_numeric(array.type) or array.null_count:
         raise ValueError(f"holds {'nulls' if array.null_count else array.type} where {dtype} is needed")
     values = to_numpy(array)
     with np.errstate(all="ignore"):

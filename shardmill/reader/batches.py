@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DatasetError, UsageError
-from shardmill.format.arrays import Array, is_list, offsets, to_numpy
+from shardmill.format.arrays import Array, is_list, is_numeric, offsets, to_numpy
 from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
 from shardmill.reader.dataset import Dataset
 from shardmill.text import listed
@@ -44,10 +44,9 @@ Sample = list[Span]
 
 
 def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
-    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
     if pa.types.is_timestamp(kind):
         return np.dtype(f"datetime64[{kind.unit}]")
-    return np.dtype(kind.to_pandas_dtype() if numeric else object)
+    return np.dtype(kind.to_pandas_dtype() if is_numeric(kind) else object)
 
 
 def _stored_spec(dataset: Dataset, name: str, kind: pa.DataType) -> Spec:

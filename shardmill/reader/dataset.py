@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DatasetError, UsageError
-from shardmill.format.arrays import Array, running_total
+from shardmill.format.arrays import Array, is_numeric, running_total
 from shardmill.format.manifest import Manifest, Tensor, list_versions, read_manifest
 from shardmill.format.tensors import describe_tensor, stack
 from shardmill.reader.catalog import Catalog, catalog_of_parquet, catalog_of_version
@@ -181,5 +181,4 @@ def _declared_tensor(kind: pa.DataType) -> Tensor | None:
         kind = kind.value_type
     while pa.types.is_fixed_size_list(kind):
         shape, kind = [*shape, kind.list_size], kind.value_type
-    numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-    return Tensor(np.dtype(kind.to_pandas_dtype()).name, tuple(shape)) if shape and numeric else None
+    return Tensor(np.dtype(kind.to_pandas_dtype()).name, tuple(shape)) if shape and is_numeric(kind) else None
