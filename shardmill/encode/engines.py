@@ -1,5 +1,6 @@
 """The two libraries that turn text into ids, behind one interface. Neither adds special tokens here."""
 
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -11,6 +12,8 @@ from shardmill.encode.tokens import Tokens
 from shardmill.format.arrays import Array, byte_values, offsets
 
 LEGACY = int(tokenizers.__version__.partition(".")[0]) < 1
+_MANY_TEXTS = 1000
+"""gigatoken's batch call costs about as much as this many single calls, and imports awkward."""
 
 
 class _Model(msgspec.Struct):
@@ -98,6 +101,13 @@ class Gigatoken:
         return ids
 
     def encode(self, texts: pa.Array) -> Tokens:
+        if len(texts) > _MANY_TEXTS:
+            return self._encode_many(texts)
+        data, edges = byte_values(texts).data, offsets(texts)
+        spans = pairwise((edges - edges[0]).tolist())
+        return Tokens.of([self._backend.encode(bytes(data[start:end])) for start, end in spans])
+
+    def _encode_many(self, texts: pa.Array) -> Tokens:
         import awkward as ak
 
         edges = offsets(texts).astype(np.int64)

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from shardmill.format.arrays import Array, running_total
+from shardmill.format.arrays import Array, byte_values, running_total
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,15 @@ class Tokens:
         if not prefix and not suffix:
             return self
         edges = self.edges + np.arange(len(self.edges)) * (len(prefix) + len(suffix))
-        ids, body = np.empty(edges[-1], np.int32), np.ones(edges[-1], np.bool_)
-        for first, added in ((edges[:-1], prefix), (edges[1:] - len(suffix), suffix)):
-            for step, token in enumerate(added):
-                ids[first + step], body[first + step] = token, False
-        ids[body] = self.ids
-        return Tokens(ids, edges)
+        # Arrow joins byte strings with one copy a document. NumPy would test a mask for every token.
+        before, after, between = (_as_bytes(Tokens.of([np.array(ids)]))[0] for ids in (prefix, suffix, ()))
+        joined = pc.binary_join_element_wise(before, _as_bytes(self), after, between)
+        return Tokens(byte_values(joined).view(np.int32), edges)
 
     def _keeping(self, keep: Array, lengths: Array) -> "Tokens":
         return Tokens(self.ids[keep], running_total(lengths), None if self.mask is None else self.mask[keep])
+
+
+def _as_bytes(tokens: Tokens) -> pa.Array:
+    buffers = [None, pa.py_buffer(tokens.edges.astype(np.int64) * 4), pa.py_buffer(tokens.ids)]
+    return pa.Array.from_buffers(pa.large_binary(), len(tokens), buffers)

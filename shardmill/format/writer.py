@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.format.arrays import Array, checksum, is_list, offsets, row_bytes, running_total
-from shardmill.format.layout import INPUT_IDS
+from shardmill.format.layout import DOC_LENGTHS, INPUT_IDS
 from shardmill.format.receipt import DataFile, StoredFile
+from shardmill.format.token_parquet import TokenWriter
 from shardmill.storage import Location, open_upload
 from shardmill.text import MIB
 
@@ -73,14 +74,18 @@ class Sink:
 
 
 class _ParquetFile:
-    def __init__(self, sink: Sink, schema: pa.Schema, options: dict[str, Any]) -> None:
+    def __init__(self, sink: Sink, schema: pa.Schema, encoding: str, *, tokenized: bool) -> None:
         self._sink = sink
-        self._writer = pq.ParquetWriter(sink, schema, **options)
+        self._writer: Any
+        if tokenized and set(schema.names) <= {INPUT_IDS, DOC_LENGTHS}:
+            self._writer = TokenWriter(sink.write, schema.names, split=encoding == "split")
+        else:
+            self._writer = pq.ParquetWriter(sink, schema, **parquet_options(schema, encoding))
         self._checksums: list[dict[str, str]] = []
         self.groups: list[tuple[int, int, int]] = []
 
     def write_group(self, rows: pa.RecordBatch, tokens: int, size: int) -> None:
-        self._writer.write_table(pa.Table.from_batches([rows]), row_group_size=rows.num_rows)
+        self._writer.write_batch(rows, row_group_size=rows.num_rows)
         self._checksums.append({name: checksum(rows[name]) for name in rows.schema.names})
         self.groups.append((rows.num_rows, tokens, size))
 
@@ -152,7 +157,7 @@ class SplitWriter:
         rows = pa.concat_batches(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
         if self._file is None:
             sink = Sink(self._root, self._name(len(self.files)))
-            self._file = _ParquetFile(sink, rows.schema, parquet_options(rows.schema, self._encoding))
+            self._file = _ParquetFile(sink, rows.schema, self._encoding, tokenized=self._tokenized)
         self._file.write_group(rows, self._tokens, self._bytes)
         self._waiting, self._weight, self._tokens, self._bytes = [], 0, 0, 0
         if len(self._file.groups) >= GROUPS_PER_FILE:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -65,7 +67,7 @@ class _Parser:
                     unexpected_field_behavior="error" if self._request.closed else "ignore",
                 ),
             )
-            table.validate(full=True)
+            table.validate(full=not _arrow_refuses_bad_text())
         except (msgspec.DecodeError, pa.ArrowException, UnicodeError):
             return None
         # Arrow gives null for a missing field too, and that may be an error or spelled another way.
@@ -148,6 +150,16 @@ class _Parser:
         elif isinstance(value, dict):
             value = {self._mend(name): self._mend(item) for name, item in value.items()}
         return value
+
+
+@cache
+def _arrow_refuses_bad_text() -> bool:
+    """Newer releases check UTF-8 as they parse, ten times as fast as `validate` does afterwards."""
+    for text in (b"\xff", b"\xed\xa0\x80", rb"\ud800", rb"\udc00"):
+        with suppress(pa.ArrowInvalid):
+            pyarrow.json.read_json(pa.BufferReader(b'{"a": "%b"}' % text), pyarrow.json.ReadOptions(use_threads=False))
+            return False
+    return True
 
 
 def _is_plain(block: Block) -> bool:

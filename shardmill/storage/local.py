@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+_WRITE_BEHIND = 4 << 20
 
 
 class StagedFile:
@@ -20,9 +21,15 @@ class StagedFile:
         _make_folder(self._folder)
         self._hidden = os.path.join(self._folder, f".{name}.{secrets.token_hex(4)}.tmp")
         self._file = open(self._hidden, "xb")  # noqa: SIM115 (closed by commit or discard)
+        self._unflushed = 0
 
     def write(self, data: bytes) -> None:
         self._file.write(data)
+        self._unflushed += len(data)
+        if self._unflushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
+            # Starts writing new pages out and frees those already out, so the final fsync has little to wait for.
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._unflushed = 0
 
     def commit(self, *, replace: bool = False) -> bool:
         """Name the file. Returns False, and changes nothing, if the name is taken."""
