@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections import deque
 from functools import cached_property
 from pathlib import Path
 
@@ -82,11 +83,10 @@ class Bench:
             (folder / "ready").touch()
         return folder / "bin/python"
 
-    def run(self, command, env=None):
+    def run(self, command, env=None, inputs=()):
         os.sync()  # so that no run pays for the writes of the one before
-        for path in (path for part in command if isinstance(part, Path) for path in (part, *part.glob("*.jsonl"))):
-            if path.suffix == ".jsonl":  # nor warms the page cache for the one after
-                subprocess.run(["cat", path], stdout=subprocess.DEVNULL, check=True)
+        for source in inputs:  # nor warms the page cache for the one after
+            _warm(Location(str(source)))
         return measure(command, self.empty("scratch"), env)
 
     def build(self, source, *flags, output=None, tokenizer=GPT2, workers=2, env=None):
@@ -94,17 +94,22 @@ class Bench:
         for name in output.walk():
             (output / name).delete()
         options = ["--output", output, "--tokenizer", tokenizer, "--workers", workers, "--json", *flags]
-        return self.run([*SHARDMILL, "build", source, *options], self.prefect | (env or {}))
+        return self.run([*SHARDMILL, "build", source, *options], self.prefect | (env or {}), [source])
 
     def bare(self, times, engine="gigatoken", tokenizer=GPT2, end=GPT2_END, workers=2):
         arguments = [engine, definition(tokenizer), end, workers, self.empty("bare") / "out", *self.files(times)]
-        return self.run([sys.executable, SCRIPTS / "bare.py", *arguments])
+        return self.run([sys.executable, SCRIPTS / "bare.py", *arguments], inputs=[self.corpus(times)])
 
     def dataset(self, times):
         folder = self.work / f"dataset-{times}x"
         if not (folder / "manifests").exists():
             self.build(self.corpus(times), output=folder)
         return folder
+
+
+def _warm(folder):
+    for name, entry in folder.walk().items():
+        deque((folder / name).blocks(entry.size), 0)
 
 
 def definition(tokenizer):

@@ -15,7 +15,8 @@ def run(bench):
     def peer(name, times):
         output, scratch = bench.empty(f"{name}-{times}x"), bench.work / "scratch"
         script = SCRIPTS / f"build_with_{name}.py"
-        done = bench.run([bench.peer(name), script, definition(GPT2), bench.corpus(times), output, scratch], QUIET)
+        corpus = bench.corpus(times)
+        done = bench.run([bench.peer(name), script, definition(GPT2), corpus, output, scratch], QUIET, [corpus])
         done.size = folder_size(output)
         return done
 

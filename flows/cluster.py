@@ -31,7 +31,6 @@ _WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
     "MALLOC_MMAP_THRESHOLD_": str(8 * MIB),
     "MALLOC_ARENA_MAX": "2",
-    "ARROW_DEFAULT_MEMORY_POOL": "system",
 }
 _LOCAL_SETTINGS = {
     # Workers hold no results to spill, and one that is paused for memory never wakes. The nanny still

@@ -27,7 +27,7 @@ from shardmill.text import inert
 
 T = TypeVar("T")
 
-_REPORT_EVERY = 0.25
+_REPORT_EVERY = 0.5
 _memory_in_use = 0
 _memory_freed = threading.Condition()
 _warnings: dict[int, list[str]] = {}

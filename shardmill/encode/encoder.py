@@ -74,7 +74,7 @@ class Encoder:
         self.engine_name = (self._fast or engines.reference).name
         spare = max(memory - BASE_MEMORY, 0)
         self._cache_limit = spare // 5 // shrink
-        self._batch_bytes = max(min(spare // 8 // self.memory_per_byte, 2 * MIB) // shrink, KIB)
+        self._batch_bytes = max(min(spare // 8 // self.memory_per_byte, 4 * MIB) // shrink, KIB)
         self._unchecked = _FIRST_SAMPLES * _SAMPLE_EVERY
         self._process = psutil.Process()
 

@@ -11,7 +11,7 @@ from shardmill.format.receipt import Reject
 from shardmill.sources.content import Content, drop
 from shardmill.sources.dialect import Dialect
 from shardmill.sources.records import SHOWN_CONTENT, Records, Values, raw_reject, too_large
-from shardmill.text import GIB, format_size
+from shardmill.text import GIB, KIB, format_size
 
 _LONGEST_SKIP = GIB
 
@@ -124,7 +124,7 @@ def split_lines(
     held: list[bytes] = []  # the unfinished line; just its start once it is over the limit
     size = 0
     for chunk in _ending_in(chunks, newline):
-        ends = np.flatnonzero(np.frombuffer(chunk, np.uint8) == newline[0]) + 1
+        ends = _line_ends(chunk, newline)
         if size > limit and len(ends):
             size += int(ends[0])
             yield raw_reject(url, f"{unit} {position}", too_large(size, limit), held[0], size)
@@ -141,6 +141,18 @@ def split_lines(
         if (size := size + len(chunk)) > limit:
             held = [b"".join(part[:SHOWN_CONTENT] for part in held)[:SHOWN_CONTENT]]
             check_skip(url, f"{unit} {position}", size, limit)
+
+
+def _line_ends(chunk: bytes, newline: bytes) -> Array:
+    """`find` is five times as fast as NumPy between line ends, so it goes on for as long as lines are long."""
+    ends: list[int] = []
+    at = 0
+    while len(ends) < 16 + at // KIB:
+        if not (at := chunk.find(newline, at) + 1):
+            return np.array(ends, np.int64)
+        ends.append(at)
+    rest = np.flatnonzero(np.frombuffer(chunk, np.uint8, offset=at) == newline[0])
+    return np.concatenate([ends, rest + (at + 1)])
 
 
 def _ending_in(chunks: Iterable[bytes], newline: bytes) -> Iterator[bytes]:

@@ -15,7 +15,9 @@ from shardmill.threads import map_ahead
 CHUNK = MIB
 HEAD = 64 * KIB
 _SMALL_FILE = MIB
-_REQUEST = 4 * MIB
+_REQUEST = 3 * MIB
+_ROOMY = 768 * MIB
+"""With this much memory, chunks and requests are doubled, and two requests run ahead."""
 
 # An undecodable byte becomes one that is invalid in UTF-8 too, so only its own record is rejected.
 codecs.register_error("shardmill.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -42,19 +44,19 @@ class Content:
 
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         end = self.file.size if end is None else end
+        scale = 2 if self.memory >= _ROOMY else 1
+        chunk, request = scale * CHUNK, scale * _REQUEST
         requests: Iterator[bytes]
         if not self.file.seekable:
-            requests = self.location.stream(CHUNK)
-        elif self.location.is_local or end - start <= _REQUEST:
-            requests = (self.read(at, min(at + CHUNK, end)) for at in range(start, end, CHUNK))
+            requests = self.location.stream(chunk)
+        elif self.location.is_local or end - start <= chunk:
+            requests = (self.read(at, min(at + chunk, end)) for at in range(start, end, chunk))
         else:
-            ahead = 3 if self.memory >= 768 * MIB else 1
-            starts = range(start, end, _REQUEST)
-            requests = map_ahead(lambda at: self.read(at, min(at + _REQUEST, end)), starts, ahead)
+            requests = map_ahead(lambda at: self.read(at, min(at + request, end)), range(start, end, request), scale)
         for data in requests:
-            for at in range(0, len(data), CHUNK):
-                self.consumed += min(CHUNK, len(data) - at)
-                yield data[at : at + CHUNK]
+            for at in range(0, len(data), chunk):
+                self.consumed += min(chunk, len(data) - at)
+                yield data[at : at + chunk]
 
     def peek(self, start: int = 0) -> Iterator[bytes]:
         """Chunks that start small and are fetched only when asked for."""
