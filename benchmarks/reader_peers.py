@@ -8,7 +8,7 @@ from benchmarks.measure import in_turn, mib, reported, table, verdict
 from benchmarks.peers import QUIET
 from benchmarks.reader import read
 
-_SETTINGS = QUIET | {"LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_ALLOW_HTTP": "true"}
+_SETTINGS = QUIET | {"LITDATA_DISABLE_VERSION_CHECK": "1"}
 
 
 def run(bench):

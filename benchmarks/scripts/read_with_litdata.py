@@ -9,6 +9,7 @@ import time
 import litdata
 import pyarrow.parquet as pq
 import torch
+from litdata.streaming import downloader
 
 
 def documents(file):
@@ -23,6 +24,7 @@ if __name__ == "__main__":
             documents, files, url, chunk_size=2048 * 8192, item_loader=litdata.TokensLoader(), num_workers=1
         )
     else:
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # its fastest downloader has no setting for this
         remote = {"storage_options": {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}, "cache_dir": tempfile.mkdtemp()}
         loader = litdata.TokensLoader(block_size=2048)
         dataset = litdata.StreamingDataset(url, item_loader=loader, shuffle=True, **(remote if "://" in url else {}))

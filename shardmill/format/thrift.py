@@ -1,4 +1,4 @@
-"""As much of Thrift's compact protocol as it takes to write Parquet's headers and footer."""
+"""As much of Thrift's compact protocol as it takes for Parquet's page headers and footer."""
 
 from typing import Union
 
@@ -6,7 +6,7 @@ Value = Union[int, str, bytes, "Struct", list[int], list[str], list["Struct"]]
 Struct = dict[int, Value]
 """Values by field number, in rising order."""
 
-_I32, _I64, _BINARY, _LIST, _STRUCT = 5, 6, 8, 9, 12
+_STOP, _I32, _I64, _BINARY, _LIST, _STRUCT = 0, 5, 6, 8, 9, 12
 
 
 class Long(int):
@@ -38,7 +38,27 @@ def encode(value: Value) -> bytes:
         out.append((number - last) << 4 | _kind(field))
         out += encode(field)
         last = number
-    return bytes(out) + b"\0"
+    out.append(_STOP)
+    return bytes(out)
+
+
+def decode_numbers(data: memoryview, at: int) -> tuple[list[int], int]:
+    """The numbers of a struct that holds only i32s and such structs, in order, and where it ends."""
+    numbers, depth = [], 1
+    while depth:
+        kind, at = data[at] & 0x0F, at + 1
+        if kind == _I32:
+            number = 0
+            for shift in range(0, 35, 7):
+                number, at = number | (data[at] & 0x7F) << shift, at + 1
+                if data[at - 1] < 0x80:
+                    break
+            numbers.append(number >> 1 ^ -(number & 1))
+        elif kind in (_STRUCT, _STOP):
+            depth += 1 if kind == _STRUCT else -1
+        else:
+            raise ValueError("a page header has an unknown field")
+    return numbers, at
 
 
 def _kind(value: Value) -> int:

@@ -1,6 +1,6 @@
-"""Write Parquet whose columns are all lists of int32, none null or empty.
+"""Write and read Parquet whose columns are all lists of int32, none null or empty.
 
-pyarrow works out, counts and encodes two levels for every value, which takes as long as compressing it.
+pyarrow works out, counts and encodes two levels for every value, which takes as long as zstd does.
 For such columns the levels follow from the row offsets. Field numbers are those of parquet.thrift.
 """
 
@@ -10,9 +10,11 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from shardmill.format.arrays import Array, offsets, to_numpy
-from shardmill.format.thrift import Long, Struct, encode, varint
+from shardmill.format.arrays import Array, list_array, offsets, to_numpy
+from shardmill.format.thrift import Long, Struct, decode_numbers, encode, varint
 
+CREATED_BY = "shardmill"
+"""In a footer, it says that `read_column` can read the file. A writer of other pages needs another name."""
 _MAGIC = b"PAR1"
 _PAGE_VALUES = 1 << 19
 _INT32, _LIST, _ZSTD, _DATA_PAGE = 1, 3, 6, 0
@@ -51,7 +53,7 @@ class TokenWriter:
             schema.append({3: _OPTIONAL, 4: name, 5: 1, 6: _LIST, 10: {_LIST: {}}})
             schema.append({3: _REPEATED, 4: "list", 5: 1})
             schema.append({1: _INT32, 3: _OPTIONAL, 4: "element"})
-        footer = encode({1: 2, 2: schema, 3: Long(self._rows), 4: self._groups, 5: self._metadata, 6: "shardmill"})
+        footer = encode({1: 2, 2: schema, 3: Long(self._rows), 4: self._groups, 5: self._metadata, 6: CREATED_BY})
         self._put(footer + len(footer).to_bytes(4, "little") + _MAGIC)
 
     def _write_column(self, name: str, column: pa.Array) -> tuple[Struct, int]:
@@ -88,12 +90,38 @@ class TokenWriter:
         self._at += len(data)
 
 
+def read_column(chunk: memoryview) -> pa.Array:
+    """A column chunk that TokenWriter wrote. Damage raises OSError, or changes the values."""
+    pages, firsts, count, at = [], [], 0, 0
+    try:
+        while at < len(chunk):
+            (_, size, stored, _, values, encoding, _, _), at = decode_numbers(chunk, at)
+            if not 0 < 4 * values < size < 5 * _PAGE_VALUES or stored <= 0:
+                raise ValueError("a page has an impossible size")
+            page = np.frombuffer(pa.decompress(chunk[at : at + stored], size, "zstd"), np.uint8)
+            data = page[size - 4 * values :]
+            pages.append(data.view(np.int32) if encoding == _PLAIN else _join_bytes(data.reshape(4, -1)))
+            firsts.append(_firsts(values, page) + count)
+            count, at = count + values, at + stored
+        return list_array(np.concatenate([*firsts, [count]]), pages[0] if len(pages) == 1 else np.concatenate(pages))
+    except (ValueError, IndexError) as error:
+        raise OSError(str(error)) from error
+
+
 def _levels(count: int, firsts: Array) -> bytes:
     """Repetition levels as one run of bits, 0 where a row starts. Then definition levels, all the same."""
     bits = np.full(-(-count // 8), 0xFF, np.uint8)
     np.subtract.at(bits, firsts >> 3, (1 << (firsts & 7)).astype(np.uint8))
     runs = (varint(len(bits) << 1 | 1) + bits.tobytes(), varint(count << 1) + bytes([_PRESENT]))
     return b"".join(len(run).to_bytes(4, "little") + run for run in runs)
+
+
+def _firsts(count: int, levels: Array) -> Array:
+    size = -(-count // 8)
+    bits = levels[4 + len(varint(size << 1 | 1)) :][:size]
+    marked = np.flatnonzero(bits != 0xFF)
+    zeros = np.flatnonzero(np.unpackbits(~bits[marked], bitorder="little"))
+    return marked[zeros >> 3] * 8 + (zeros & 7)
 
 
 def _split_bytes(ids: Array, planes: Array) -> None:
@@ -103,3 +131,13 @@ def _split_bytes(ids: Array, planes: Array) -> None:
     for plane in range(1, used):
         np.right_shift(ids, 8 * plane, out=planes[plane], casting="unsafe")
     planes[used:] = 0
+
+
+def _join_bytes(planes: Array) -> Array:
+    top = 3 if planes[2:].max() else 1
+    ids = np.left_shift(planes[top], 8, dtype=np.uint32)
+    for plane in range(top - 1, 0, -1):
+        ids |= planes[plane]
+        ids <<= 8
+    ids |= planes[0]
+    return ids.view(np.int32)

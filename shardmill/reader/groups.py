@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from shardmill.errors import DatasetError, MissingError, StorageError
 from shardmill.format.arrays import checksum, one_array
 from shardmill.format.index import REPAIR
+from shardmill.format.token_parquet import CREATED_BY, read_column
 from shardmill.format.writer import CHECKSUMS_KEY
 from shardmill.reader.catalog import Catalog, ParquetFile
 from shardmill.text import KIB, MIB
@@ -63,17 +64,21 @@ class GroupReader:
         footer = self._footer(file)
         leaves = [leaf for leaf, name in enumerate(footer.leaves) if name in columns]
         try:
-            spans = _spans(footer.metadata.row_group(number), leaves, file.size)
-            source = _Spans(file.size, {start: self._fetch(file, start, end) for start, end in spans})
-            reader = pq.ParquetReader()
-            reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
-            table = reader.read_row_group(number, leaves, use_threads=False)
-            arrays = {name: one_array(table[name]) for name in columns}
+            chunks = _chunks(footer.metadata.row_group(number), leaves, file.size)
+            source = _Spans(file.size, {start: self._fetch(file, start, end) for start, end in _spans(chunks)})
+            if footer.checksums and footer.metadata.created_by == CREATED_BY:
+                found = zip(leaves, chunks, strict=True)
+                arrays = {footer.leaves[leaf]: read_column(source.view(*chunk)) for leaf, chunk in found}
+            else:
+                reader = pq.ParquetReader()
+                reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
+                table = reader.read_row_group(number, leaves, use_threads=False)
+                arrays = {name: one_array(table[name]) for name in columns}
         except MemoryError:
             raise
         except (pa.ArrowException, OSError, KeyError, IndexError) as error:
             raise self.damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
-        if table.num_rows != self._catalog.rows[group]:
+        if any(len(array) != self._catalog.rows[group] for array in arrays.values()):
             raise self.damaged(file, f"row group {number} has the wrong number of rows")
         # Page checksums leave out the page headers. These cover the values as we got them.
         if footer.checksums and any(checksum(arrays[name]) != footer.checksums[number][name] for name in columns):
@@ -127,14 +132,21 @@ class GroupReader:
         return _Footer(parquet.metadata, parquet.schema_arrow, leaves, checksums)
 
 
-def _spans(group: pq.RowGroupMetaData, leaves: list[int], file_size: int) -> list[list[int]]:
-    """The byte ranges of some columns, with near neighbours joined into one request."""
-    spans: list[list[int]] = []
-    chunks = [group.column(leaf) for leaf in leaves]
-    starts = [min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset) for chunk in chunks]
-    for start, size in sorted(zip(starts, (chunk.total_compressed_size for chunk in chunks), strict=True)):
-        if not 0 <= start <= start + size <= file_size:
+def _chunks(group: pq.RowGroupMetaData, leaves: list[int], file_size: int) -> list[tuple[int, int]]:
+    """Where each of some columns starts, and its stored size."""
+    chunks = []
+    for chunk in map(group.column, leaves):
+        start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+        if not 0 <= start <= start + chunk.total_compressed_size <= file_size:
             raise OSError("a column lies outside the file")
+        chunks.append((start, chunk.total_compressed_size))
+    return chunks
+
+
+def _spans(chunks: list[tuple[int, int]]) -> list[list[int]]:
+    """Byte ranges, with near neighbours joined into one request."""
+    spans: list[list[int]] = []
+    for start, size in sorted(chunks):
         if spans and start - spans[-1][1] <= _GAP:
             spans[-1][1] = start + size
         else:
@@ -158,13 +170,16 @@ class _Spans(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
-    def read_buffer(self, size: int) -> memoryview:
+    def view(self, at: int, size: int) -> memoryview:
         for start, data in self._spans.items():
-            if start <= self._at <= start + len(data):
-                view = memoryview(data)[self._at - start : self._at - start + size]
-                self._at += len(view)
-                return view
+            if start <= at <= start + len(data):
+                return memoryview(data)[at - start : at - start + size]
         raise OSError("a page lies outside its column")
+
+    def read_buffer(self, size: int) -> memoryview:
+        view = self.view(self._at, size)
+        self._at += len(view)
+        return view
 
     def read(self, size: int = -1) -> bytes:
         return bytes(self.read_buffer(size))

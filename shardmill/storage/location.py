@@ -69,7 +69,7 @@ class Location:
             if self.is_local:
                 data = local.read(self.url, start, end)
             else:
-                data = self.fs.cat_file(self.path, start=start, end=end)
+                data = remote.read_range(self.fs, self.path, start, end)
             if len(data) != end - start:
                 raise OSError(f"got {len(data):,} of the {end - start:,} bytes at offset {start:,}")
             return data

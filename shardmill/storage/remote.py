@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 from shardmill.errors import UsageError
+from shardmill.storage.signed import SignedReader, has_plain_options
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs", "az": "adlfs", "sftp": "paramiko"}
 _IDENTITY_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
@@ -43,7 +44,8 @@ def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
     s3 = scheme in ("s3", "s3a")
     if s3:
         # Retries are ours. Three layers of them would multiply, and turn a wrong endpoint into minutes.
-        ours = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
+        ours: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
+        ours["signature_version"] = "s3v4"  # presigned URLs would default to a version that AWS has retired
         settings["config_kwargs"] = ours | options.get("config_kwargs", {})
     try:
         fs = fsspec.url_to_fs(url, **settings)[0]
@@ -52,7 +54,14 @@ def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
         raise UsageError(f"{url} needs a driver that isn't installed. {remedy}") from error
     if s3:
         fs.retries = 1
+        fs.signed_reader = SignedReader(fs) if has_plain_options(options) else None
     return fs
+
+
+def read_range(fs: Any, path: str, start: int, end: int) -> bytes:
+    if signed := getattr(fs, "signed_reader", None):
+        return bytes(signed.read(path, start, end))
+    return bytes(fs.cat_file(path, start=start, end=end))
 
 
 def identity(info: dict[str, Any]) -> str | None:

@@ -1,0 +1,88 @@
+"""Ranged S3 reads over plain HTTP connections, with a presigned URL for each file.
+
+botocore holds the GIL for over 2 ms a request, longer than a row group takes to decode. This is only a
+short cut: it opens once s3fs's own reads succeed, and whatever goes wrong here is left to s3fs to repeat,
+retry and explain.
+"""
+
+import http.client
+import os
+import ssl
+import time
+import urllib.request
+from collections import deque
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 8, 1024
+"""How many reads s3fs must make before the short cut is tried. Each failure doubles it."""
+_RENEW_SECONDS = 300
+_PLAIN_OPTIONS = {"anon", "profile", "endpoint_url", "client_kwargs", "region_name"}
+
+
+def has_plain_options(options: dict[str, Any]) -> bool:
+    """Others, such as proxies or client certificates, may decide how a connection has to be made."""
+    return {*options, *options.get("client_kwargs", {})} <= _PLAIN_OPTIONS
+
+
+class SignedReader:
+    """For one s3fs instance, in one process. Safe to call from several threads."""
+
+    def __init__(self, fs: Any) -> None:
+        self._fs = fs
+        self._idle: deque[http.client.HTTPConnection] = deque()
+        self._pause = self._reads_to_wait = _FIRST_PAUSE
+        self._signed = lru_cache(1024)(self._sign)
+
+    def read(self, path: str, start: int, end: int) -> bytes:
+        if self._reads_to_wait <= 0:
+            with suppress(OSError, http.client.HTTPException):
+                if url := self._signed(path, time.time() // _RENEW_SECONDS):
+                    data = self._get(url, start, end)
+                    self._pause = _FIRST_PAUSE
+                    return data
+            self._pause = self._reads_to_wait = min(2 * self._pause, _LONGEST_PAUSE)
+            self._signed.cache_clear()  # the credentials may have been renewed
+            with suppress(IndexError):
+                while True:  # and the server may have dropped the other connections too
+                    self._idle.pop().close()
+        data = self._fs.cat_file(path, start=start, end=end)
+        self._reads_to_wait -= 1
+        return data
+
+    def _sign(self, path: str, _period: float) -> SplitResult | None:
+        url = urlsplit(str(self._fs.url(path, expires=3 * _RENEW_SECONDS)))
+        proxied = url.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(url.netloc)
+        return None if proxied else url
+
+    def _get(self, url: SplitResult, start: int, end: int) -> bytes:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._connect(url)
+        try:
+            connection.request("GET", f"{url.path}?{url.query}", headers={"Range": f"bytes={start}-{end - 1}"})
+            response = connection.getresponse()
+            if response.status != 206 or response.length != end - start:
+                raise OSError("not the range that was asked for")
+            data = response.read()
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        return data
+
+    def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
+        if url.scheme == "https":
+            return http.client.HTTPSConnection(url.netloc, timeout=self._fs.read_timeout, context=self._trust)
+        return http.client.HTTPConnection(url.netloc, timeout=self._fs.read_timeout)
+
+    @cached_property
+    def _trust(self) -> ssl.SSLContext:
+        """The certificate authorities that botocore would use."""
+        from botocore.httpsession import get_cert_path
+
+        bundle = self._fs.session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
+        return ssl.create_default_context(cafile=get_cert_path(bundle or True))
