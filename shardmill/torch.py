@@ -65,7 +65,9 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         if start["begun"]:
             stream._start_next_loop()
         self._next.set(state=stream.state_dict(), begun=True, in_worker=bool(worker), loaded=False)
-        return ({name: _as_tensor(name, values) for name, values in batch.items()} for batch in stream)
+        specs = stream._form.specs
+        longs = {name: np.dtype(np.int64) for name in _LONG if name in specs and specs[name].dtype.kind in "iu"}
+        return ({name: _as_tensor(values) for name, values in batch.items()} for batch in stream._begin_loop(longs))
 
     def __len__(self) -> int:
         return len(self._stream)
@@ -114,7 +116,5 @@ def _check_ranks_agree(state: dict[str, Any]) -> None:
             )
 
 
-def _as_tensor(name: str, values: Array) -> Any:
-    if values.dtype.kind not in "biuf":
-        return values.tolist()
-    return torch.from_numpy(values.astype(np.int64) if name in _LONG and values.dtype.kind in "iu" else values)
+def _as_tensor(values: Array) -> Any:
+    return torch.from_numpy(values) if values.dtype.kind in "biuf" else values.tolist()

@@ -79,7 +79,7 @@ def _attempt(assignment: Assignment, progress: Progress, *, fast: bool) -> Outco
 
     files = _AttemptFiles(root, shard.key, recipe)
     with open_encoder(recipe, read_definition, memory, fast=fast, shrink=assignment.shrink) as encoder:
-        pipeline = Pipeline(recipe, encoder, shard.split, assignment.source_options, memory)
+        pipeline = Pipeline(recipe, encoder, shard.split, assignment.source_options, memory, bulk=True)
         pipeline.on_batch = lambda: progress(pipeline.bytes_done, pipeline.counts.tokens)
         try:
             for item in pipeline.run(shard.pieces):

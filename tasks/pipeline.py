@@ -12,9 +12,10 @@ from shardmill.format.arrays import offsets
 from shardmill.format.layout import INPUT_IDS
 from shardmill.format.receipt import Counts, Reject
 from shardmill.sources.content import Content
+from shardmill.sources.even_batches import even_batches
 from shardmill.sources.read import Piece, read_piece
 from shardmill.sources.records import Batches, Records
-from shardmill.sources.transform import even_batches, pick_columns
+from shardmill.sources.transform import pick_columns
 from shardmill.tasks.recipe import Recipe
 from shardmill.tasks.rows import RowMaker, Rows
 from shardmill.threads import map_ahead
@@ -38,8 +39,16 @@ def open_encoder(
 
 class Pipeline:
     def __init__(
-        self, recipe: Recipe, encoder: Encoder | None, split: str, source_options: dict[str, Any], memory: int
+        self,
+        recipe: Recipe,
+        encoder: Encoder | None,
+        split: str,
+        source_options: dict[str, Any],
+        memory: int,
+        *,
+        bulk: bool = False,
     ) -> None:
+        self._bulk = bulk
         self._recipe, self._source_options, self._memory = recipe, source_options, memory
         self._request = recipe.request(memory)
         self.counts = Counts()
@@ -75,7 +84,7 @@ class Pipeline:
         self._check_accounts()
 
     def _open(self, piece: Piece) -> tuple[Piece, Content]:
-        return piece, Content(piece.file, self._source_options, self._memory).load_head()
+        return piece, Content(piece.file, self._source_options, self._memory, bulk=self._bulk).load_head()
 
     def _read(self, piece: Piece, content: Content) -> Batches:
         batches = map(self._count_read, read_piece(content, piece, self._request))

@@ -16,8 +16,7 @@ from shardmill.encode.tokens import Tokens
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, offsets, row_bytes, running_total, to_numpy
 from shardmill.format.receipt import Counts, Reject
-from shardmill.sources.records import Records, match_name
-from shardmill.sources.transform import as_list
+from shardmill.sources.records import Records, as_list, match_name
 from shardmill.sources.types import Field, conform
 from shardmill.tasks.recipe import Recipe
 from shardmill.text import MIB, format_size, size_flag

@@ -11,11 +11,12 @@ from shardmill.format.layout import RESERVED
 from shardmill.format.receipt import Reject
 from shardmill.format.tensors import describe_tensor, stored_type
 from shardmill.sources.content import Content
+from shardmill.sources.even_batches import even_batches
 from shardmill.sources.jsonl import NO_FIELD
 from shardmill.sources.listing import Listing, SourceFile
 from shardmill.sources.read import Piece, read_piece
 from shardmill.sources.records import Batches, Records, Request, Wanted, match_name, no_column
-from shardmill.sources.transform import Transform, even_batches, pick_columns
+from shardmill.sources.transform import Transform, pick_columns
 from shardmill.sources.types import Field, infer_field, named_field
 from shardmill.tasks.recipe import header_hints, input_columns
 from shardmill.text import parse_size

@@ -121,7 +121,8 @@ def _firsts(count: int, levels: Array) -> Array:
     bits = levels[4 + len(varint(size << 1 | 1)) :][:size]
     marked = np.flatnonzero(bits != 0xFF)
     zeros = np.flatnonzero(np.unpackbits(~bits[marked], bitorder="little"))
-    return marked[zeros >> 3] * 8 + (zeros & 7)
+    firsts: Array = marked[zeros >> 3] * 8 + (zeros & 7)
+    return firsts
 
 
 def _split_bytes(ids: Array, planes: Array) -> None:
@@ -135,7 +136,7 @@ def _split_bytes(ids: Array, planes: Array) -> None:
 
 def _join_bytes(planes: Array) -> Array:
     top = 3 if planes[2:].max() else 1
-    ids = np.left_shift(planes[top], 8, dtype=np.uint32)
+    ids: Array = np.left_shift(planes[top], 8, dtype=np.uint32)
     for plane in range(top - 1, 0, -1):
         ids |= planes[plane]
         ids <<= 8

@@ -1,6 +1,7 @@
 """The form of a stream's batches, and how samples are put together into one."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,11 @@ from shardmill.errors import DatasetError, UsageError
 from shardmill.format.arrays import Array, is_list, is_numeric, offsets, to_numpy
 from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
 from shardmill.reader.dataset import Dataset
+from shardmill.reader.samples import Group, Samples
 from shardmill.text import listed
 
 IGNORED_LABEL = -100
+_VALUES_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 16
 
 
 @dataclass(frozen=True)
@@ -24,23 +27,6 @@ class Spec:
     shape: tuple[int | None, ...]
     """Of one sample. None is the length of the batch's longest list."""
     binary: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Group:
-    """A decoded row group."""
-
-    values: dict[str, Array]
-    """For a list column, all its values end to end. For any other, one for each row."""
-    edges: dict[str, Array]
-    """Where each row starts in a list column's values."""
-    documents: Array | None
-    """Where each document starts in the ids."""
-
-
-Span = tuple[Group, int, int]
-Sample = list[Span]
-"""Ranges of tokens for a sequence, or one range of one row. Filling has none."""
 
 
 def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
@@ -105,6 +91,14 @@ class BatchForm:
         padded = self._tokens and (self._fills or not self.sequences)
         return list(dict.fromkeys([*names, *([ATTENTION_MASK] if padded else [])]))
 
+    def batches_at_once(self, batch_size: int) -> int:
+        """Small batches of one shape are collated together, since each NumPy call hands the GIL to a decoder."""
+        shapes = [spec.shape for spec in self.specs.values()]
+        if any(None in shape for shape in shapes):
+            return 1
+        values = batch_size * sum(math.prod(side or 0 for side in shape) for shape in shapes)
+        return min(max(_VALUES_AT_ONCE // max(values, 1), 1), _MOST_AT_ONCE)
+
     def columns_to_read(self, dataset: Dataset) -> list[str]:
         lengths = [DOC_LENGTHS] if dataset._pack and self._needs_documents else []
         return [name for name in self._copied if name in dataset._columns] + lengths
@@ -128,7 +122,7 @@ class BatchForm:
                 )
             values[name] = _as_numpy(array, spec)
         if LOSS_MASK in self._copied and LOSS_MASK not in values:  # plain text, mixed with chat data
-            values[LOSS_MASK] = np.broadcast_to(True, len(values[INPUT_IDS]))
+            values[LOSS_MASK] = np.ones(len(values[INPUT_IDS]), np.bool_)
             edges[LOSS_MASK] = edges[INPUT_IDS]
         if self.sequences and len(values[INPUT_IDS]) != dataset._catalog.tokens[group]:
             raise DatasetError(
@@ -142,33 +136,32 @@ class BatchForm:
             documents = edges[INPUT_IDS][:-1]
         return Group(values, edges, documents)
 
-    def collate(self, samples: list[Sample]) -> dict[str, Array]:
+    def collate(self, samples: Samples, dtypes: Mapping[str, np.dtype[Any]]) -> dict[str, Array]:
+        """`dtypes` holds the type of any array that isn't to have that of its spec."""
         batch, token_spans = {}, samples
         for name, spec in self._copied.items():
             if not spec.shape or (spec.shape != (None,) and not self._length):
-                batch[name] = _stacked(samples, name, spec)
+                batch[name] = samples.stacked(name, spec.dtype, tuple(side or 0 for side in spec.shape))
                 continue
-            spans = samples
-            if not self.sequences:
-                spans = [[(g, int(g.edges[name][a]), int(g.edges[name][b])) for g, a, b in s] for s in samples]
+            spans = samples if self.sequences else samples.values_of(name)
             token_spans = spans if name == INPUT_IDS else token_spans
-            batch[name] = _joined(spans, name, spec, self._length, self._pad_id if name == INPUT_IDS else 0)
+            batch[name] = spans.padded(name, spec.dtype, self._length, self._pad_id if name == INPUT_IDS else 0)
         if self._derived:
             batch |= self._derive(batch, token_spans)
         if SAMPLE_MASK in self.specs:
-            batch[SAMPLE_MASK] = np.array([bool(sample) for sample in samples])
-        return {name: batch[name] for name in self.specs}
+            batch[SAMPLE_MASK] = np.array(samples.counts) > 0
+        return {name: batch[name].astype(dtypes.get(name, s.dtype), copy=False) for name, s in self.specs.items()}
 
-    def _derive(self, batch: dict[str, Array], samples: list[Sample]) -> dict[str, Array]:
+    def _derive(self, batch: dict[str, Array], samples: Samples) -> dict[str, Array]:
         ids = batch[INPUT_IDS]
         places = np.arange(ids.shape[1], dtype=np.int32)
-        lengths = np.array([sum(stop - start for _, start, stop in spans) for spans in samples])
+        lengths = np.array(samples.lengths())
         real = places < lengths[:, None]
         derived = {ATTENTION_MASK: real.astype(np.int32)} if ATTENTION_MASK in self._derived else {}
         if not self._needs_documents:
             return derived
         first = (places == 0) | (places == lengths[:, None])  # padding counts as a document of its own
-        for row, spans in enumerate(samples):
+        for row, spans in enumerate(samples.each()):
             at = 0
             for group, start, stop in spans:
                 assert group.documents is not None
@@ -198,32 +191,10 @@ def _common_specs(datasets: list[Dataset]) -> dict[str, Spec]:
 def _as_numpy(array: pa.Array, spec: Spec) -> Array:
     if spec.dtype.kind == "O":
         return np.fromiter(array.to_pylist(), object, len(array))
-    plain = spec.dtype.kind in "biuf" and not array.null_count
+    if spec.dtype.kind not in "biuf" or array.null_count:
+        return np.asarray(array.to_numpy(zero_copy_only=False))
     # The copy has no spare capacity, and lets the decoder use its own buffer again while that is in cache.
-    return to_numpy(array).copy() if plain else array.to_numpy(zero_copy_only=False)
-
-
-def _stacked(samples: list[Sample], name: str, spec: Spec) -> Array:
-    shape = (len(samples), *(side or 0 for side in spec.shape))
-    out = np.empty(shape, spec.dtype)
-    for row, spans in enumerate(samples):
-        if spans:
-            out[row] = spans[0][0].values[name][spans[0][1]]
-        else:
-            out[row] = "" if spec.dtype.kind == "O" else 0
-    return out
-
-
-def _joined(samples: list[Sample], name: str, spec: Spec, length: int | None, pad: int) -> Array:
-    """Each sample's spans end to end, padded to `length` or to the longest."""
-    length = length or max(1, *(sum(stop - start for _, start, stop in spans) for spans in samples))
-    # Joining bytes keeps the GIL. NumPy would give it up for each copy, and wait for a decoding thread.
-    parts: list[Any] = []
-    for spans in samples:
-        missing = length
-        for group, start, stop in spans:
-            parts.append(np.ascontiguousarray(group.values[name][start:stop]))
-            missing -= stop - start
-        if missing:
-            parts.append(np.full(missing, pad, spec.dtype))
-    return np.frombuffer(bytearray().join(parts), spec.dtype).reshape(len(samples), length)
+    # Most vocabularies fit 16 bits, which halves the memory to hold and to gather from.
+    values = to_numpy(array)
+    narrow = values.dtype == np.int32 and values.view(np.uint32).max(initial=0) < 1 << 16
+    return values.astype(np.uint16) if narrow else values.copy()

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.errors import UsageError
-from shardmill.format.arrays import Array
-from shardmill.reader.batches import BatchForm, Group, Sample
+from shardmill.format.arrays import Array, running_total
+from shardmill.reader.batches import BatchForm
 from shardmill.reader.dataset import Dataset
 from shardmill.reader.groups import GroupReader, Meter
 from shardmill.reader.order import EpochOrder, OrderSettings
+from shardmill.reader.samples import Group, Samples
 from shardmill.text import MIB, format_size
 
 
@@ -49,11 +50,10 @@ class _Window:
     first: int
     stop: int
     """Steps, counted across epochs."""
-    groups: list[int]
-    """The stretch of the line that the window draws on."""
-    starts: list[int]
-    places: Array
-    """As [step, slot, 2]: the sample's first group within `groups` (-1 for filling), and its offset there."""
+    spans: Array
+    """Three rows: the group, start and stop of each sample's ranges, step by step and slot by slot."""
+    edges: Array
+    """Where each sample's spans start, and where the last one's end. Filling has none."""
     needed: list[int]
     """In order of first use."""
 
@@ -64,18 +64,17 @@ def _window(part: Part, step: int) -> _Window:
     order, size = part.order(epoch), part.settings.sample_size
     number = order.window_at(within)
     first, stop = (int(edge) for edge in order.edges[number : number + 2])
-    samples = order.window_samples(number, part.slots)[within - first :]
-    real = samples < order.samples
-    begins = np.minimum(samples * size, order.starts[-1] - 1)
+    samples = order.window_samples(number, part.slots)[within - first :].ravel()
+    begins = samples * size
     lows = np.searchsorted(order.starts, begins, side="right") - 1
     highs = np.searchsorted(order.starts, np.minimum(begins + size, order.starts[-1]))
-    base, top = int(lows.min()), int(highs.max())
-    counts = (highs - lows)[real]
-    used = np.repeat(lows[real] - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
-    needed = used[np.sort(np.unique(used, return_index=True)[1])]
-    places = np.stack([np.where(real, lows - base, -1), begins - order.starts[lows]], axis=-1)
-    stretch, starts = order.groups[base:top].tolist(), order.starts[base : top + 1].tolist()
-    return _Window(step, step - within + stop, stretch, starts, places, order.groups[needed].tolist())
+    counts = np.where(samples < order.samples, highs - lows, 0)
+    edges = running_total(counts)
+    used = np.repeat(lows - edges[:-1], counts) + np.arange(edges[-1])
+    starts, groups = np.repeat(begins, counts) - order.starts[used], order.groups[used]
+    stops = np.minimum(starts + size, order.starts[used + 1] - order.starts[used])
+    needed = groups[np.sort(np.unique(groups, return_index=True)[1])]
+    return _Window(step, step - within + stop, np.stack([groups, starts.clip(min=0), stops]), edges, needed.tolist())
 
 
 class Feed:
@@ -86,7 +85,6 @@ class Feed:
         self._reader = GroupReader(part.dataset._catalog, part.meter)
         self._sizes = part.dataset._catalog.sizes
         self._columns = part.form.columns_to_read(part.dataset)
-        self._size = part.settings.sample_size
         # Threads mostly wait on a remote store. For a local one, more than two only fight for the GIL.
         threads = 2 if part.dataset._root.is_local else 16
         threads = max(min(threads, 64 * MIB // max(int(self._sizes.max()), 1)), 1)
@@ -111,20 +109,15 @@ class Feed:
             del self._windows[0]
             self._request()
 
-    def samples(self, step: int, slots: slice) -> list[Sample]:
-        """`slots` counts from this rank's first."""
+    def samples(self, step: int, slot: int, most: int) -> Samples:
+        """From a slot of a step on, as far as its window goes. `slot` counts from this rank's first."""
         window = self._window_at(step)
-        starts, groups, ready, size = window.starts, window.groups, self._ready, self._size
-        samples: list[Sample] = []
-        for place, offset in window.places[step - window.first, slots].tolist():
-            spans, missing = [], size
-            while missing and 0 <= place < len(groups):
-                stop = min(offset + missing, starts[place + 1] - starts[place])
-                if stop > offset:
-                    spans.append((ready.get(groups[place]) or self._wait(groups[place]), offset, stop))
-                place, offset, missing = place + 1, 0, missing - (stop - offset)
-            samples.append(spans)
-        return samples
+        first = (step - window.first) * len(self._part.slots) + slot
+        edges = window.edges[first : first + most + 1]
+        numbers, starts, stops = window.spans[:, edges[0] : edges[-1]].tolist()
+        ready = self._ready
+        groups = [ready.get(number) or self._wait(number) for number in numbers]
+        return Samples(list(zip(groups, starts, stops, strict=True)), (edges[1:] - edges[:-1]).tolist())
 
     def _window_at(self, step: int) -> _Window:
         while step >= self._windows[-1].stop:

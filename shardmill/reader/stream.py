@@ -11,11 +11,12 @@ import numpy as np
 
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
-from shardmill.reader.batches import BatchForm, Sample
+from shardmill.reader.batches import BatchForm
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.feed import Feed, Part, too_little_memory
 from shardmill.reader.mix import Mix
 from shardmill.reader.order import MixOrder, OrderSettings
+from shardmill.reader.samples import Samples
 from shardmill.reader.state import PartState, Settings, State, check_settings, parse_state
 from shardmill.text import MIB, format_size, parse_size
 
@@ -114,11 +115,7 @@ class Stream:
         self._epoch_steps = sum(part.steps for part in parts)
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
-        if self._finished:
-            self._start_next_loop()
-        self._just_loaded = False
-        self._loop += 1
-        return self._run(self._loop)
+        return self._begin_loop({})
 
     def __len__(self) -> int:
         """The batches that a whole loop delivers on this rank."""
@@ -200,18 +197,29 @@ class Stream:
     def _start_next_loop(self) -> None:
         self.set_epoch(self._first_epoch + (self._epochs or 1))
 
-    def _run(self, loop: int) -> Generator[dict[str, Array], None, None]:
+    def _begin_loop(self, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
+        if self._finished:
+            self._start_next_loop()
+        self._just_loaded = False
+        self._loop += 1
+        return self._run(self._loop, dtypes)
+
+    def _run(self, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Generator[dict[str, Array], None, None]:
         stop = None if self._epochs is None else (self._first_epoch + self._epochs) * self._epoch_steps
+        size, at_once, most = self._batch_size, 1, self._form.batches_at_once(self._batch_size)
         with ExitStack() as stack:
             feeds: list[Feed] = []
             while self._check_current(loop) and (stop is None or self._step < stop):
                 feeds = feeds or [stack.enter_context(closing(feed)) for feed in self._open_feeds(stop)]
-                slots = slice(self._samples_in_step, self._samples_in_step + self._batch_size)
-                batch = self._form.collate(self._draw(feeds, slots))
-                steps, self._samples_in_step = divmod(slots.stop, self._share)
-                self._step += steps
-                self._batches += 1
-                yield batch
+                samples = self._draw(feeds, at_once)
+                arrays = self._form.collate(samples, dtypes)
+                for start in range(0, len(samples), size):
+                    self._check_current(loop)
+                    steps, self._samples_in_step = divmod(self._samples_in_step + size, self._share)
+                    self._step += steps
+                    self._batches += 1
+                    yield {name: values[start : start + size] for name, values in arrays.items()}
+                at_once = min(2 * at_once, most)  # from one, so that the first batch waits for little data
         self._finished = True
 
     def _check_current(self, loop: int) -> bool:
@@ -228,15 +236,17 @@ class Stream:
         drawn = [self._mix.drawn(self._step, slot) for slot in range(self._share)]
         return [min(counts[number] for counts in drawn) for number in range(len(self._parts))]
 
-    def _draw(self, feeds: list[Feed], slots: slice) -> list[Sample]:
+    def _draw(self, feeds: list[Feed], batches: int) -> Samples:
+        """The samples of the next batch, or of up to `batches` from a single dataset."""
+        first = self._samples_in_step
         if len(feeds) == 1:
             feeds[0].advance(self._step)
-            return feeds[0].samples(self._step, slots)
-        if slots.start == 0:
+            return feeds[0].samples(self._step, first, batches * self._batch_size)
+        if first == 0:
             for feed, step in zip(feeds, self._earliest_steps(), strict=True):
                 feed.advance(step)
-        draws = [(slot, *self._mix.draw(self._step, slot)) for slot in range(slots.start, slots.stop)]
-        return [feeds[part].samples(step, slice(slot, slot + 1))[0] for slot, part, step in draws]
+        draws = [(slot, *self._mix.draw(self._step, slot)) for slot in range(first, first + self._batch_size)]
+        return Samples.join(feeds[part].samples(step, slot, 1) for slot, part, step in draws)
 
 
 def _name(dataset: Dataset) -> str:

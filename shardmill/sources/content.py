@@ -17,15 +17,16 @@ HEAD = 64 * KIB
 _SMALL_FILE = MIB
 _REQUEST = 3 * MIB
 _ROOMY = 768 * MIB
-"""With this much memory, chunks and requests are doubled, and two requests run ahead."""
+"""With this much memory, requests and bulk chunks are doubled, and two requests run ahead."""
 
 # An undecodable byte becomes one that is invalid in UTF-8 too, so only its own record is rejected.
 codecs.register_error("shardmill.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 class Content:
-    def __init__(self, file: SourceFile, options: dict[str, Any], memory: int) -> None:
-        self.file, self.url, self.memory = file, file.url, memory
+    def __init__(self, file: SourceFile, options: dict[str, Any], memory: int, *, bulk: bool = False) -> None:
+        """`bulk` lets chunks grow with the memory. It is not for a caller whose result depends on where they end."""
+        self.file, self.url, self.memory, self._bulk = file, file.url, memory, bulk
         self.location = Location(file.url, options)
         self.consumed = 0
         """The stored bytes handed out so far, for progress."""
@@ -45,7 +46,7 @@ class Content:
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         end = self.file.size if end is None else end
         scale = 2 if self.memory >= _ROOMY else 1
-        chunk, request = scale * CHUNK, scale * _REQUEST
+        chunk, request = (scale if self._bulk else 1) * CHUNK, scale * _REQUEST
         requests: Iterator[bytes]
         if not self.file.seekable:
             requests = self.location.stream(chunk)

@@ -99,6 +99,12 @@ class Records:
 Batches = Iterator[Records | Reject]
 
 
+def as_list(values: Values) -> list[Any]:
+    if isinstance(values, pa.FixedShapeTensorArray):
+        return list(values.to_numpy_ndarray())
+    return values if isinstance(values, list) else list(values.to_pylist())
+
+
 def _shorten(value: Any) -> str:
     if isinstance(value, pa.Scalar):
         try:

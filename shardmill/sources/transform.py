@@ -17,21 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.format.arrays import running_total
-from shardmill.sources.records import (
-    Batches,
-    Records,
-    Values,
-    Wanted,
-    match_name,
-    match_path,
-    no_column,
-    unexpected_columns,
-)
-from shardmill.text import MIB
-
-BATCH_ROWS = 1000
-BATCH_BYTES = 4 * MIB
+from shardmill.sources.records import Records, Values, Wanted, match_name, match_path, no_column, unexpected_columns
 
 
 @dataclass(frozen=True)
@@ -129,43 +115,6 @@ def pick_columns(records: Records, wanted: tuple[Wanted, ...], closed: bool = Fa
     if closed and (extra := [name for name in names if match_name(name, columns) is None]):
         raise UsageError(f"{where} {unexpected_columns(extra)}.")
     return replace(records, columns=columns)
-
-
-def even_batches(batches: Batches) -> Batches:
-    """One file's records as Python lists, in batches that depend on the records alone."""
-    waiting: list[Records] = []
-    rows = size = 0
-    for item in batches:
-        if not isinstance(item, Records):
-            yield item
-            continue
-        total, start = running_total(item.sizes), 0
-        while start < len(item):
-            full_at = int(np.searchsorted(total, total[start] + BATCH_BYTES - size))
-            stop = min(full_at, start + BATCH_ROWS - rows, len(item))
-            waiting.append(item.slice(start, stop))
-            rows, size, start = rows + stop - start, size + int(total[stop] - total[start]), stop
-            if rows >= BATCH_ROWS or size >= BATCH_BYTES:
-                yield _join(waiting)
-                waiting, rows, size = [], 0, 0
-    if waiting:
-        yield _join(waiting)
-
-
-def as_list(values: Values) -> list[Any]:
-    if isinstance(values, pa.FixedShapeTensorArray):
-        return list(values.to_numpy_ndarray())
-    return values if isinstance(values, list) else list(values.to_pylist())
-
-
-def _join(parts: list[Records]) -> Records:
-    names = dict.fromkeys(name for part in parts for name in part.columns)
-    columns = {
-        name: [value for part in parts for value in as_list(part.columns.get(name, [None] * len(part)))]
-        for name in names
-    }
-    positions, sizes = (np.concatenate([getattr(part, field) for part in parts]) for field in ("positions", "sizes"))
-    return Records(parts[0].url, parts[0].unit, positions, sizes, columns)
 
 
 def _as_columns(result: Any) -> dict[str, Values] | None:

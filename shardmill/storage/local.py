@@ -74,10 +74,21 @@ def write(path: str, data: bytes, *, replace: bool) -> bool:
         staged.discard()
 
 
-def read(path: str, start: int = 0, end: int | None = None) -> bytes:
+def read(path: str) -> bytes:
     with open(path, "rb") as file:
-        file.seek(start)
-        return file.read(-1 if end is None else end - start)
+        return file.read()
+
+
+def read_range(path: str, start: int, end: int) -> bytes:
+    """In three system calls, each of which gives up the GIL. A file object would make eight."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        data = os.pread(descriptor, end - start, start)
+        while len(data) < end - start and (more := os.pread(descriptor, end - start - len(data), start + len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
 
 
 def identity(status: os.stat_result) -> str:

@@ -67,7 +67,7 @@ class Location:
 
         def fetch() -> bytes:
             if self.is_local:
-                data = local.read(self.url, start, end)
+                data = local.read_range(self.url, start, end)
             else:
                 data = remote.read_range(self.fs, self.path, start, end)
             if len(data) != end - start:

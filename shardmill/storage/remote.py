@@ -44,8 +44,7 @@ def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
     s3 = scheme in ("s3", "s3a")
     if s3:
         # Retries are ours. Three layers of them would multiply, and turn a wrong endpoint into minutes.
-        ours: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
-        ours["signature_version"] = "s3v4"  # presigned URLs would default to a version that AWS has retired
+        ours = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
         settings["config_kwargs"] = ours | options.get("config_kwargs", {})
     try:
         fs = fsspec.url_to_fs(url, **settings)[0]

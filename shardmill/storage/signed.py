@@ -9,12 +9,12 @@ import http.client
 import os
 import ssl
 import time
-import urllib.request
 from collections import deque
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 8, 1024
 """How many reads s3fs must make before the short cut is tried. Each failure doubles it."""
@@ -25,6 +25,11 @@ _PLAIN_OPTIONS = {"anon", "profile", "endpoint_url", "client_kwargs", "region_na
 def has_plain_options(options: dict[str, Any]) -> bool:
     """Others, such as proxies or client certificates, may decide how a connection has to be made."""
     return {*options, *options.get("client_kwargs", {})} <= _PLAIN_OPTIONS
+
+
+def _keep_version(signature_version: object, **_: object) -> object:
+    """botocore would presign with version 2 wherever that once worked, and newer buckets refuse it."""
+    return signature_version if str(signature_version).endswith("-query") else None
 
 
 class SignedReader:
@@ -48,13 +53,14 @@ class SignedReader:
             with suppress(IndexError):
                 while True:  # and the server may have dropped the other connections too
                     self._idle.pop().close()
-        data = self._fs.cat_file(path, start=start, end=end)
+        data = bytes(self._fs.cat_file(path, start=start, end=end))
         self._reads_to_wait -= 1
         return data
 
     def _sign(self, path: str, _period: float) -> SplitResult | None:
+        self._fs.s3.meta.events.register("choose-signer.s3.GetObject", _keep_version, unique_id=__name__)
         url = urlsplit(str(self._fs.url(path, expires=3 * _RENEW_SECONDS)))
-        proxied = url.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(url.netloc)
+        proxied = url.scheme in getproxies() and not proxy_bypass(url.netloc)
         return None if proxied else url
 
     def _get(self, url: SplitResult, start: int, end: int) -> bytes:

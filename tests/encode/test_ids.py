@@ -64,6 +64,15 @@ def test_ids_are_those_of_tokenizers(tmp_path, name, parse_special):
     assert any(note.startswith("Slow path") for note in built.plan.notes) == (engine == "tokenizers")
 
 
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "llama-style"])
+def test_thousands_of_short_texts_get_the_same_ids(tmp_path, name):
+    tokenizer, texts = tokenizers.llama_style(tmp_path) if name == "llama-style" else name, TEXTS[1:] * 10
+    built = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", tokenizer)
+    oracle = tokenizers.Oracle(tokenizer)
+    assert column(tmp_path / "out") == [oracle.ids(text) + KINDS[name][0] for text in texts]
+    assert built.outcomes[0].engine == "gigatoken"
+
+
 def test_ids_above_65535_and_the_manifests_special_ids(tmp_path):
     numbers = tokenizers.numbers(tmp_path, 70_000)
     info = build(write(tmp_path / "in.jsonl", ["65535 65536 69999"]), tmp_path / "out", numbers).manifest.tokenizer

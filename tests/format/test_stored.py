@@ -75,6 +75,16 @@ def test_a_path_that_leaves_the_dataset_is_refused(built, path):
             shardmill.Dataset(built)
 
 
+@pytest.mark.parametrize("name", ["split", "plain"])
+def test_format_1_token_pages_still_open(name):
+    """Written by shardmill's own page writer, with --pack 16. Never write them again."""
+    rows = shardmill.Dataset(ROOT / "tests/format/format_1" / f"packed-{name}")
+    assert [rows[n] for n in range(len(rows))] == [
+        {"input_ids": [*range(1, 16), 0], "doc_lengths": [16]},
+        {"input_ids": [*range(16, 25), 0, *range(25, 30), 0], "doc_lengths": [10, 6]},
+    ]
+
+
 def test_what_format_1_stored_still_opens():
     """The files under format_1/ stand for what users have stored. Never write them again."""
     folder = ROOT / "tests/format/format_1"

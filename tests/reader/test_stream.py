@@ -12,6 +12,7 @@ import shardmill
 from shardmill.errors import DatasetError, UsageError
 from shardmill.storage import Location
 from tests.support import tokenizers
+from tests.support import tokenizers
 from tests.support.building import build, counting, write
 from tests.support.files import parquet
 from tests.support.proxy import FAULTS, proxy
@@ -139,6 +140,15 @@ def test_ranks_and_resumed_streams_read_only_their_part(dataset):
     assert fetched({"step": dataset.num_tokens // 16 * 9 // 10}) < 0.45 * whole
 
 
+def test_groups_of_small_and_large_ids_mix_in_one_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardmill.format.writer.GROUP_WEIGHT", 1)
+    source = write(tmp_path / "in.jsonl", ["1 65535", "65536 69999", "3 4"])
+    build(source, tmp_path / "out", tokenizers.numbers(tmp_path, 70_000))
+    (batch,) = shardmill.Stream(tmp_path / "out", 2, 4, shuffle=False)
+    assert batch["input_ids"].tolist() == [[1, 65535, 0, 65536], [69999, 0, 3, 4]]
+    assert batch["input_ids"].dtype == np.int32
+
+
 def test_leaving_a_loop_early_frees_the_threads(dataset):
     before = set(threading.enumerate())
     for _ in shardmill.Stream(dataset, 2, 8, epochs=None):
@@ -147,7 +157,9 @@ def test_leaving_a_loop_early_frees_the_threads(dataset):
     assert not set(threading.enumerate()) - before
 
 
-def test_damage_anywhere_in_a_file_is_never_returned_as_data(small):
+@pytest.mark.parametrize("keep", [[], ["id"]], ids=["own pages", "pyarrow's pages"])
+def test_damage_anywhere_in_a_file_is_never_returned_as_data(make_dataset, keep):
+    small = make_dataset(3, keep=keep)
     file = Location(small.files[0])
     sound, expected = file.read(), [lists(batch) for batch in shardmill.Stream(small, 1)]
     caught = 0

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from shardmill.sources import content
 from shardmill.sources.read import read_piece
-from shardmill.sources.records import Records
-from shardmill.sources.transform import as_list
+from shardmill.sources.records import Records, as_list
 from shardmill.tasks.plan import cut_csv_shards, make_plan
 from tests.support.building import job, write
 

@@ -12,8 +12,8 @@ _CODES = {403: "AccessDenied", 500: "InternalError", 503: "SlowDown"}
 
 
 @contextmanager
-def proxy(endpoint, choose=lambda method, path: None, delay=0.0):
-    """`choose` returns a fault, 403, or None. Yields the proxy's address."""
+def proxy(endpoint, choose=lambda method, path: None, delay=0.0, tls=None):
+    """`choose` returns a fault, 403, or None. `tls` is a server's SSL context. Yields the proxy's address."""
     local = threading.local()
 
     class Handler(BaseHTTPRequestHandler):
@@ -60,18 +60,20 @@ def proxy(endpoint, choose=lambda method, path: None, delay=0.0):
 
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
-    with http_server(Handler) as address:
+    with http_server(Handler, tls) as address:
         yield address
 
 
 @contextmanager
-def http_server(handler):
+def http_server(handler, tls=None):
     class Server(ThreadingHTTPServer):
         request_queue_size = 128
 
     with Server(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
