@@ -26,6 +26,8 @@ def run(bench):
 
     runs = in_turn(
         bench.repeat,
+        local_alone=partial(bench.build, bench.corpus(10), workers=1),
+        bare_alone=partial(bench.bare, 10, workers=1),
         local=partial(bench.build, bench.corpus(10)),
         bare=partial(bench.bare, 10),
         s3=partial(bench.build, bench.upload(bench.corpus(10)), output=bench.s3 / "out"),
@@ -57,14 +59,11 @@ def run(bench):
     )
     table(*rows)
 
-    contenders = {f"ours{n}": partial(bench.build, bench.corpus(3), workers=n) for n in (1, 2)}
-    contenders |= {f"bare{n}": partial(bench.bare, 3, workers=n) for n in (1, 2)}
-    scaling = in_turn(bench.repeat, **contenders)
-    ours, theirs = (reported(scaling[f"{who}1"]) / reported(scaling[f"{who}2"]) for who in ("ours", "bare"))
+    ours, theirs = (reported(runs[f"{who}_alone"]) / reported(runs[who]) for who in ("local", "bare"))
     table(
         ("", "measured"),
         (
-            f"gain from one worker to two at 3x, {ours:.2f}, over the bare script's, {theirs:.2f}",
+            f"gain from one worker to two at 10x, {ours:.2f}, over the bare script's, {theirs:.2f}",
             verdict(ours / theirs, 0.9),
         ),
         ("peak RSS of a worker at 1x, MiB", verdict(small["peak_worker_memory"] / MIB, most=512, digits=0)),

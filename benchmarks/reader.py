@@ -18,7 +18,7 @@ from tests.support.proxy import proxy
 
 
 def read(bench, what, url, env=None):
-    return bench.run([sys.executable, SCRIPTS / "read_with_shardmill.py", what, url], env)
+    return bench.run([sys.executable, SCRIPTS / "read_with_shardmill.py", what, url], env, [url])
 
 
 def run(bench):

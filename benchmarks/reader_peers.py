@@ -15,18 +15,18 @@ def run(bench):
     dataset, chunks = bench.dataset(10), bench.work / "litdata-10x"
     files = shardmill.Dataset(dataset).files
 
-    def peer(name, *arguments):
-        return bench.run([bench.peer(name), SCRIPTS / f"read_with_{name}.py", *arguments], _SETTINGS)
+    def peer(name, folder, *arguments):
+        return bench.run([bench.peer(name), SCRIPTS / f"read_with_{name}.py", *arguments], _SETTINGS, [folder])
 
     if not (chunks / "index.json").exists():
-        peer("litdata", "write", chunks, *files)
+        peer("litdata", dataset, "write", chunks, *files)
     rows = [("10x", "M tokens/s", "peak RSS", "extra disk", "shardmill's rate over it")]
     for store, ours, theirs in (("local", dataset, chunks), ("S3", bench.upload(dataset), bench.upload(chunks))):
         runs = in_turn(
             bench.repeat,
             shardmill=partial(read, bench, "torch", ours),
-            litdata=partial(peer, "litdata", "read", theirs),
-            datasets=partial(peer, "datasets", *shardmill.Dataset(str(ours)).files),
+            litdata=partial(peer, "litdata", theirs, "read", theirs),
+            datasets=partial(peer, "datasets", ours, *shardmill.Dataset(str(ours)).files),
         )
         targets = {"litdata": 1 if store == "local" else 1.25, "datasets": 2}
         for name, each in runs.items():

@@ -8,12 +8,14 @@ if TYPE_CHECKING:
     from shardmill.config import EncodeOptions, ReadOptions, RunOptions, WriteOptions
     from shardmill.flows.definitions import build_dataset, verify_dataset
     from shardmill.flows.report import BuildResult
+    from shardmill.tasks.verify import VerifyResult
 
 __all__ = [
     "BuildResult",
     "EncodeOptions",
     "ReadOptions",
     "RunOptions",
+    "VerifyResult",
     "WriteOptions",
     "build_dataset",
     "verify_dataset",
@@ -29,5 +31,10 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use: Dask's workers import this package too, and have no use for Prefect.
     if name not in __all__:
         raise AttributeError(f"module 'shardmill.flows' has no attribute {name!r}")
-    module = "config" if name.endswith("Options") else "flows.report" if name == "BuildResult" else "flows.definitions"
+    results = {"BuildResult": "flows.report", "VerifyResult": "tasks.verify"}
+    module = results.get(name, "config" if name.endswith("Options") else "flows.definitions")
     return getattr(import_module(f"shardmill.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

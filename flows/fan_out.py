@@ -60,7 +60,9 @@ class FanOut:
             name=name,
             task_run_name=run_name,
             retries=retries,
-            retry_condition_fn=lambda task, run, state: _is_passing(state.data) and not self._stopped.is_set(),
+            retry_condition_fn=lambda task, run, state: (
+                isinstance(state.data, PassingError) and not self._stopped.is_set()
+            ),
             cache_policy=NO_CACHE,
             persist_result=False,
         )
@@ -119,7 +121,7 @@ class FanOut:
         except Exception as error:
             work.error = error
             work.deaths += isinstance(error, WorkerDied)
-            if _is_passing(error) and work.tries <= self._retries:
+            if isinstance(error, PassingError) and work.tries <= self._retries:
                 self._watcher.warn(f"{inert(work.label)} will be tried again: {error}")
             raise
 
@@ -148,10 +150,6 @@ class FanOut:
             raise PassingError("Dask cancelled its task.") from None
         finally:
             future.release()
-
-
-def _is_passing(error: object) -> bool:
-    return isinstance(error, ShardmillError) and error.passing
 
 
 def _forget_finished_tasks() -> None:

@@ -7,6 +7,7 @@ from itertools import islice
 from prefect import artifacts
 from prefect.events import emit_event
 
+from shardmill.config import has_loss_mask
 from shardmill.flows.watcher import Watcher
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipt
@@ -124,7 +125,7 @@ def _reading_code(plan: Plan, manifest: Manifest) -> str:
     if given := "".join(f", {key}={value!r}" for key, value in settings.items() if value):
         source = f"shardmill.Dataset({source}{given})"
     shape = f"batch_size={min(8, split.rows)}"
-    if manifest.tokenizer and not manifest.pack and not plan.job.encode.masked:
+    if manifest.tokenizer and not manifest.pack and not has_loss_mask(plan.job.encode):
         batch = min(8, split.tokens)
         shape = f"batch_size={batch}, seq_len={min(2048, 1 << (split.tokens // batch).bit_length() - 1)}"
     return f"import shardmill\nstream = shardmill.Stream({source}, {shape})"

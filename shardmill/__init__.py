@@ -32,3 +32,7 @@ def __getattr__(name: str) -> Any:
     if name in ("torch", "tensorflow"):
         return import_module(f"shardmill.{name}")
     raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -104,13 +104,13 @@ class ReadOptions(_Options):
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or utf-16.") from None
-        if self.cell_delimiter is not None and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]', self.cell_delimiter):
+        if (delimiter := cell_delimiter(self)) is not None and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]', delimiter):
             raise UsageError("--delimiter takes one ASCII character, or the word tab.")
         return self
 
-    @property
-    def cell_delimiter(self) -> str | None:
-        return "\t" if self.delimiter in ("tab", "\\t") else self.delimiter
+
+def cell_delimiter(options: ReadOptions) -> str | None:
+    return "\t" if options.delimiter in ("tab", "\\t") else options.delimiter
 
 
 class EncodeOptions(_Options):
@@ -141,13 +141,13 @@ class EncodeOptions(_Options):
             raise UsageError("--messages-column and --prompt-column are alternatives. Give one.")
         if self.chat_template and not self.messages_column:
             raise UsageError("--chat-template applies to conversations. Add --messages-column.")
-        if self.no_tokenize and (self.masked or self.pack or self.max_length):
+        if self.no_tokenize and (has_loss_mask(self) or self.pack or self.max_length):
             raise UsageError("chat data, --pack and --max-length need tokens. Drop --no-tokenize.")
         return self
 
-    @property
-    def masked(self) -> bool:
-        return bool(self.messages_column or self.prompt_column)
+
+def has_loss_mask(options: EncodeOptions) -> bool:
+    return bool(options.messages_column or options.prompt_column)
 
 
 class WriteOptions(_Options):

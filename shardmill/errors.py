@@ -4,9 +4,6 @@
 class ShardmillError(Exception):
     """Something went wrong that the message explains in full."""
 
-    passing = False
-    """Whether trying again may help."""
-
 
 class UsageError(ShardmillError, ValueError):
     """The call itself is wrong: an option, a name or a path."""
@@ -37,8 +34,6 @@ class StorageError(ShardmillError):
 
 class PassingError(StorageError):
     """A store failed in a way that may pass: a 5xx, throttling, a reset or a short read."""
-
-    passing = True
 
 
 class MissingError(StorageError):

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from shardmill.config import EncodeOptions, ReadOptions
+from shardmill.config import EncodeOptions, ReadOptions, has_loss_mask
 from shardmill.encode.resolve import Encoding
 from shardmill.format.layout import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.manifest import Column
@@ -73,7 +73,7 @@ class Recipe:
     def schema(self) -> list[Column]:
         made = [
             (INPUT_IDS, "list<int32>", self.encoding),
-            (LOSS_MASK, "list<bool>", self.encode.masked),
+            (LOSS_MASK, "list<bool>", has_loss_mask(self.encode)),
             (DOC_LENGTHS, "list<int32>", self.encode.pack),
         ]
         return [Column(name, kind) for name, kind, present in made if present] + [f.describe() for f in self.kept]

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from shardmill.config import has_loss_mask
 from shardmill.encode.encoder import BASE_MEMORY, Encoder
 from shardmill.encode.masked import MaskedEncoder
 from shardmill.encode.packing import Packer, divide, token_columns
@@ -43,7 +44,7 @@ class RowMaker:
         self._texts = {f"\0{w.name}": Field(w.name, w.type, strict=True) for w in recipe.inputs if w.type}
         self._packers: dict[str, Packer] = {}
         self._masked = None
-        if encoder and recipe.encoding and recipe.encode.masked:
+        if encoder and recipe.encoding and has_loss_mask(recipe.encode):
             self._masked = MaskedEncoder(encoder, recipe.encoding, recipe.encode.parse_special_tokens)
         self.skipped = 0
         self.lengths = np.zeros(LENGTH_BINS, np.int64)
@@ -124,7 +125,7 @@ class RowMaker:
 
         overflow = options.pack_overflow
         if overflow == "auto":
-            overflow = "reject" if options.masked else "split"
+            overflow = "reject" if has_loss_mask(options) else "split"
         most = min(options.max_length or 2**31, options.pack if options.pack and overflow == "truncate" else 2**31)
         closing = 0 if options.messages_column else len(encoding.suffix)
         truncated = tokens.lengths > most

@@ -1,5 +1,6 @@
-"""datasets' map and to_parquet, with tokenizers 1.x and NumPy rows."""
+"""datasets' map and to_parquet, with tokenizers 1.x and NumPy rows. Every step has two processes."""
 
+import multiprocessing
 import sys
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,12 @@ def tokenize(texts, definition):
     return {"input_ids": [np.append(np.from_dlpack(e.ids_dlpack), 50256).astype(np.int32) for e in encodings]}
 
 
+def write(half):
+    data.shard(2, half).to_parquet(
+        f"{output}/{half}.parquet", use_content_defined_chunking=False, write_page_index=False
+    )
+
+
 if __name__ == "__main__":
     definition, corpus, output, scratch = sys.argv[1:]
     files = sorted(map(str, Path(corpus).iterdir()))
@@ -27,4 +34,5 @@ if __name__ == "__main__":
     features = datasets.Features({"input_ids": datasets.List(datasets.Value("int32"))})
     options = {"input_columns": "text", "remove_columns": data.column_names, "features": features}
     data = data.map(tokenize, batched=True, num_proc=2, fn_kwargs={"definition": definition}, **options)
-    data.to_parquet(f"{output}/data.parquet")
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(write, range(2))

@@ -12,7 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.errors import DatasetError, MissingError, StorageError
+from shardmill.errors import DatasetError, MissingError, PassingError, StorageError
 from shardmill.format.arrays import checksum, one_array
 from shardmill.format.index import REPAIR
 from shardmill.format.token_parquet import CREATED_BY, read_column
@@ -101,7 +101,7 @@ class GroupReader:
         except MissingError:
             raise self.damaged(file, "it is missing") from None
         except StorageError as error:
-            if error.passing or (entry := file.location.stat()) is None or entry.size == file.size:
+            if isinstance(error, PassingError) or (entry := file.location.stat()) is None or entry.size == file.size:
                 raise
             raise self.damaged(file, f"it has {entry.size:,} bytes, not {file.size:,}") from None
         with self._lock:

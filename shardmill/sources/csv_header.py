@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from shardmill.config import cell_delimiter
 from shardmill.sources.records import Request, match_name
 
 NO_DELIMITER = "\x1f"
@@ -42,8 +43,8 @@ def find_header(head: bytes, whole: bool, request: Request, *, tabs: bool, must:
     delimiters = ["\t", ",", ";", "|"] if tabs else [",", ";", "\t", "|"]
     if lines and (declared := re.fullmatch(r'"?sep=([^"\r\n])"?\s*', lines[0], re.IGNORECASE)):
         delimiters, lines[0], must = [declared[1]], "\n", True
-    if request.options.cell_delimiter:
-        delimiters, must = [request.options.cell_delimiter], True
+    if given := cell_delimiter(request.options):
+        delimiters, must = [given], True
 
     best: tuple[tuple[bool, bool, float, int], _Row, str] | None = None
     for delimiter in delimiters:

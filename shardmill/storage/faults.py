@@ -32,7 +32,7 @@ def attempt(
                 raise
             error = _explain(cause, action, url)
             failures += 1
-            if not error.passing or failures >= attempts:
+            if not isinstance(error, PassingError) or failures >= attempts:
                 raise error from cause
         if on_retry:
             on_retry()

@@ -12,7 +12,6 @@ import shardmill
 from shardmill.errors import DatasetError, UsageError
 from shardmill.storage import Location
 from tests.support import tokenizers
-from tests.support import tokenizers
 from tests.support.building import build, counting, write
 from tests.support.files import parquet
 from tests.support.proxy import FAULTS, proxy
