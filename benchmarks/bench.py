@@ -23,7 +23,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
 GPT2, GPT2_END = "openai-community/gpt2", 50256
 PEERS = {
-    "datasets": ["datasets[s3]==5.2.*", "tokenizers==1.0.0"],
+    "datasets": ["datasets==5.2.*", "s3fs", "tokenizers==1.0.0"],
     "datatrove": ["datatrove==0.10.1", "tokenizers==0.23.3", "orjson", "regex"],
     "litdata": ["litdata==0.2.76", "torch==2.13.0", "pyarrow"],
 }
@@ -77,10 +77,10 @@ class Bench:
     def peer(self, name):
         """The Python of a peer's own environment."""
         folder = self.work / "environments" / name
-        if not (folder / "ready").exists():
+        if not (ready := folder / f"has {' '.join(PEERS[name])}").exists():
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
             subprocess.run([folder / "bin/pip", "install", "-q", *PEERS[name]], check=True, capture_output=True)
-            (folder / "ready").touch()
+            ready.touch()
         return folder / "bin/python"
 
     def run(self, command, env=None, inputs=()):

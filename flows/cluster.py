@@ -31,6 +31,8 @@ _WORKER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
     "MALLOC_MMAP_THRESHOLD_": str(8 * MIB),
     "MALLOC_ARENA_MAX": "2",
+    # Huge pages, where the kernel gives them on request: gigatoken's lookups land all over a large table.
+    "GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")])),
 }
 _LOCAL_SETTINGS = {
     # Workers hold no results to spill, and one that is paused for memory never wakes. The nanny still
