@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from shardmill.config import Job
-from shardmill.encode.encoder import least_memory
+from shardmill.encode.encoder import least_memory, make_engines, return_engines
 from shardmill.encode.fetch import fetch_tokenizer
 from shardmill.encode.resolve import resolve_encoding
 from shardmill.errors import DatasetError, SourceError, UsageError
@@ -60,15 +60,17 @@ class Plan(Prepared):
         return sum(shard.size for shard in self.shards)
 
 
-def prepare(job: Job, *, try_fast: bool = True) -> Prepared:
-    """Trying gigatoken takes half a second, which a preview can do without."""
+def prepare(job: Job, *, for_preview: bool = False) -> Prepared:
+    """A preview does without trying gigatoken, and keeps the tokenizer loaded. That saves it half a second."""
     listing = list_sources(job)
     transform = find_transform(job.read.transform) if job.read.transform else None
     kept = resolve_fields(job, listing, transform)
     files, encoding = {}, None
     if job.tokenizer:
         files = fetch_tokenizer(job.tokenizer, job.source_options)
-        encoding = resolve_encoding(job.tokenizer, files, job.encode, try_fast=try_fast)
+        encoding, reference = resolve_encoding(job.tokenizer, files, job.encode, try_fast=not for_preview)
+        if for_preview:
+            return_engines(make_engines(encoding, files["tokenizer.json"], reference))
     recipe = Recipe(job.read, job.encode, job.write.parquet_encoding, kept, encoding, transform)
     prepared = Prepared(job, listing, recipe, files)
     if prepared.memory < (least := prepared.least_memory):

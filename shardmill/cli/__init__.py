@@ -1,5 +1,7 @@
 """The command line. It parses, calls and prints; each command imports what it needs only when it runs."""
 
+import atexit
+import gc as collector
 import signal
 import sys
 
@@ -26,6 +28,9 @@ def cli() -> None:
 def main() -> None:
     """Exit status: 0 done, 1 failed, 2 wrong call, 130 interrupted, 143 terminated."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    # Imports make up to a million lasting objects. Searching them for cycles only slows the start and the exit.
+    collector.set_threshold(50_000)
+    atexit.register(collector.freeze)
     try:
         cli.main(prog_name="shardmill", standalone_mode=False)
     except click.ClickException as error:

@@ -69,7 +69,7 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
     from shardmill.tasks import sample
     from shardmill.tasks.plan import prepare
 
-    prepared = prepare(job, try_fast=False)
+    prepared = prepare(job, for_preview=True)
     found = sample.preview(prepared, rows)
     kept = {field.name for field in prepared.recipe.kept}
     for number, row in enumerate(found.rows):

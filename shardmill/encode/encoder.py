@@ -49,14 +49,20 @@ _lock = threading.Lock()
 
 
 def borrow_engines(encoding: Encoding, read_definition: Callable[[], bytes]) -> Engines:
-    key = (encoding.tokenizer.hash, encoding.parse_special)
     with _lock:
-        _idle[:] = [engines for engines in _idle if engines.key == key]
+        _idle[:] = [engines for engines in _idle if engines.key == _key(encoding)]
         if _idle:
             return _idle.pop()
     definition = read_definition()
-    reference = Reference(definition, encoding.parse_special)
-    return Engines(key, definition, reference, outline(definition))
+    return make_engines(encoding, definition, Reference(definition, encoding.parse_special))
+
+
+def make_engines(encoding: Encoding, definition: bytes, reference: Reference) -> Engines:
+    return Engines(_key(encoding), definition, reference, outline(definition))
+
+
+def _key(encoding: Encoding) -> tuple[str, bool]:
+    return encoding.tokenizer.hash, encoding.parse_special
 
 
 def return_engines(engines: Engines) -> None:

@@ -49,7 +49,10 @@ class Encoding:
         return f"Slow path: tokenizers {tokenizers.__version__} does the work, since {self.why_slow}.{upgrade}"
 
 
-def resolve_encoding(name: str, files: dict[str, bytes], options: EncodeOptions, *, try_fast: bool) -> Encoding:
+def resolve_encoding(
+    name: str, files: dict[str, bytes], options: EncodeOptions, *, try_fast: bool
+) -> tuple[Encoding, Reference]:
+    """The encoding, and the tokenizer that was loaded to find it."""
     definition = files["tokenizer.json"]
     parse_special = options.parse_special_tokens or bool(options.messages_column)
     try:
@@ -87,7 +90,7 @@ def resolve_encoding(name: str, files: dict[str, bytes], options: EncodeOptions,
     pad = next((token for token in (found["pad"], eos) if token is not None), 0)
     info = _describe(name, files, reference, bos, eos, pad)
     why_slow = _why_slow(definition, reference, parse_special) if try_fast else "gigatoken wasn't tried"
-    return Encoding(info, parse_special, prefix, suffix, chat, why_slow)
+    return Encoding(info, parse_special, prefix, suffix, chat, why_slow), reference
 
 
 def _describe(

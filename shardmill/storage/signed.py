@@ -27,9 +27,9 @@ def has_plain_options(options: dict[str, Any]) -> bool:
     return {*options, *options.get("client_kwargs", {})} <= _PLAIN_OPTIONS
 
 
-def _keep_version(signature_version: object, **_: object) -> object:
+def _version_4(signature_version: object, **_: object) -> str | None:
     """botocore would presign with version 2 wherever that once worked, and newer buckets refuse it."""
-    return signature_version if str(signature_version).endswith("-query") else None
+    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
 
 
 class SignedReader:
@@ -48,17 +48,21 @@ class SignedReader:
                     data = self._get(url, start, end)
                     self._pause = _FIRST_PAUSE
                     return data
-            self._pause = self._reads_to_wait = min(2 * self._pause, _LONGEST_PAUSE)
-            self._signed.cache_clear()  # the credentials may have been renewed
-            with suppress(IndexError):
-                while True:  # and the server may have dropped the other connections too
-                    self._idle.pop().close()
+            self._back_off()
         data = bytes(self._fs.cat_file(path, start=start, end=end))
         self._reads_to_wait -= 1
         return data
 
+    def _back_off(self) -> None:
+        if self._reads_to_wait <= 0:  # threads that fail together count as one failure
+            self._pause = self._reads_to_wait = min(2 * self._pause, _LONGEST_PAUSE)
+        self._signed.cache_clear()  # the credentials may have been renewed
+        with suppress(IndexError):
+            while True:  # and the server may have dropped the other connections too
+                self._idle.pop().close()
+
     def _sign(self, path: str, _period: float) -> SplitResult | None:
-        self._fs.s3.meta.events.register("choose-signer.s3.GetObject", _keep_version, unique_id=__name__)
+        self._fs.s3.meta.events.register("choose-signer.s3.GetObject", _version_4, unique_id=__name__)
         url = urlsplit(str(self._fs.url(path, expires=3 * _RENEW_SECONDS)))
         proxied = url.scheme in getproxies() and not proxy_bypass(url.netloc)
         return None if proxied else url
