@@ -66,6 +66,12 @@ def to_numpy(array: pa.Array) -> Array:
     return _fixed_bytes(array).view(f"{kind}{array.type.byte_width}")
 
 
+def compact(values: Array) -> Array:
+    """A copy with no spare capacity. Most vocabularies fit 16 bits, which halves what is held and gathered from."""
+    narrow = values.dtype == np.int32 and values.view(np.uint32).max(initial=0) < 1 << 16
+    return values.astype(np.uint16) if narrow else values.copy()
+
+
 def list_array(edges: Array, values: Array) -> pa.Array:
     return pa.ListArray.from_arrays(from_numpy(edges.astype(np.int32)), from_numpy(values))
 

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DatasetError, UsageError
-from shardmill.format.arrays import Array, is_list, is_numeric, offsets, to_numpy
+from shardmill.format.arrays import Array, compact, is_list, is_numeric, offsets, to_numpy
 from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
+from shardmill.format.token_parquet import TokenColumn
 from shardmill.reader.dataset import Dataset
 from shardmill.reader.samples import Group, Samples
 from shardmill.text import listed
@@ -103,12 +104,17 @@ class BatchForm:
         lengths = [DOC_LENGTHS] if dataset._pack and self._needs_documents else []
         return [name for name in self._copied if name in dataset._columns] + lengths
 
-    def decode(self, dataset: Dataset, group: int, arrays: dict[str, pa.Array]) -> Group:
+    def decode(self, dataset: Dataset, group: int, arrays: Mapping[str, pa.Array | TokenColumn]) -> Group:
         values, edges, documents = {}, {}, None
         for name, spec in self._copied.items():
             if name not in arrays:
                 continue
             array = arrays[name]
+            if isinstance(array, TokenColumn):
+                values[name] = array.values
+                if self._needs_documents or not self.sequences:
+                    edges[name] = array.edges()
+                continue
             if name in dataset._tensors and name != INPUT_IDS:
                 values[name] = dataset._stack(group, name, array)
                 continue
@@ -123,14 +129,16 @@ class BatchForm:
             values[name] = _as_numpy(array, spec)
         if LOSS_MASK in self._copied and LOSS_MASK not in values:  # plain text, mixed with chat data
             values[LOSS_MASK] = np.ones(len(values[INPUT_IDS]), np.bool_)
-            edges[LOSS_MASK] = edges[INPUT_IDS]
+            if not self.sequences:
+                edges[LOSS_MASK] = edges[INPUT_IDS]
         if self.sequences and len(values[INPUT_IDS]) != dataset._catalog.tokens[group]:
             raise DatasetError(
                 f"{dataset._catalog.locate(group)[0].location} has empty or null input_ids that its footer "
                 "doesn't count. Write it again with statistics, or without those rows."
             )
         if DOC_LENGTHS in arrays and dataset._pack:
-            lengths = to_numpy(arrays[DOC_LENGTHS].flatten())
+            column = arrays[DOC_LENGTHS]
+            lengths = column.values.astype(np.int32) if isinstance(column, TokenColumn) else to_numpy(column.flatten())
             documents = np.cumsum(lengths) - lengths
         elif self._needs_documents:
             documents = edges[INPUT_IDS][:-1]
@@ -193,8 +201,4 @@ def _as_numpy(array: pa.Array, spec: Spec) -> Array:
         return np.fromiter(array.to_pylist(), object, len(array))
     if spec.dtype.kind not in "biuf" or array.null_count:
         return np.asarray(array.to_numpy(zero_copy_only=False))
-    # The copy has no spare capacity, and lets the decoder use its own buffer again while that is in cache.
-    # Most vocabularies fit 16 bits, which halves the memory to hold and to gather from.
-    values = to_numpy(array)
-    narrow = values.dtype == np.int32 and values.view(np.uint32).max(initial=0) < 1 << 16
-    return values.astype(np.uint16) if narrow else values.copy()
+    return compact(to_numpy(array))  # the copy lets Arrow use its own buffer again, while that is in cache

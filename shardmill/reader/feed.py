@@ -156,7 +156,7 @@ class Feed:
             needed = int(self._sizes[group])
             while needed > self._sizes[group] // 2:
                 needed -= self._spent.popleft()[0]
-        return self._part.form.decode(self._part.dataset, group, self._reader.read(group, self._columns))
+        return self._part.form.decode(self._part.dataset, group, self._reader.read_for_stream(group, self._columns))
 
     def _wait(self, group: int) -> Group:
         start = time.perf_counter()

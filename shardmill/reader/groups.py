@@ -4,8 +4,9 @@ import hashlib
 import io
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import msgspec
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 from shardmill.errors import DatasetError, MissingError, PassingError, StorageError
 from shardmill.format.arrays import checksum, one_array
 from shardmill.format.index import REPAIR
-from shardmill.format.token_parquet import CREATED_BY, read_column
+from shardmill.format.token_parquet import CHUNKS_KEY, TokenColumn
 from shardmill.format.writer import CHECKSUMS_KEY
 from shardmill.reader.catalog import Catalog, ParquetFile
 from shardmill.text import KIB, MIB
@@ -41,6 +42,7 @@ class _Footer:
     leaves: list[str]
     """The top-level column of each Parquet column."""
     checksums: list[dict[str, str]] | None
+    chunk_checksums: list[list[str]] | None
 
 
 class GroupReader:
@@ -59,25 +61,26 @@ class GroupReader:
     def schema(self) -> pa.Schema:
         return self._footer(self._catalog.files[0]).schema
 
+    def read_for_stream(self, group: int, columns: Sequence[str]) -> Mapping[str, pa.Array | TokenColumn]:
+        """`read`, but without Arrow where shardmill's own writer made the pages."""
+        file, number = self._catalog.locate(group)
+        footer = self._footer(file)
+        if footer.chunk_checksums is None:
+            return self.read(group, columns)
+        with self._decoding(file, number):
+            source, chunks = self._fetch_columns(file, footer, number, columns)
+            checksums = footer.chunk_checksums[number]
+            return {footer.leaves[leaf]: TokenColumn(source.view(*at), checksums[leaf]) for leaf, at in chunks.items()}
+
     def read(self, group: int, columns: Sequence[str]) -> dict[str, pa.Array]:
         file, number = self._catalog.locate(group)
         footer = self._footer(file)
-        leaves = [leaf for leaf, name in enumerate(footer.leaves) if name in columns]
-        try:
-            chunks = _chunks(footer.metadata.row_group(number), leaves, file.size)
-            source = _Spans(file.size, {start: self._fetch(file, start, end) for start, end in _spans(chunks)})
-            if footer.checksums and footer.metadata.created_by == CREATED_BY:
-                found = zip(leaves, chunks, strict=True)
-                arrays = {footer.leaves[leaf]: read_column(source.view(*chunk)) for leaf, chunk in found}
-            else:
-                reader = pq.ParquetReader()
-                reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
-                table = reader.read_row_group(number, leaves, use_threads=False)
-                arrays = {name: one_array(table[name]) for name in columns}
-        except MemoryError:
-            raise
-        except (pa.ArrowException, OSError, KeyError, IndexError) as error:
-            raise self.damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
+        with self._decoding(file, number):
+            source, chunks = self._fetch_columns(file, footer, number, columns)
+            reader = pq.ParquetReader()
+            reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
+            table = reader.read_row_group(number, list(chunks), use_threads=False)
+            arrays = {name: one_array(table[name]) for name in columns}
         if any(len(array) != self._catalog.rows[group] for array in arrays.values()):
             raise self.damaged(file, f"row group {number} has the wrong number of rows")
         # Page checksums leave out the page headers. These cover the values as we got them.
@@ -88,6 +91,24 @@ class GroupReader:
     def damaged(self, file: ParquetFile, cause: str) -> DatasetError:
         remedy = REPAIR if self._catalog.ours else "Restore it, or open the dataset again if it was replaced."
         return DatasetError(f"{file.location} is damaged: {cause}. {remedy}")
+
+    @contextmanager
+    def _decoding(self, file: ParquetFile, number: int) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError, KeyError, IndexError) as error:
+            raise self.damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
+
+    def _fetch_columns(
+        self, file: ParquetFile, footer: _Footer, number: int, columns: Sequence[str]
+    ) -> tuple["_Spans", dict[int, tuple[int, int]]]:
+        """The bytes, and each Parquet column's place in them."""
+        leaves = [leaf for leaf, name in enumerate(footer.leaves) if name in columns]
+        chunks = _chunks(footer.metadata.row_group(number), leaves, file.size)
+        source = _Spans(file.size, {start: self._fetch(file, start, end) for start, end in _spans(chunks)})
+        return source, dict(zip(leaves, chunks, strict=True))
 
     def _fetch(self, file: ParquetFile, start: int, end: int) -> bytes:
         def on_retry() -> None:
@@ -127,9 +148,11 @@ class GroupReader:
         if hashlib.sha256(data).hexdigest() != file.footer_sha256:
             raise self.damaged(file, "its footer has the wrong checksum")
         parquet = pq.ParquetFile(pa.BufferReader(data))
-        checksums = msgspec.json.decode(parquet.metadata.metadata[CHECKSUMS_KEY]) if self._catalog.ours else None
+        notes = parquet.metadata.metadata if self._catalog.ours else {}
+        checksums = msgspec.json.decode(notes[CHECKSUMS_KEY]) if self._catalog.ours else None
+        chunk_checksums = msgspec.json.decode(notes.get(CHUNKS_KEY, b"null"))
         leaves = [path[0] for path in parquet.reader.column_paths]
-        return _Footer(parquet.metadata, parquet.schema_arrow, leaves, checksums)
+        return _Footer(parquet.metadata, parquet.schema_arrow, leaves, checksums, chunk_checksums)
 
 
 def _chunks(group: pq.RowGroupMetaData, leaves: list[int], file_size: int) -> list[tuple[int, int]]:

@@ -1,11 +1,13 @@
 """shardmill's own Parquet pages, against three other readers."""
 
 import io
+import json
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
 import duckdb
+import numpy as np
 import polars
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.format import token_parquet
-from shardmill.format.token_parquet import TokenWriter, read_column
+from shardmill.format.token_parquet import CHUNKS_KEY, TokenColumn, TokenWriter
 
 KIND = pa.list_(pa.int32())
 ids = st.sampled_from([8, 16, 24, 31]).flatmap(
@@ -38,16 +40,17 @@ def check_all_readers(groups, data):
     file = pq.ParquetFile(io.BytesIO(data), page_checksum_verification=True)
     assert file.read().to_pylist() == expected
     assert file.schema_arrow == pa.schema({"a": KIND, "b": KIND})
-    assert file.metadata.metadata == {b"key": b"value"}
+    assert file.metadata.metadata[b"key"] == b"value"
     assert polars.read_parquet(data).to_dicts() == expected
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "file").write_bytes(data)
         assert duckdb.read_parquet(f"{folder}/file").fetchall() == [(row["a"], row["b"]) for row in expected]
     for number, rows in enumerate(groups):
         chunk = file.metadata.row_group(number).column(0)
-        assert (
-            read_column(memoryview(data)[chunk.data_page_offset :][: chunk.total_compressed_size]).to_pylist() == rows
-        )
+        stored = memoryview(data)[chunk.data_page_offset :][: chunk.total_compressed_size]
+        column = TokenColumn(stored, json.loads(file.metadata.metadata[CHUNKS_KEY])[number][0])
+        assert column.edges()[[0, -1]].tolist() == [0, len(column.values)]
+        assert [row.tolist() for row in np.split(column.values, column.edges()[1:-1])] == rows
 
 
 @settings(max_examples=60)
