@@ -5,7 +5,6 @@ short cut: it opens once s3fs's own reads succeed, and whatever goes wrong here 
 retry and explain.
 """
 
-import http.client
 import os
 import ssl
 import time
@@ -15,6 +14,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 from urllib.request import getproxies, proxy_bypass
+
+from shardmill.storage.ranges import RangeConnection
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 8, 1024
 """How many reads s3fs must make before the short cut is tried. Each failure doubles it."""
@@ -37,13 +38,13 @@ class SignedReader:
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs
-        self._idle: deque[http.client.HTTPConnection] = deque()
+        self._idle: deque[RangeConnection] = deque()
         self._pause = self._reads_to_wait = _FIRST_PAUSE
         self._signed = lru_cache(1024)(self._sign)
 
     def read(self, path: str, start: int, end: int) -> bytes:
         if self._reads_to_wait <= 0:
-            with suppress(OSError, http.client.HTTPException):
+            with suppress(OSError):
                 if url := self._signed(path, time.time() // _RENEW_SECONDS):
                     data = self._get(url, start, end)
                     self._pause = _FIRST_PAUSE
@@ -71,23 +72,14 @@ class SignedReader:
         try:
             connection = self._idle.pop()
         except IndexError:
-            connection = self._connect(url)
+            connection = RangeConnection(url, self._fs.read_timeout, self._trust if url.scheme == "https" else None)
         try:
-            connection.request("GET", f"{url.path}?{url.query}", headers={"Range": f"bytes={start}-{end - 1}"})
-            response = connection.getresponse()
-            if response.status != 206 or response.length != end - start:
-                raise OSError("not the range that was asked for")
-            data = response.read()
+            data = connection.get(url, start, end)
         except BaseException:
             connection.close()
             raise
         self._idle.append(connection)
         return data
-
-    def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
-        if url.scheme == "https":
-            return http.client.HTTPSConnection(url.netloc, timeout=self._fs.read_timeout, context=self._trust)
-        return http.client.HTTPConnection(url.netloc, timeout=self._fs.read_timeout)
 
     @cached_property
     def _trust(self) -> ssl.SSLContext:

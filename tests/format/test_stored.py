@@ -83,6 +83,9 @@ def test_format_1_token_pages_still_open(name):
         {"input_ids": [*range(1, 16), 0], "doc_lengths": [16]},
         {"input_ids": [*range(16, 25), 0, *range(25, 30), 0], "doc_lengths": [10, 6]},
     ]
+    (batch,) = shardmill.Stream(rows, batch_size=2, shuffle=False)
+    assert batch["input_ids"].tolist() == [rows[0]["input_ids"], rows[1]["input_ids"]]
+    assert batch["position_ids"].tolist() == [[*range(16)], [*range(10), *range(6)]]
 
 
 def test_what_format_1_stored_still_opens():
