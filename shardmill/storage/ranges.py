@@ -12,7 +12,7 @@ from urllib.parse import SplitResult
 
 _LONGEST_HEAD = 16 << 10
 _PORTS = {"http": 80, "https": 443}
-_FIELD = re.compile(rb"\r\n(content-length|content-range|transfer-encoding):[ \t]*([^\r/]*)")
+_FIELD = re.compile(rb"\r\n(connection|content-length|content-range|transfer-encoding):[ \t]*([^\r/]*)")
 
 
 class RangeConnection:
@@ -30,6 +30,8 @@ class RangeConnection:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._socket.setsockopt(socket.SOL_SOCKET, option, limit)
         self._all_at_once = 0 if trust else socket.MSG_WAITALL
+        self.reusable = True
+        """Until the server says that it will take no more requests here."""
 
     def close(self) -> None:
         self._socket.close()
@@ -44,6 +46,7 @@ class RangeConnection:
         while (head := buffer.find(b"\r\n\r\n", 0, min(have, _LONGEST_HEAD))) < 0:
             have += self._receive(view[have:], 0)
         fields = dict(_FIELD.findall(bytes(view[:head]).lower()))
+        self.reusable = b"close" not in fields.pop(b"connection", b"")
         expected = {b"content-length": b"%d" % (end - start), b"content-range": f"bytes {span}".encode()}
         stop = head + 4 + end - start
         if not buffer.startswith(b"HTTP/1.1 206") or fields != expected or have > stop:

@@ -78,7 +78,10 @@ class SignedReader:
         except BaseException:
             connection.close()
             raise
-        self._idle.append(connection)
+        if connection.reusable:
+            self._idle.append(connection)
+        else:
+            connection.close()
         return data
 
     @cached_property

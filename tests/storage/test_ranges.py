@@ -47,6 +47,11 @@ def test_an_answer_may_arrive_in_pieces_and_the_connection_is_kept(cut):
     assert requests == [("/a%20b?c=d", f"bytes=5-{END - 1}", requests[0][2])] * 2
 
 
+def test_a_server_may_say_that_it_keeps_the_connection():
+    with answering(HEAD[:-2] + b"Connection: keep-alive\r\n\r\n" + BODY) as (get, _):
+        assert [get(), get()] == [BODY, BODY]
+
+
 OTHERS = {
     "the whole file": HEAD.replace(b"206", b"200") + BODY,
     "another range": HEAD.replace(b"bytes 5-", b"bytes 4-") + BODY,

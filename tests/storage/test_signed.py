@@ -40,6 +40,16 @@ def test_all_but_the_first_reads_are_presigned(read_through):
     assert read_through() == 42
 
 
+def test_they_go_on_with_a_server_that_closes_each_connection(s3, monkeypatch):
+    """As moto does."""
+    file = Location(s3, {"anon": False}) / NAME
+    file.write(DATA)
+    for _ in range(8):
+        file.read_range(0, 1)
+    monkeypatch.setattr(file.fs, "cat_file", lambda *_, **__: pytest.fail("s3fs took over"))
+    assert [file.read_range(n, 2 * n) for n in range(1, 9)] == [DATA[n : 2 * n] for n in range(1, 9)]
+
+
 @pytest.mark.parametrize("fault", [403, *FAULTS])
 def test_s3fs_takes_over_when_they_fail_and_they_are_tried_less_and_less(read_through, fault):
     assert read_through(fault) == 2
