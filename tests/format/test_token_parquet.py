@@ -4,7 +4,7 @@ import io
 import json
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import ANY, patch
 
 import duckdb
 import numpy as np
@@ -40,7 +40,7 @@ def check_all_readers(groups, data):
     file = pq.ParquetFile(io.BytesIO(data), page_checksum_verification=True)
     assert file.read().to_pylist() == expected
     assert file.schema_arrow == pa.schema({"a": KIND, "b": KIND})
-    assert file.metadata.metadata[b"key"] == b"value"
+    assert file.metadata.metadata == {b"key": b"value", CHUNKS_KEY: ANY}
     assert polars.read_parquet(data).to_dicts() == expected
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "file").write_bytes(data)
