@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/encode/test_transformers.py
 
-.PHONY: demo test lint frameworks benchmark
+.PHONY: demo test test-slow lint frameworks benchmark
 
 demo: .venv/installed
 	$(BIN)/shardmill build examples/sample.jsonl --output demo-output --tokenizer openai-community/gpt2
@@ -10,15 +11,17 @@ demo: .venv/installed
 
 # The second run covers tokenizers 0.x, and the comparisons with transformers, which requires that.
 test: .venv/dev .venv-legacy/installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/encode/test_transformers.py
-	.venv-legacy/bin/python -m pytest tests/encode
+	$(PYTEST) -m 'not slow'
+	.venv-legacy/bin/python -m pytest --numprocesses 2 -m 'not slow' tests/encode
 
-# mypy can't follow the mapping of flows/ and tasks/ into the package, so it gets them as installed.
+# Clusters, deployments, signals and faults on real processes, and the examples.
+test-slow: .venv/dev
+	$(PYTEST) -m slow
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed && cp -r shardmill build/typed && cp -r flows tasks build/typed/shardmill
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache shardmill
+	$(BIN)/mypy shardmill
 
 # Without these, the tests of PyTorch, TensorFlow and JAX are skipped.
 frameworks: .venv/dev

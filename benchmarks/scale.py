@@ -38,7 +38,7 @@ def _plan_synthetic(bench, line):
         plan = make_plan(
             make_job({"sources": [folder], "output": bench.work / "unused", "encode": {"no_tokenize": True}})
         )
-        assert sum(len(shard.pieces) for shard in plan.shards) == FILES
+        assert sum(len(shard.ranges) for shard in plan.shards) == FILES
         return time.perf_counter() - start
     finally:
         Location.walk = real

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardmill.config import EncodeOptions, ReadOptions, RunOptions, WriteOptions
     from shardmill.flows.definitions import build_dataset, verify_dataset
-    from shardmill.flows.report import BuildResult
+    from shardmill.tasks.summary import BuildResult
     from shardmill.tasks.verify import VerifyResult
 
 __all__ = [
@@ -31,7 +31,7 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use: Dask's workers import this package too, and have no use for Prefect.
     if name not in __all__:
         raise AttributeError(f"module 'shardmill.flows' has no attribute {name!r}")
-    results = {"BuildResult": "flows.report", "VerifyResult": "tasks.verify"}
+    results = {"BuildResult": "tasks.summary", "VerifyResult": "tasks.verify"}
     module = results.get(name, "config" if name.endswith("Options") else "flows.definitions")
     return getattr(import_module(f"shardmill.{module}"), name)
 

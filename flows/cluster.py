@@ -16,14 +16,14 @@ from dask.system import cpu_count
 from distributed import Client, LocalCluster, performance_report
 from distributed.system import memory_limit
 
+from shardmill.budget import Budget
 from shardmill.config import RunOptions
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.flows.watcher import Watcher
-from shardmill.flows.worker import Reach, check_reach
-from shardmill.text import MIB, format_size, parse_size
+from shardmill.flows.reporter import PrefectReporter
+from shardmill.flows.worker import check, code_version
+from shardmill.tasks.executor import Requirements
+from shardmill.text import MIB, format_size
 
-_FLOW_MEMORY = 768 * MIB
-"""Kept back for the flow's process and an embedded Prefect server."""
 _CONNECT_SECONDS = 15
 
 _WORKER_ENVIRONMENT = {
@@ -57,22 +57,25 @@ _LOCAL_SETTINGS = {
 }
 
 
-def default_workers(worker_memory: int) -> int:
+def default_workers(budget: Budget) -> int:
     """Both of Dask's figures respect a container's limits."""
-    return int(max(1, min(cpu_count(), (memory_limit() - _FLOW_MEMORY) // worker_memory)))
+    return int(min(cpu_count(), budget.workers_in(memory_limit())))
 
 
 @contextmanager
-def connect(run: RunOptions, tasks: int, reach: Reach, least_memory: int, watcher: Watcher) -> Iterator[Client]:
+def connect(
+    run: RunOptions, budget: Budget, tasks: int, needs: Requirements, reporter: PrefectReporter
+) -> Iterator[Client]:
     with ExitStack() as stack:
         if run.scheduler:
             client = stack.enter_context(_join(run.scheduler))
         else:
-            client = stack.enter_context(_start_local(run, tasks))
+            client = stack.enter_context(_start_local(run, budget, tasks))
+            needs = Requirements([], memory=needs.memory)  # these workers reach what this process does
         with suppress(KeyError):  # a scheduler may have no dashboard
-            watcher.link(client.dashboard_link, "Dask dashboard")
-        _wait_for_a_worker(client, watcher)
-        _check_workers(client, reach, least_memory)
+            reporter.link(client.dashboard_link, "Dask dashboard")
+        _wait_for_a_worker(client, reporter)
+        _check_workers(client, needs)
         if run.report:
             os.makedirs(os.path.dirname(os.path.abspath(run.report)), exist_ok=True)
             stack.enter_context(client.as_current())
@@ -100,16 +103,15 @@ def _join(address: str) -> Iterator[Client]:
 
 
 @contextmanager
-def _start_local(run: RunOptions, tasks: int) -> Iterator[Client]:
-    memory = parse_size(run.worker_memory)
+def _start_local(run: RunOptions, budget: Budget, tasks: int) -> Iterator[Client]:
     settings = _LOCAL_SETTINGS | {"distributed.worker.profile.enabled": bool(run.report)}
     with dask.config.set(settings), _own_spawning(), _quiet(), tempfile.TemporaryDirectory() as scratch:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Port .* is already in use")  # Dask picks another, which we show
             cluster = LocalCluster(
-                n_workers=min(run.workers or default_workers(memory), tasks),
+                n_workers=min(run.workers or default_workers(budget), tasks),
                 threads_per_worker=1,
-                memory_limit=memory,
+                memory_limit=budget.total,
                 host="127.0.0.1",
                 dashboard_address=run.dashboard_address,
                 worker_dashboard_address=None,
@@ -153,28 +155,28 @@ def _own_spawning() -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def _wait_for_a_worker(client: Client, watcher: Watcher) -> None:
+def _wait_for_a_worker(client: Client, reporter: PrefectReporter) -> None:
     said = 0.0
     while not workers_of(client):
         if client.status != "running":
             raise ShardmillError("the Dask scheduler went away before any worker joined. Start it, and try again.")
         if time.monotonic() - said > 60:
             said = time.monotonic()
-            watcher.note("Waiting for a Dask worker to join.")
+            reporter.note("Waiting for a Dask worker to join.")
         time.sleep(0.5)
 
 
-def _check_workers(client: Client, reach: Reach, least_memory: int) -> None:
+def _check_workers(client: Client, needs: Requirements) -> None:
     problems = []
     workers = workers_of(client)
-    for address, answer in client.run(check_reach, reach, on_error="return").items():
+    for address, answer in client.run(check, needs, code_version(), on_error="return").items():
         worker = workers.get(address, {})
         if isinstance(answer, ImportError | AttributeError):
-            answer = f"it lacks shardmill {reach.code} ({answer}). Install that on every worker."
+            answer = f"it lacks shardmill {code_version()} ({answer}). Install that on every worker."
         elif isinstance(answer, OSError):
             continue  # it has just left
-        elif answer is None and 0 < (limit := worker.get("memory_limit") or 0) < least_memory:
-            answer = f"it has {format_size(limit)} of memory, and needs {format_size(least_memory)}. Raise its limit."
+        elif answer is None and 0 < (limit := worker.get("memory_limit") or 0) < needs.memory:
+            answer = f"it has {format_size(limit)} of memory, and needs {format_size(needs.memory)}. Raise its limit."
         if answer is not None:
             problems.append(f"the Dask worker {worker.get('name', '')} at {address} can't take part: {answer}")
     if problems:

@@ -1,22 +1,28 @@
 """The flows as Prefect sees them: their names and parameters."""
 
+import copy
+import sys
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
 from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardmill.config import EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job, refuse_secrets
 from shardmill.errors import UsageError
-from shardmill.flows.build import run_build
-from shardmill.flows.fan_out import MOST_IN_FLIGHT
-from shardmill.flows.report import BuildResult
-from shardmill.flows.verify import run_verify
+from shardmill.flows.executor import MOST_IN_FLIGHT, DaskExecutor
+from shardmill.flows.reporter import PrefectReporter
 from shardmill.jobs import refuse_relative_paths
 from shardmill.storage import Location
-from shardmill.tasks.verify import VerifyResult
+from shardmill.tasks.build import build
+from shardmill.tasks.plan import Plan
+from shardmill.tasks.reporter import Reporter
+from shardmill.tasks.summary import BuildResult, Summary
+from shardmill.tasks.verify import VerifyResult, verify
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,10 +37,9 @@ class _DiscreetFlow(Flow[P, R]):
 
 def _recordable(value: Any) -> Any:
     try:
-        refuse_secrets(value)
+        return refuse_secrets(value)
     except UsageError:
         return "<refused: it holds a secret>"
-    return value
 
 
 def _flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
@@ -79,7 +84,7 @@ def build_dataset(
     job = make_job(locals())
     if _is_deployed():
         refuse_relative_paths(job.model_dump())
-    return run_build(job)
+    return run_build(job).result
 
 
 @_flow("verify-dataset", version="The version to check. The latest if unset.")
@@ -95,6 +100,31 @@ def verify_dataset(
     if _is_deployed():
         refuse_relative_paths({"output": output})
     return run_verify(Location(output, output_options), version, RunOptions.model_validate(run or {}))
+
+
+def run_build(job: Job, terminal: Reporter | None = None, plan: Plan | None = None) -> Summary:
+    reporter = PrefectReporter(terminal)
+    summary = build(job, DaskExecutor(job.run, reporter), reporter, plan)
+    reporter.announce(summary)
+    return summary
+
+
+def run_verify(root: Location, version: int | None, run: RunOptions, terminal: Reporter | None = None) -> VerifyResult:
+    reporter = PrefectReporter(terminal)
+    result = verify(root, version, DaskExecutor(run, reporter), reporter)
+    reporter.logger.info(str(result))
+    return result
+
+
+def run_as(flow: Flow[..., Any], parameters: dict[str, Any], body: Callable[[], R]) -> R:
+    """Run `body` as a run of the flow. That is how a command passes what is no parameter: its terminal and plan."""
+    bound: Any = copy.copy(flow)
+    bound.fn = wraps(flow.fn)(lambda *_, **__: body())
+    try:
+        result: R = bound(**parameters)
+    except TerminationSignal:
+        sys.exit(143)
+    return result
 
 
 def _is_deployed() -> bool:

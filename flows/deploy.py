@@ -40,13 +40,13 @@ def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[Runner
     return deployments
 
 
-def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str]], None]) -> None:
+def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str], str | None], None]) -> None:
     """Run these and the on-demand deployments until interrupted."""
     deployments = [_deployment(build_dataset, MANUAL), _deployment(verify_dataset, MANUAL), *deployments]
     runner = Runner("shardmill", query_seconds=2, prefetch_seconds=2, pause_on_shutdown=True)
     for deployment in deployments:
         runner.add_deployment(deployment)
-    on_ready([deployment.full_name for deployment in deployments])
+    on_ready([deployment.full_name for deployment in deployments], get_current_settings().api.url)
     asyncio.run(runner.start())
 
 

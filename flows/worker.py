@@ -2,27 +2,26 @@
 
 import copy
 import hashlib
+import os
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from distributed import get_worker
 from distributed.metrics import context_meter
 
 import shardmill
+from shardmill.budget import Budget
 from shardmill.encode.engines import use_one_thread
-from shardmill.errors import PassingError, ShardmillError
-from shardmill.format.receipt import StoredFile
+from shardmill.errors import ShardmillError, WorkerDied
 from shardmill.memory import peak_memory
-from shardmill.storage import Location
-from shardmill.tasks import verify
-from shardmill.tasks.build_shard import Assignment, Outcome, build_shard
+from shardmill.tasks.executor import Outcome, Requirements, Work
 from shardmill.text import inert
 
 T = TypeVar("T")
@@ -37,42 +36,42 @@ class Stopped(Exception):
     """The flow no longer wants this task."""
 
 
-@dataclass(frozen=True)
-class Reach:
-    """What a worker must be able to do, before it is given work."""
-
-    code: str
-    reads: list[Location]
-    writes: Location | None = None
-
-
 @cache
 def code_version() -> str:
     """Two installs of one version number may differ, and would write different shards under one key."""
-    folders = [Path(shardmill.__file__).parent, Path(verify.__file__).parent, Path(__file__).parent]
-    files = {path for folder in folders for path in folder.rglob("*.py")}
+    walk = os.walk(Path(shardmill.__file__).parent, followlinks=True)  # in a checkout, flows and tasks are links
+    files = [Path(folder, name) for folder, _, names in walk for name in names if name.endswith(".py")]
     sums = sorted(hashlib.sha256(path.read_bytes()).digest() for path in files)
     return f"{shardmill.__version__}+{hashlib.sha256(b''.join(sums)).hexdigest()[:8]}"
 
 
-def check_reach(reach: Reach) -> None:
-    def check() -> None:
-        _check_code(reach.code)
-        for location in reach.reads:
+@dataclass(frozen=True)
+class Assignment:
+    work: Work
+    budget: Budget
+    topic: str
+    key: str
+    code: str = field(default_factory=code_version)
+
+
+def check(requirements: Requirements, code: str) -> None:
+    def reach() -> None:
+        _check_code(code)
+        for location in requirements.reads:
             if location.stat() is None:
                 raise ShardmillError(f"it can't see {location}. Use a store or a mount that all workers share.")
-        if reach.writes:
-            reach.writes.write(b"{}")
-            reach.writes.delete()
+        if requirements.writes:
+            requirements.writes.write(b"{}")
+            requirements.writes.delete()
 
-    _plainly(check)
+    _plainly(reach)
 
 
-def run_shard(assignment: Assignment, code: str, topic: str) -> Outcome:
+def run(assignment: Assignment) -> Outcome[Any]:
     worker = get_worker()
     key, reported = worker.get_current_task(), 0.0
     limit = worker.memory_manager.memory_limit
-    assignment = replace(assignment, memory=min(assignment.memory, limit or assignment.memory))
+    budget = replace(assignment.budget, total=min(assignment.budget.total, limit or assignment.budget.total))
 
     def check_wanted() -> None:
         task = worker.state.tasks.get(key)
@@ -84,21 +83,17 @@ def run_shard(assignment: Assignment, code: str, topic: str) -> Outcome:
         check_wanted()
         if time.monotonic() - reported > _REPORT_EVERY:
             reported = time.monotonic()
-            worker.log_event(topic, [assignment.shard.key, size, tokens])
+            worker.log_event(assignment.topic, [assignment.key, size, tokens])
 
-    _check_code(code)
+    _check_code(assignment.code)
     use_one_thread()
-    with _reserved(assignment.memory, limit, check_wanted), _collected_warnings() as collected:
-        outcome = _plainly(lambda: build_shard(assignment, progress))
+    with _reserved(budget.total, limit, check_wanted), _collected_warnings() as collected:
+        outcome = _plainly(lambda: assignment.work(budget, progress))
     for stage, seconds in outcome.seconds.items():
         context_meter.digest_metric(stage, seconds, "seconds")
     outcome.warnings += collected
     outcome.peak_memory = peak_memory()
     return outcome
-
-
-def check_files(root: Location, files: list[StoredFile]) -> list[str | None]:
-    return _plainly(lambda: [verify.check_file(root, file) for file in files])
 
 
 def _check_code(expected: str) -> None:
@@ -115,17 +110,13 @@ def _plainly(call: Callable[[], T]) -> T:
     except ShardmillError as error:
         plain = copy.copy(error)
     except MemoryError:
-        plain = OutOfMemory("it ran out of memory")
+        plain = WorkerDied("it ran out of memory")
     raise plain
-
-
-class OutOfMemory(PassingError):
-    pass
 
 
 @contextmanager
 def _reserved(memory: int, limit: int | None, check_wanted: Callable[[], None]) -> Iterator[None]:
-    """A worker with several threads runs only as many shards at once as fit in its memory."""
+    """A worker with several threads runs only as many units at once as fit in its memory."""
     global _memory_in_use
     with _memory_freed:
         while limit and _memory_in_use and _memory_in_use + memory > limit:

@@ -4,7 +4,6 @@ The public interface is the names below, `shardmill.flows`, `shardmill.torch` an
 Every other module is internal.
 """
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +16,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Dataset", "Mix", "ShardmillError", "Stream"]
-
-# Python started in a checkout finds this folder before any installed copy, and there flows/ and tasks/
-# lie beside the package, not in it.
-_folder = os.path.dirname(__file__)
-if not os.path.isdir(os.path.join(_folder, "flows")):
-    __path__.append(os.path.dirname(_folder))
 
 
 def __getattr__(name: str) -> Any:

@@ -34,7 +34,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
-def refuse_secrets(value: Any) -> None:
+def refuse_secrets(value: Any) -> Any:
     """Flow parameters are stored and shown by Prefect, and URLs go into the dataset's index."""
     remedy = "Credentials come from the store's usual chain, such as AWS_* variables, a profile or a role."
     if isinstance(value, dict):
@@ -50,18 +50,14 @@ def refuse_secrets(value: Any) -> None:
         signed = web and any(_SECRET.search(name) for name in parse_qs(urlsplit(value).query))
         if signed or re.match(r"[^/]*://[^/@:]*:[^/@]*@", value):
             raise UsageError(f"a URL holds a password or a signature, and would be recorded. {remedy}")
-
-
-def _no_secrets(value: Any) -> Any:
-    refuse_secrets(value)
     return value
 
 
 Size = Annotated[str, BeforeValidator(str), AfterValidator(_check_size)]
-Path = Annotated[str, BeforeValidator(_as_text), AfterValidator(_no_secrets)]
+Path = Annotated[str, BeforeValidator(_as_text), AfterValidator(refuse_secrets)]
 Paths = Annotated[list[Path], BeforeValidator(_as_list)]
 Names = Annotated[list[str], BeforeValidator(_as_list)]
-StoreOptions = Annotated[dict[str, Any], AfterValidator(_no_secrets)]
+StoreOptions = Annotated[dict[str, Any], AfterValidator(refuse_secrets)]
 
 
 def option(default: Any, description: str, metavar: str | None = None, **limits: Any) -> Any:

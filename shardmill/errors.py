@@ -32,8 +32,12 @@ class StorageError(ShardmillError):
     """A store refused a request, and would again."""
 
 
-class PassingError(StorageError):
+class TransientError(StorageError):
     """A store failed in a way that may pass: a 5xx, throttling, a reset or a short read."""
+
+
+class WorkerDied(TransientError):
+    """The worker that ran a unit died, or ran out of memory."""
 
 
 class MissingError(StorageError):

@@ -1,1 +1,1 @@
-"""The steps of a build as plain functions, with no Prefect or Dask in them."""
+"""What building, verifying and collecting garbage are, as plain functions with no Prefect or Dask in them."""

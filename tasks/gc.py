@@ -19,8 +19,7 @@ _ORDER = ("manifests", "receipts", "indexes", "data", "rejects", "tokenizers", "
 @dataclass(frozen=True)
 class Garbage:
     versions: list[int]
-    files: dict[str, int]
-    """Sizes by path."""
+    files: dict[str, int]  # sizes by path
     uploads: list[tuple[str, str]]
 
 

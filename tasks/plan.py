@@ -1,33 +1,35 @@
 """Turn a job into a plan. Every mistake that can be found before a cluster starts is found here."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from shardmill.budget import Budget, least_memory
 from shardmill.config import Job
-from shardmill.encode.encoder import least_memory, make_engines, return_engines
+from shardmill.encode.encoder import borrow_engines
 from shardmill.encode.fetch import fetch_tokenizer
-from shardmill.encode.resolve import resolve_encoding
+from shardmill.encode.resolve import resolve_tokenizer
 from shardmill.errors import DatasetError, SourceError, UsageError
 from shardmill.format.index import read_index
 from shardmill.format.manifest import Manifest, latest_manifest
-from shardmill.sources.compression import SUFFIXES
-from shardmill.sources.content import Content
-from shardmill.sources.csv import find_cuts
-from shardmill.sources.dialect import sniff
+from shardmill.recipe import Recipe
+from shardmill.sources.content import SourceBytes
+from shardmill.sources.detect import COMPRESSED, detect
+from shardmill.sources.formats.csv import find_cuts
 from shardmill.sources.listing import Listing, SourceFile, list_sources
-from shardmill.sources.transform import find_transform
+from shardmill.sources.read import can_cut
+from shardmill.stages.pipeline import describe, fingerprint, stages_of, with_columns
 from shardmill.storage import Location
-from shardmill.tasks.recipe import Recipe
-from shardmill.tasks.schema import resolve_fields
+from shardmill.tasks.schema import resolve_columns
 from shardmill.tasks.shards import Shard, plan_shards, weight
 from shardmill.text import format_size, listed, parse_size, plural, size_flag
 from shardmill.threads import map_ahead
+from shardmill.user_function import find_transform
 
 
 @dataclass
-class Prepared:
+class PreparedJob:
     """A job with its files listed and its recipe settled. Getting this far writes nothing."""
 
     job: Job
@@ -36,19 +38,19 @@ class Prepared:
     tokenizer_files: dict[str, bytes]
 
     @property
-    def memory(self) -> int:
-        return parse_size(self.job.run.worker_memory)
+    def budget(self) -> Budget:
+        return Budget(parse_size(self.job.run.worker_memory))
 
     @property
     def least_memory(self) -> int:
-        return least_memory(len(self.tokenizer_files.get("tokenizer.json", b"")))
+        return least_memory(sum(stage.memory() for stage in stages_of(self.recipe)))
 
-    def open(self, file: SourceFile) -> Content:
-        return Content(file, self.job.source_options, self.memory)
+    def open(self, file: SourceFile) -> SourceBytes:
+        return SourceBytes(file, self.job.source_options, self.budget)
 
 
 @dataclass
-class Plan(Prepared):
+class Plan(PreparedJob):
     output: Location
     latest: Manifest | None
     shards: list[Shard]
@@ -60,20 +62,22 @@ class Plan(Prepared):
         return sum(shard.size for shard in self.shards)
 
 
-def prepare(job: Job, *, for_preview: bool = False) -> Prepared:
+def prepare(job: Job, *, for_preview: bool = False) -> PreparedJob:
     """A preview does without trying gigatoken, and keeps the tokenizer loaded. That saves it half a second."""
     listing = list_sources(job)
     transform = find_transform(job.read.transform) if job.read.transform else None
-    kept = resolve_fields(job, listing, transform)
-    files, encoding = {}, None
+    recipe = with_columns(Recipe(job.read, job.encode, job.write.parquet_encoding, transform))
+    recipe = replace(recipe, kept=resolve_columns(job, listing, recipe))
+    files = {}
     if job.tokenizer:
         files = fetch_tokenizer(job.tokenizer, job.source_options)
-        encoding, reference = resolve_encoding(job.tokenizer, files, job.encode, try_fast=not for_preview)
+        spec, reference = resolve_tokenizer(job.tokenizer, files, job.encode, try_fast=not for_preview)
+        recipe = replace(recipe, tokenizer=spec)
         if for_preview:
-            return_engines(make_engines(encoding, files["tokenizer.json"], reference))
-    recipe = Recipe(job.read, job.encode, job.write.parquet_encoding, kept, encoding, transform)
-    prepared = Prepared(job, listing, recipe, files)
-    if prepared.memory < (least := prepared.least_memory):
+            with borrow_engines(spec, lambda: files["tokenizer.json"], reference):
+                pass
+    prepared = PreparedJob(job, listing, with_columns(recipe), files)
+    if prepared.budget.total < (least := prepared.least_memory):
         raise UsageError(
             f"--worker-memory {job.run.worker_memory} is too small: a worker needs {format_size(least)} for "
             f"this job. Pass --worker-memory {size_flag(least)} or more."
@@ -87,8 +91,8 @@ def make_plan(job: Job) -> Plan:
     prepared = prepare(job)
     output = Location(job.output, job.output_options)
     shard_size = parse_size(job.read.shard_size)
-    splittable = _find_splittable(prepared, shard_size)
-    shards = plan_shards(prepared.listing.sources, splittable, prepared.recipe.fingerprint(), shard_size)
+    cuttable = _find_cuttable(prepared, shard_size)
+    shards = plan_shards(prepared.listing.sources, cuttable, fingerprint(prepared.recipe), shard_size)
     plan = Plan(**vars(prepared), output=output, latest=latest_manifest(output), shards=shards)
     if plan.latest and not job.write.replace:
         _guard_latest(plan, plan.latest)
@@ -99,49 +103,49 @@ def make_plan(job: Job) -> Plan:
 def cut_csv_shards(plan: Plan, shards: list[Shard]) -> list[Shard]:
     """The shards, ready to read. Only CSV files with a part among them are scanned."""
     offsets: dict[SourceFile, set[int]] = defaultdict(set)
-    for piece in (shard.pieces[0] for shard in shards if shard.pieces[0].needs_cuts):
-        offsets[piece.file] |= {piece.start, piece.end}
-    request = plan.recipe.request(plan.memory)
+    for span in (shard.ranges[0] for shard in shards if shard.ranges[0].needs_cuts):
+        offsets[span.file] |= {span.start, span.end}
+    request = plan.recipe.request
 
     def scan(file: SourceFile) -> dict[int, int]:
         content, wanted = plan.open(file), sorted(offsets[file])
         try:
-            return dict(zip(wanted, find_cuts(content, sniff(content, request), request, wanted), strict=True))
+            return dict(zip(wanted, find_cuts(content, detect(content, request), request, wanted), strict=True))
         except SourceError:  # the last part takes it all, and reports the cause as any shard would
             return {offset: offset if offset == file.size else 0 for offset in wanted} | {wanted[-1]: file.size}
 
     cuts = dict(zip(offsets, map_ahead(scan, offsets, 2), strict=True))
 
     def ready(shard: Shard) -> Shard:
-        piece = shard.pieces[0]
-        if not piece.needs_cuts:
+        span = shard.ranges[0]
+        if not span.needs_cuts:
             return shard
-        span = (cuts[piece.file][piece.start], cuts[piece.file][piece.end])
-        return Shard(shard.key, shard.split, (msgspec.structs.replace(piece, cuts=span),))
+        edges = (cuts[span.file][span.start], cuts[span.file][span.end])
+        return Shard(shard.key, (msgspec.structs.replace(span, cuts=edges),))
 
     return [ready(shard) for shard in shards]
 
 
-def _find_splittable(prepared: Prepared, shard_size: int) -> dict[str, str]:
-    request = prepared.recipe.request(prepared.memory)
+def _find_cuttable(prepared: PreparedJob, shard_size: int) -> dict[str, str]:
+    request = prepared.recipe.request
     files = prepared.listing.files
-    large = [f for f in files if f.size > shard_size and f.seekable and not f.name.lower().endswith(SUFFIXES)]
+    large = [f for f in files if f.size > shard_size and f.seekable and not f.name.lower().endswith(COMPRESSED)]
 
-    def splittable_format(file: SourceFile) -> str | None:
+    def cuttable_format(file: SourceFile) -> str | None:
         try:
-            dialect = sniff(prepared.open(file), request)
+            dialect = detect(prepared.open(file), request)
         except SourceError:
             return None  # its shard will say why
-        return dialect.format if dialect.can_split(request) else None
+        return dialect.format if can_cut(dialect, request) else None
 
-    found = zip(large, map_ahead(splittable_format, large), strict=True)
+    found = zip(large, map_ahead(cuttable_format, large), strict=True)
     return {file.url: name for file, name in found if name}
 
 
 def _guard_latest(plan: Plan, latest: Manifest) -> None:
     """A wrong flag or an unmounted disk must not quietly become the version that everyone trains on."""
     remedy = "If that is meant, pass --replace; earlier versions stay readable."
-    if latest.recipe.get("tokenizer") != plan.recipe.describe().get("tokenizer"):
+    if latest.recipe.get("tokenizer") != describe(plan.recipe).get("tokenizer"):
         old = latest.tokenizer.name if latest.tokenizer else "no tokenizer"
         raise UsageError(f"{plan.output} was built with {old}, and this job's tokenizer differs. {remedy}")
     files = plan.listing.files
@@ -170,9 +174,9 @@ def _add_remarks(plan: Plan, shard_size: int) -> None:
         plan.notes.append(f"Passed over {plural(len(passed), 'file')} with no data: {listed(passed, 5)}")
     if excluded := plan.listing.excluded:
         plan.notes.append(f"Excluded {plural(len(excluded), 'file')}: {listed(excluded, 5)}")
-    if plan.recipe.encoding and (note := plan.recipe.encoding.slow_path_note()):
+    if plan.recipe.tokenizer and (note := plan.recipe.tokenizer.slow_path_note()):
         plan.notes.append(note)
-    whole = [shard.pieces[0].file for shard in plan.shards if shard.size == shard.pieces[0].file.size]
+    whole = [shard.ranges[0].file for shard in plan.shards if shard.size == shard.ranges[0].file.size]
     if whole and (largest := max(whole, key=weight)).size > shard_size and 2 * largest.size > plan.source_bytes:
         plan.warnings.append(
             f"{largest.url} is most of the input, and must be read from start to end by one worker. "

@@ -14,6 +14,7 @@ from shardmill.format.index import encode_index, read_checked
 from shardmill.format.manifest import Manifest, encode_manifest, latest_manifest, read_manifest, summarize_splits
 from shardmill.format.receipt import Counts, Receipt, StoredFile
 from shardmill.format.rejects import no_rows, read_rejects, too_many_rejects
+from shardmill.stages.pipeline import describe
 from shardmill.storage import Location
 from shardmill.tasks.plan import Plan
 from shardmill.tasks.receipts import stored_sizes
@@ -33,7 +34,7 @@ class Published:
 
 def store_tokenizer(plan: Plan) -> None:
     """Its files are named by their content, so writing them again harms no version."""
-    for file in plan.recipe.encoding.tokenizer.files if plan.recipe.encoding else ():
+    for file in plan.recipe.tokenizer.info.files if plan.recipe.tokenizer else ():
         if not _is_sound(plan.output, file):
             (plan.output / file.path).write(plan.tokenizer_files[file.path.rpartition("/")[2]])
 
@@ -47,7 +48,7 @@ def publish(plan: Plan, receipts: list[Receipt]) -> Published:
     if any(sizes.get(file.path) != file.size for receipt in receipts for file in receipt.stored):
         raise PlanAgain
 
-    tokenizer = plan.recipe.encoding.tokenizer if plan.recipe.encoding else None
+    tokenizer = plan.recipe.tokenizer.info if plan.recipe.tokenizer else None
     attempts = [tokenizer and tokenizer.hash, [(receipt.key, receipt.attempt) for receipt in receipts]]
     fingerprint = hashlib.sha256(msgspec.json.encode(attempts)).hexdigest()
     latest = latest_manifest(root)
@@ -64,8 +65,8 @@ def publish(plan: Plan, receipts: list[Receipt]) -> Published:
         written_by=f"shardmill {shardmill.__version__}",
         fingerprint=fingerprint,
         index=store_index(root, receipts),
-        schema=plan.recipe.schema(),
-        recipe=plan.recipe.describe(),
+        schema=list(plan.recipe.schema),
+        recipe=describe(plan.recipe),
         tokenizer=tokenizer,
         pack=plan.recipe.encode.pack,
         splits=summarize_splits(file for receipt in receipts for file in receipt.files),

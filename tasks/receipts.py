@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from shardmill.errors import MissingError, PassingError
+from shardmill.errors import MissingError, TransientError
 from shardmill.format.layout import inside, receipt_path
 from shardmill.format.receipt import Receipt, StoredFile
 from shardmill.storage import Location
@@ -48,7 +48,7 @@ def commit_receipt(root: Location, receipt: Receipt) -> Receipt:
         if winner := whole_receipt(root, receipt.key):
             return winner
         location.delete()
-    raise PassingError(f"can't write {location}: other builds keep replacing it. Try again.")
+    raise TransientError(f"can't write {location}: other builds keep replacing it. Try again.")
 
 
 def _read(root: Location, key: str) -> Receipt | None:

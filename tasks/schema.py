@@ -2,23 +2,26 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from shardmill.budget import Budget
 from shardmill.config import Job
 from shardmill.errors import ColumnError, SourceError, UsageError
 from shardmill.format.layout import RESERVED
 from shardmill.format.receipt import Reject
 from shardmill.format.tensors import describe_tensor, stored_type
-from shardmill.sources.content import Content
-from shardmill.sources.even_batches import even_batches
-from shardmill.sources.jsonl import NO_FIELD
+from shardmill.recipe import Recipe
+from shardmill.records import Records
+from shardmill.sources.columns import ColumnRequest, Parsed, match_name, no_column
+from shardmill.sources.content import SourceBytes
+from shardmill.sources.formats.jsonl import NO_FIELD
 from shardmill.sources.listing import Listing, SourceFile
-from shardmill.sources.read import Piece, read_piece
-from shardmill.sources.records import Batches, Records, Request, Wanted, match_name, no_column
-from shardmill.sources.transform import Transform, pick_columns
-from shardmill.sources.types import Field, infer_field, named_field
-from shardmill.tasks.recipe import header_hints, input_columns
+from shardmill.sources.read import FileRange, read_range
+from shardmill.sources.types import TypedColumn, infer_column, named_column
+from shardmill.stages.read import even_batches
+from shardmill.stages.transform import apply, pick_columns
 from shardmill.text import parse_size
 
 _SOURCES_SAMPLED = 8
@@ -28,16 +31,17 @@ _ITEMS_TRIED = 2000
 _TRANSFORM_BATCHES_TRIED = 50
 
 
-def resolve_fields(job: Job, listing: Listing, transform: Transform | None) -> tuple[Field, ...]:
-    declared = _declared_fields(job)
-    inputs = input_columns(job.read, job.encode)
-    keeps_all = job.encode.no_tokenize and not job.read.keep
+def resolve_columns(job: Job, listing: Listing, recipe: Recipe) -> tuple[TypedColumn, ...]:
+    declared, transform, keeps_all = _declared_columns(job), recipe.transform, recipe.keeps_all
     if transform and not keeps_all and all(declared.values()):
         samples = []  # no type depends on the transform, so it runs on the workers alone
     else:
-        kept = (Wanted(name, "--tensor" if field and field.tensor else "--keep") for name, field in declared.items())
-        wanted = tuple({column.name: column for column in (*kept, *inputs)}.values())
-        samples = _Sampler(job, transform).sample(listing, None if keeps_all else wanted, declared)
+        kept = (
+            ColumnRequest(name, "--tensor" if column and column.tensor else "--keep")
+            for name, column in declared.items()
+        )
+        wanted = tuple({column.name: column for column in (*kept, *recipe.inputs)}.values())
+        samples = _Sampler(job, recipe).sample(listing, None if keeps_all else wanted, declared)
 
     names = list(declared)
     if keeps_all:
@@ -46,37 +50,37 @@ def resolve_fields(job: Job, listing: Listing, transform: Transform | None) -> t
             raise UsageError("the first files hold no readable record to take the columns from. Check them.")
         for name in list(declared):
             if (found := match_name(name, names)) is None:
-                raise UsageError(f"{samples[0].url} {no_column(Wanted(name, '--tensor'), names)}")
+                raise UsageError(f"{samples[0].origins.url(0)} {no_column(ColumnRequest(name, '--tensor'), names)}")
             names[names.index(found)] = name
     if not job.encode.no_tokenize and (taken := [name for name in names if name in RESERVED]):
         raise UsageError(f'"{taken[0]}" is a name of shardmill\'s own output. Rename the column with --transform.')
     return tuple(
-        declared.get(name) or infer_field(name, [r.columns[name] for r in samples if name in r.columns])
+        declared.get(name) or infer_column(name, [r.columns[name] for r in samples if name in r.columns])
         for name in names
     )
 
 
-def _declared_fields(job: Job) -> dict[str, Field | None]:
+def _declared_columns(job: Job) -> dict[str, TypedColumn | None]:
     """The columns that --keep and --tensor name. None stands for a type that is left to the data."""
-    declared: dict[str, Field | None] = {}
+    declared: dict[str, TypedColumn | None] = {}
     for item in (item.strip() for items in job.read.keep for item in items.split(",")):
         name, _, type_name = item.partition(":")
         if name:
-            declared[name] = named_field(name, type_name) if type_name else None
+            declared[name] = named_column(name, type_name) if type_name else None
     for item in job.read.tensor:
         if not (parts := re.fullmatch(r"(.+):(\w+):(\d+(?:\s*[,x]\s*\d+)*)", item)):
             raise UsageError(f"--tensor {item} is not NAME:DTYPE:SHAPE. Write it like x:float32:128,128,2.")
         tensor = describe_tensor(parts[1], parts[2], [int(side) for side in re.split("[,x]", parts[3])])
-        declared[parts[1]] = Field(parts[1], stored_type(tensor), tensor)
+        declared[parts[1]] = TypedColumn(parts[1], stored_type(tensor), tensor)
     return declared
 
 
 class _Sampler:
-    def __init__(self, job: Job, transform: Transform | None) -> None:
-        self._job, self._transform = job, transform
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        self._job, self._recipe, self._transform = job, recipe, recipe.transform
 
     def sample(
-        self, listing: Listing, wanted: tuple[Wanted, ...] | None, declared: dict[str, Field | None]
+        self, listing: Listing, wanted: tuple[ColumnRequest, ...] | None, declared: dict[str, TypedColumn | None]
     ) -> list[Records]:
         """The first records of each of the first sources."""
         found = (self._first_readable(files, wanted) for files in listing.sources[:_SOURCES_SAMPLED])
@@ -89,7 +93,7 @@ class _Sampler:
         return [records for _, records in samples]
 
     def _first_readable(
-        self, files: list[SourceFile], wanted: tuple[Wanted, ...] | None
+        self, files: list[SourceFile], wanted: tuple[ColumnRequest, ...] | None
     ) -> tuple[SourceFile, Records] | None:
         for file in islice((file for file in files if file.size or not file.seekable), _FILES_TRIED):
             reasons = []
@@ -98,7 +102,7 @@ class _Sampler:
                     if isinstance(item, Reject):
                         reasons.append(item.reason)
                     elif len(item):
-                        return file, item.slice(0, _ROWS_SAMPLED)
+                        return file, item[:_ROWS_SAMPLED]
             except ColumnError as error:
                 raise UsageError(str(error)) from None
             except SourceError:
@@ -108,26 +112,24 @@ class _Sampler:
                     self._require(file, column)
         return None
 
-    def _require(self, file: SourceFile, column: Wanted) -> None:
+    def _require(self, file: SourceFile, column: ColumnRequest) -> None:
         records = next((item for item in self._read(file, None) if isinstance(item, Records)), None)
-        names = list(dict.fromkeys(_paths(records.slice(0, _ROWS_SAMPLED).columns))) if records else []
+        names = list(dict.fromkeys(_paths(records[:_ROWS_SAMPLED].columns))) if records else []
         if match_name(column.name, names) is None:
             raise UsageError(f"{file.url} {no_column(column, names)}")
 
-    def _transformed(self, file: SourceFile, wanted: tuple[Wanted, ...] | None) -> Batches:
+    def _transformed(self, file: SourceFile, wanted: tuple[ColumnRequest, ...] | None) -> Parsed:
         if self._transform is None:
             yield from self._read(file, wanted)
             return
         batches = (item for item in even_batches(self._read(file, None)) if isinstance(item, Records))
         for records in islice(batches, _TRANSFORM_BATCHES_TRIED):
-            if len(records := self._transform.apply(records)):
+            if len(records := apply(self._transform, records)):
                 yield pick_columns(records, wanted) if wanted else records
 
-    def _read(self, file: SourceFile, wanted: tuple[Wanted, ...] | None) -> Batches:
-        job = self._job
-        memory = parse_size(job.run.worker_memory)
-        request = Request(job.read, wanted, memory, header_hints=header_hints(job.read, job.encode))
-        return read_piece(Content(file, job.source_options, memory), Piece.whole(file), request)
+    def _read(self, file: SourceFile, wanted: tuple[ColumnRequest, ...] | None) -> Parsed:
+        content = SourceBytes(file, self._job.source_options, Budget(parse_size(self._job.run.worker_memory)))
+        return read_range(content, FileRange.whole(file), replace(self._recipe.request, wanted=wanted, closed=False))
 
 
 def _all_null(values: Any) -> bool:

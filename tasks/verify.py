@@ -1,22 +1,28 @@
 """Check a version's files against its manifest and index."""
 
 import hashlib
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.budget import Budget
+from shardmill.config import RunOptions
 from shardmill.errors import DatasetError
 from shardmill.format.index import REPAIR, read_receipts
 from shardmill.format.layout import inside, manifest_path
 from shardmill.format.manifest import read_manifest, summarize_splits
 from shardmill.format.receipt import Counts, DataFile, StoredFile
 from shardmill.storage import Location
-from shardmill.text import format_size, plural
+from shardmill.tasks.executor import Executor, OnProgress, Outcome, Requirements, Work
+from shardmill.tasks.reporter import Reporter
+from shardmill.tasks.step import Stats, Step, run_step
+from shardmill.text import MIB, format_size, plural
 from shardmill.threads import map_ahead
 
-CheckAll = Callable[[list[StoredFile]], Iterable[str | None]]
+_BYTES_PER_UNIT = 256 * MIB
+_FILES_PER_UNIT = 64
 
 
 @dataclass(frozen=True)
@@ -54,14 +60,51 @@ def check_file(root: Location, file: StoredFile) -> str | None:
     return None
 
 
-def verify(root: Location, version: int | None = None, check_all: CheckAll | None = None) -> VerifyResult:
-    """Raises a DatasetError that names every bad file. `check_all` spreads `check_file` over a cluster."""
+@dataclass
+class _FileGroup:
+    key: str
+    label: str
+    files: list[StoredFile]
+    size: int = 0
+
+
+class _VerifyFiles(Step[_FileGroup, list[str]]):
+    """A unit's receipt is what is wrong with its files. None is stored: a later run must look for itself."""
+
+    name, progress_name = "verify-files", "Stored bytes checked"
+
+    def __init__(self, root: Location, version: int, files: list[StoredFile], reporter: Reporter) -> None:
+        groups: list[_FileGroup] = []
+        for file in files:
+            if not groups or len(groups[-1].files) >= _FILES_PER_UNIT or groups[-1].size >= _BYTES_PER_UNIT:
+                groups.append(_FileGroup(file.path, file.path.rpartition("/")[2], []))
+            groups[-1].files.append(file)
+            groups[-1].size += file.size
+        super().__init__(groups, Requirements([root / manifest_path(version)]), reporter)
+        self._root = root
+
+    def work(self, unit: _FileGroup) -> Work:
+        return partial(_check_files, self._root, unit.files)
+
+
+def _check_files(root: Location, files: list[StoredFile], _: Budget, on_progress: OnProgress) -> Outcome[list[str]]:
+    problems, size = [], 0
+    for file, problem in zip(files, map_ahead(partial(check_file, root), files, 8), strict=True):
+        problems += [problem] if problem else []
+        on_progress(size := size + file.size, 0)
+    return Outcome(problems)
+
+
+def verify(
+    root: Location, version: int | None = None, executor: Executor | None = None, reporter: Reporter | None = None
+) -> VerifyResult:
+    """Raises a DatasetError that names every bad file."""
     manifest = read_manifest(root, version)
     receipts = list(read_receipts(root, manifest))
     files = [file for receipt in receipts for file in receipt.stored]
     files += manifest.tokenizer.files if manifest.tokenizer else []
-    found = check_all(files) if check_all else map_ahead(lambda file: check_file(root, file), files, 8)
-    problems = [problem for problem in found if problem]
+    step = _VerifyFiles(root, manifest.version, files, reporter or Reporter())
+    problems = [problem for found in run_step(step, executor or Executor(RunOptions()), Stats()) for problem in found]
     splits = summarize_splits(file for receipt in receipts for file in receipt.files)
     if splits != manifest.splits or sum((receipt.counts for receipt in receipts), Counts()) != manifest.counts:
         problems.append(f"{root / manifest_path(manifest.version)} has other totals than its index")

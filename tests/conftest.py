@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from shardmill.storage import Location, faults
+from shardmill.tasks import executor
 from tests.support import environment, servers, tokenizers
 
 environment.isolate()
@@ -78,3 +79,4 @@ def gpt2(tmp_path_factory):
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr(faults, "FIRST_DELAY", 0.001)
+    monkeypatch.setattr(executor, "FIRST_DELAY", 0.001)

@@ -23,19 +23,19 @@ def build(as_json: bool, dry_run: bool, **values: Any) -> None:
     if dry_run:
         _dry_run(job, as_json)
         return
-    from shardmill.cli.terminal import attended_flow
+    from shardmill.cli.terminal import terminal_run
+    from shardmill.tasks.disk_space import check_writable
     from shardmill.tasks.plan import make_plan
-    from shardmill.tasks.room import check_writable
 
     plan = make_plan(job)
     check_writable(plan)
-    with attended_flow(plan) as attended:
-        from shardmill.flows import build_dataset
+    with terminal_run() as terminal:
+        from shardmill.flows.definitions import build_dataset, run_as, run_build
 
-        result = build_dataset(**dict(job))
-    click.echo(attended.summary, err=as_json)
+        summary = run_as(build_dataset, dict(job), lambda: run_build(job, terminal, plan))
+    click.echo(summary.text, err=as_json)
     if as_json:
-        print_json(vars(result))
+        print_json(vars(summary.result))
 
 
 def _dry_run(job: Job, as_json: bool) -> None:
@@ -52,7 +52,7 @@ def _dry_run(job: Job, as_json: bool) -> None:
         known = {"files": files, "source_bytes": plan.source_bytes, "shards": len(plan.shards), "shards_reused": reused}
         print_json(known | {f"estimated_{name}": value for name, value in vars(guess).items()})
         return
-    tokens = f"{guess.tokens:,} tokens, " if plan.recipe.encoding else ""
+    tokens = f"{guess.tokens:,} tokens, " if plan.recipe.tokenizer else ""
     click.echo(f"{plural(files, 'file')}, {format_size(plan.source_bytes)}")
     click.echo(f"{plural(len(plan.shards), 'shard')}: {len(plan.shards) - reused:,} to build, {reused:,} to reuse")
     click.echo(f"Estimated from a sample: {guess.rows:,} rows, {tokens}{format_size(guess.size)} of output")
@@ -71,7 +71,7 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
 
     prepared = prepare(job, for_preview=True)
     found = sample.preview(prepared, rows)
-    kept = {field.name for field in prepared.recipe.kept}
+    kept = {column.name for column in prepared.recipe.kept}
     for number, row in enumerate(found.rows):
         if as_json:
             print_json(row)

@@ -3,6 +3,7 @@
 import click
 
 from shardmill.cli.options import storage_option, store_options, version_option
+from shardmill.config import RunOptions, refuse_secrets
 from shardmill.text import format_size, listed, plural
 
 
@@ -21,13 +22,16 @@ def verify(url: str, version: int | None, workers: int | None, scheduler: str | 
     if not (workers or scheduler):
         click.echo(verify_here(root, version))
         return
-    from shardmill.cli.terminal import attended_flow
+    from shardmill.cli.terminal import terminal_run
 
-    with attended_flow():
-        from shardmill.flows import RunOptions, verify_dataset
+    run = RunOptions(workers=workers, scheduler=scheduler)
+    parameters = {"output": root.url, "version": version, "output_options": root.options, "run": run}
+    refuse_secrets([root.url, root.options])
+    with terminal_run() as terminal:
+        from shardmill.flows.definitions import run_as, run_verify, verify_dataset
 
-        run = RunOptions(workers=workers, scheduler=scheduler)
-        click.echo(verify_dataset(root.url, version=version, output_options=root.options, run=run))
+        result = run_as(verify_dataset, parameters, lambda: run_verify(root, version, run, terminal))
+    click.echo(result)
 
 
 @click.command()

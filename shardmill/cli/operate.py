@@ -21,11 +21,9 @@ def serve(job_files: tuple[str, ...], host: str, port: int) -> None:
     served = deployments.job_deployments(jobs)
     with prefect_server(host, port, persistent=True) as address:
 
-        def on_ready(names: list[str]) -> None:
-            from prefect.settings import get_current_settings
-
+        def on_ready(names: list[str], api_url: str | None) -> None:
             click.echo(f"Serving {', '.join(names)}\nPrefect UI: {address}")
-            click.echo(f"For other terminals: export PREFECT_API_URL={get_current_settings().api.url}")
+            click.echo(f"For other terminals: export PREFECT_API_URL={api_url}")
 
         deployments.serve(served, on_ready)
 

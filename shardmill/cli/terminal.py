@@ -4,23 +4,23 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import timedelta
-from typing import Any
 
+from rich import progress as bars
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from shardmill.tasks.reporter import Progress, Reporter
 from shardmill.text import format_size, inert
 
 _LINE_EVERY = 10.0
 
 
-class Terminal:
+class Terminal(Reporter):
     def __init__(self) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
-        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+        columns = (bars.BarColumn(24), bars.TaskProgressColumn(), bars.TextColumn("{task.description}", markup=False))
+        self._bar = bars.Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._started: float | None = None
         self._printed = 0.0
 
@@ -30,8 +30,8 @@ class Terminal:
     def warn(self, text: str) -> None:
         self._console.print(f"warning: {inert(text)}", style="yellow")
 
-    def progress(self, done: int, total: int, tokens: int) -> None:
-        now = time.monotonic()
+    def progress(self, progress: Progress) -> None:
+        now, done, total, tokens = time.monotonic(), progress.done, progress.total, progress.tokens
         if self._started is None:
             self._started = self._printed = now
             if sys.stderr.isatty():
@@ -53,23 +53,10 @@ class Terminal:
 
 
 @contextmanager
-def attended_flow(plan: Any = None) -> Iterator[Any]:
-    """Run a flow from this terminal, which then shows its messages in place of Prefect's log."""
+def terminal_run() -> Iterator[Terminal]:
+    """For running a flow from this terminal, which then shows its messages in place of Prefect's log."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     from shardmill.flows.server import prefect_server
 
-    terminal = Terminal()
-    with prefect_server():
-        from prefect.exceptions import TerminationSignal
-
-        from shardmill.flows.watcher import Attendance, attendance
-
-        attended = Attendance(terminal, plan)
-        token = attendance.set(attended)
-        try:
-            yield attended
-        except TerminationSignal:
-            sys.exit(143)
-        finally:
-            attendance.reset(token)
-            terminal.close()
+    with prefect_server(), closing(Terminal()) as terminal:
+        yield terminal

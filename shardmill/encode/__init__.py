@@ -1,1 +1,1 @@
-"""Records to token rows: tokenizer engines, chat templates and packing."""
+"""Text to tokens: tokenizer engines and chat templates."""

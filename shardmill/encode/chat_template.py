@@ -25,12 +25,9 @@ class BadConversation(Exception):
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
-    tool_source: str | None
-    """Some tokenizers have a second template, for conversations with tools."""
-    tokens: dict[str, str]
-    """bos_token and its kin."""
-    date: datetime.date | None
-    """Set only if the template prints one, since it then decides the ids."""
+    tool_source: str | None  # some tokenizers have a second template, for conversations with tools
+    tokens: dict[str, str]  # bos_token and its kin
+    date: datetime.date | None  # set only if the template prints one, since it then decides the ids
 
     def render(self, messages: list[Message], tools: list[Any] | None, generation_prompt: bool = False) -> str:
         template = _compile(self.tool_source if tools is not None and self.tool_source else self.source)

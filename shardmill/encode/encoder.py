@@ -1,30 +1,25 @@
 """Encode texts with the fastest engine that is right, within a memory budget."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import psutil
 import pyarrow as pa
 
+from shardmill.budget import Budget
 from shardmill.encode.engines import LEGACY, Gigatoken, Outline, Reference, outline
-from shardmill.encode.resolve import Encoding
-from shardmill.encode.tokens import Tokens
+from shardmill.encode.resolve import TokenizerSpec
 from shardmill.format.arrays import offsets
 from shardmill.memory import return_freed_memory
 from shardmill.text import KIB, MIB
+from shardmill.tokens import Tokens
 
-BASE_MEMORY = 256 * MIB
-"""What a worker holds before it reads anything: Python, Dask, Arrow and a tokenizer."""
 _SAMPLE_BYTES = 4 * KIB
 _SAMPLE_EVERY = MIB * (8 if LEGACY else 2)
 _FIRST_SAMPLES = 4
-
-
-def least_memory(definition_size: int) -> int:
-    """The smallest budget that works with a tokenizer.json of this size."""
-    return BASE_MEMORY + 96 * MIB + 40 * definition_size
 
 
 class EnginesDiffer(Exception):
@@ -48,39 +43,32 @@ _idle: list[Engines] = []
 _lock = threading.Lock()
 
 
-def borrow_engines(encoding: Encoding, read_definition: Callable[[], bytes]) -> Engines:
+@contextmanager
+def borrow_engines(
+    spec: TokenizerSpec, read_definition: Callable[[], bytes], loaded: Reference | None = None
+) -> Iterator[Engines]:
+    """Idle engines for this tokenizer, or else new ones, which use `loaded` if it is given."""
+    key = (spec.info.hash, spec.parse_special)
     with _lock:
-        _idle[:] = [engines for engines in _idle if engines.key == _key(encoding)]
-        if _idle:
-            return _idle.pop()
-    definition = read_definition()
-    return make_engines(encoding, definition, Reference(definition, encoding.parse_special))
-
-
-def make_engines(encoding: Encoding, definition: bytes, reference: Reference) -> Engines:
-    return Engines(_key(encoding), definition, reference, outline(definition))
-
-
-def _key(encoding: Encoding) -> tuple[str, bool]:
-    return encoding.tokenizer.hash, encoding.parse_special
-
-
-def return_engines(engines: Engines) -> None:
-    with _lock:
-        _idle.append(engines)
+        _idle[:] = [engines for engines in _idle if engines.key == key]
+        engines = _idle.pop() if _idle else None
+    if engines is None:
+        definition = read_definition()
+        engines = Engines(key, definition, loaded or Reference(definition, spec.parse_special), outline(definition))
+    try:
+        yield engines
+    finally:
+        with _lock:
+            _idle.append(engines)
 
 
 class Encoder:
-    def __init__(self, engines: Engines, *, fast: bool, memory: int, shrink: int = 1) -> None:
-        """`shrink` divides the batch size and the cache's allowance, after a worker has died."""
+    def __init__(self, engines: Engines, budget: Budget, *, fast: bool) -> None:
         if fast and engines.fast is None:
             engines.fast = Gigatoken(engines.definition, engines.key[1])
         self.engines = engines
         self._fast = engines.fast if fast else None
-        self.engine_name = (self._fast or engines.reference).name
-        spare = max(memory - BASE_MEMORY, 0)
-        self._cache_limit = spare // 5 // shrink
-        self._batch_bytes = max(min(spare // 8 // self.memory_per_byte, 4 * MIB) // shrink, KIB)
+        self._cache_limit, self._batch_bytes = budget.word_cache, budget.encode_batch(self.memory_per_byte)
         self._unchecked = _FIRST_SAMPLES * _SAMPLE_EVERY
         self._process = psutil.Process()
 
@@ -129,7 +117,7 @@ class Encoder:
         for start in sorted({len(texts) * number // samples for number in range(samples)}):
             stop = int(np.searchsorted(edges, int(edges[start]) + _SAMPLE_BYTES, side="right")) - 1
             if stop > start:
-                expected, ours = reference.encode(texts[start:stop]), tokens.slice(start, stop)
+                expected, ours = reference.encode(texts[start:stop]), tokens[start:stop]
             else:  # of a long document, both engines take the same opening
                 opening = texts[start].as_buffer()[:_SAMPLE_BYTES].to_pybytes().decode(errors="ignore")
                 expected, ours = (Tokens.of([engine.encode_one(opening)]) for engine in (reference, fast))

@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from shardmill.encode.tokens import Tokens
 from shardmill.format.arrays import Array, byte_values, offsets
+from shardmill.tokens import Tokens
 
 LEGACY = int(tokenizers.__version__.partition(".")[0]) < 1
-_MANY_TEXTS = 1000
-"""gigatoken's batch call costs about as much as this many single calls, and imports awkward."""
+_MANY_TEXTS = 1000  # gigatoken's batch call costs about as much as this many single calls, and imports awkward
 
 
 class _Model(msgspec.Struct):
@@ -48,8 +47,6 @@ def string_array(texts: list[str]) -> pa.Array:
 class Reference:
     """`tokenizers`, whose ids are the definition of right. Saved truncation and padding are turned off."""
 
-    name = "tokenizers"
-
     def __init__(self, definition: bytes, parse_special: bool) -> None:
         tokenizer = tokenizers.Tokenizer.from_str(definition.decode())
         self._options: dict[str, bool] = {}
@@ -64,14 +61,14 @@ class Reference:
         self.tokenizer: Any = tokenizer
 
     def encode_one(self, text: str, post_process: bool = False) -> Array:
-        encoding = self.tokenizer.encode(text, add_special_tokens=post_process, **self._options)
-        return np.array(encoding.ids, np.int32) if LEGACY else np.from_dlpack(encoding.ids_dlpack)
+        result = self.tokenizer.encode(text, add_special_tokens=post_process, **self._options)
+        return np.array(result.ids, np.int32) if LEGACY else np.from_dlpack(result.ids_dlpack)
 
     def encode(self, texts: pa.Array) -> Tokens:
         if LEGACY:  # its batch call would start a thread for each core
             return Tokens.of([self.encode_one(text) for text in texts.to_pylist()])
-        encodings = self.tokenizer.encode_batch(texts.to_pylist(), add_special_tokens=False, **self._options)
-        return Tokens.of([np.from_dlpack(encoding.ids_dlpack) for encoding in encodings])
+        results = self.tokenizer.encode_batch(texts.to_pylist(), add_special_tokens=False, **self._options)
+        return Tokens.of([np.from_dlpack(result.ids_dlpack) for result in results])
 
     def decode(self, ids: Array | list[int]) -> str:
         return str(self.tokenizer.decode(np.asarray(ids).tolist(), skip_special_tokens=False))
@@ -79,8 +76,6 @@ class Reference:
 
 class Gigatoken:
     """Faster, for the BPE tokenizers that it can load. Its word cache only grows, until `reload`."""
-
-    name = "gigatoken"
 
     def __init__(self, definition: bytes, parse_special: bool) -> None:
         fields: dict[str, Any] = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])

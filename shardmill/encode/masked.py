@@ -12,34 +12,33 @@ from shardmill.encode.chat_template import BadConversation
 from shardmill.encode.conversation import as_messages, as_tools, strings_in
 from shardmill.encode.encoder import Encoder
 from shardmill.encode.engines import string_array
-from shardmill.encode.resolve import Encoding
-from shardmill.encode.tokens import Tokens
+from shardmill.encode.resolve import TokenizerSpec
 from shardmill.format.arrays import Array
+from shardmill.tokens import Tokens
 
 
 @dataclass(frozen=True)
 class _Marked:
     text: str
     spans: list[Span]
-    anchors: list[int]
-    """For each span, an earlier place where a token is sure to start: 0, or that of an added token."""
+    anchors: list[int]  # for each span, an earlier place where a token is sure to start: 0, or that of an added token
 
 
 class MaskedEncoder:
-    def __init__(self, encoder: Encoder, encoding: Encoding, allow_special: bool) -> None:
-        self._encoder, self._encoding = encoder, encoding
+    def __init__(self, encoder: Encoder, spec: TokenizerSpec, allow_special: bool) -> None:
+        self._encoder, self._spec = encoder, spec
         added = encoder.engines.outline.added_tokens
         special = [re.escape(str(token["content"])) for token in added if token.get("special")]
         self._special = re.compile("|".join(special)) if special and not allow_special else None
         self._added = tuple(str(token["content"]) for token in added)
-        self._finder = SpanFinder(encoding.chat, list(self._added)) if encoding.chat else None
+        self._finder = SpanFinder(spec.chat, list(self._added)) if spec.chat else None
 
     def conversations(self, values: Iterable[tuple[Any, Any]]) -> tuple[Tokens, dict[int, str]]:
         """Tokens for the good (messages, tools) pairs, and a reason for each other row."""
         return self._encode(values, self._mark_conversation, (), ())
 
     def pairs(self, values: Iterable[tuple[Any, Any]]) -> tuple[Tokens, dict[int, str]]:
-        return self._encode(values, self._mark_pair, self._encoding.prefix, self._encoding.suffix)
+        return self._encode(values, self._mark_pair, self._spec.prefix, self._spec.suffix)
 
     def _mark_conversation(self, value: Any, tools_value: Any) -> _Marked:
         assert self._finder is not None
@@ -86,7 +85,7 @@ class MaskedEncoder:
         texts = [part for record in marked.values() for part in (record.text, *_probes(record))]
         tokens, at = self._encoder.encode(string_array(texts)), 0
         for row, record in marked.items():
-            ids, probes = tokens[at], [tokens[at + 1 + n] for n in range(2 * len(record.spans))]
+            ids, probes = tokens.document(at), [tokens.document(at + 1 + n) for n in range(2 * len(record.spans))]
             at += 1 + len(probes)
             try:
                 mask = _mask(ids, probes, record, self._encoder.engines.reference.tokenizer.id_to_token)

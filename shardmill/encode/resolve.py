@@ -30,17 +30,15 @@ _PROBES = [
 
 
 @dataclass(frozen=True)
-class Encoding:
+class TokenizerSpec:
     """All that a worker needs to know about the tokenizer, besides its tokenizer.json."""
 
-    tokenizer: TokenizerInfo
+    info: TokenizerInfo
     parse_special: bool
     prefix: tuple[int, ...]
-    suffix: tuple[int, ...]
-    """What the post-processor puts after a document, then the end token if one is appended."""
+    suffix: tuple[int, ...]  # what the post-processor puts after a document, then the end token if one is appended
     chat: ChatTemplate | None
-    why_slow: str | None
-    """Why gigatoken can't be used."""
+    why_slow: str | None  # why gigatoken can't be used
 
     def slow_path_note(self) -> str | None:
         if self.why_slow is None:
@@ -49,10 +47,10 @@ class Encoding:
         return f"Slow path: tokenizers {tokenizers.__version__} does the work, since {self.why_slow}.{upgrade}"
 
 
-def resolve_encoding(
+def resolve_tokenizer(
     name: str, files: dict[str, bytes], options: EncodeOptions, *, try_fast: bool
-) -> tuple[Encoding, Reference]:
-    """The encoding, and the tokenizer that was loaded to find it."""
+) -> tuple[TokenizerSpec, Reference]:
+    """The spec, and the tokenizer that was loaded to find it."""
     definition = files["tokenizer.json"]
     parse_special = options.parse_special_tokens or bool(options.messages_column)
     try:
@@ -90,7 +88,7 @@ def resolve_encoding(
     pad = next((token for token in (found["pad"], eos) if token is not None), 0)
     info = _describe(name, files, reference, bos, eos, pad)
     why_slow = _why_slow(definition, reference, parse_special) if try_fast else "gigatoken wasn't tried"
-    return Encoding(info, parse_special, prefix, suffix, chat, why_slow), reference
+    return TokenizerSpec(info, parse_special, prefix, suffix, chat, why_slow), reference
 
 
 def _describe(

@@ -18,8 +18,7 @@ from shardmill.storage import Location
 
 Kind = Literal["build", "gc"]
 
-LIFETIME = 120.0
-"""Seconds that a lease counts after its last renewal. Clocks must agree to within half of this."""
+LIFETIME = 120.0  # Seconds that a lease counts after its last renewal. Clocks must agree to within half of this.
 
 
 class Holder(msgspec.Struct):

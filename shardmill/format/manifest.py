@@ -21,7 +21,7 @@ class Tensor(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
 
 
-class Column(msgspec.Struct, omit_defaults=True):
+class StoredColumn(msgspec.Struct, omit_defaults=True):
     name: str
     type: str
     tensor: Tensor | None = None
@@ -29,10 +29,8 @@ class Column(msgspec.Struct, omit_defaults=True):
 
 class TokenizerInfo(msgspec.Struct, frozen=True):
     name: str
-    hash: str
-    """Of all its stored files; it names their folder."""
-    vocabulary_hash: str
-    """Of what maps tokens to ids, so two copies of a tokenizer compare equal."""
+    hash: str  # of all its stored files; it names their folder
+    vocabulary_hash: str  # of what maps tokens to ids, so two copies of a tokenizer compare equal
     vocab_size: int
     bos_id: int | None
     eos_id: int | None
@@ -49,8 +47,7 @@ class Split(msgspec.Struct):
     tokens: int
     files: int
     size: int
-    digest: str
-    """Of its files' decoded content, in order."""
+    digest: str  # of its files' decoded content, in order
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -59,10 +56,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     parent: int | None
     created: str
     written_by: str
-    fingerprint: str
-    """Of the attempts that it publishes, in order. Equal fingerprints mean the very same files."""
+    fingerprint: str  # Of the attempts that it publishes, in order. Equal fingerprints mean the very same files.
     index: StoredFile
-    schema: list[Column]
+    schema: list[StoredColumn]
     recipe: dict[str, Any]
     tokenizer: TokenizerInfo | None
     pack: int | None

@@ -21,8 +21,7 @@ class StoredFile(msgspec.Struct):
 
 class DataFile(StoredFile):
     split: str
-    digest: str
-    """Of the decoded content, so it doesn't change with the Parquet encoding or library."""
+    digest: str  # of the decoded content, so it doesn't change with the Parquet encoding or library
     footer_size: int
     footer_sha256: str
     group_rows: list[int]
@@ -49,10 +48,8 @@ class Counts(msgspec.Struct):
     rows: int = 0
     tokens: int = 0
     truncated: int = 0
-    divided: int = 0
-    """Documents that packing cut into several parts."""
-    surrogates: int = 0
-    """Lone surrogates that became U+FFFD."""
+    divided: int = 0  # documents that packing cut into several parts
+    surrogates: int = 0  # lone surrogates that became U+FFFD
     read_bytes: int = 0
     rejected_bytes: int = 0
 
@@ -98,8 +95,7 @@ class Receipt(msgspec.Struct):
     files: list[DataFile]
     rejects: StoredFile | None
     counts: Counts
-    lengths: list[int]
-    """Entry i counts the documents of 2**i to 2**(i+1) - 1 tokens."""
+    lengths: list[int]  # entry i counts the documents of 2**i to 2**(i+1) - 1 tokens
 
     @property
     def stored(self) -> list[StoredFile]:

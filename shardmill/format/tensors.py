@@ -25,6 +25,17 @@ def describe_tensor(name: str, dtype: Any, shape: Sequence[int]) -> Tensor:
     return Tensor(kind.name, tuple(map(int, shape)))
 
 
+def tensor_of_type(kind: pa.DataType) -> Tensor | None:
+    """The tensor that a column's type describes by itself."""
+    shape = []
+    if isinstance(kind, pa.FixedShapeTensorType):
+        shape = [kind.shape[axis] for axis in kind.permutation or range(len(kind.shape))]
+        kind = kind.value_type
+    while pa.types.is_fixed_size_list(kind):
+        shape, kind = [*shape, kind.list_size], kind.value_type
+    return Tensor(np.dtype(kind.to_pandas_dtype()).name, tuple(shape)) if shape and is_numeric(kind) else None
+
+
 def stored_type(tensor: Tensor) -> pa.DataType:
     return pa.list_(pa.from_numpy_dtype(np.dtype(tensor.dtype)), math.prod(tensor.shape))
 

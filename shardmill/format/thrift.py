@@ -3,8 +3,7 @@
 from typing import Union
 
 Value = Union[int, str, bytes, "Struct", list[int], list[str], list["Struct"]]
-Struct = dict[int, Value]
-"""Values by field number, in rising order."""
+Struct = dict[int, Value]  # values by field number, in rising order
 
 _STOP, _I32, _I64, _BINARY, _LIST, _STRUCT = 0, 5, 6, 8, 9, 12
 

@@ -23,16 +23,15 @@ _ZEROS = bytes(2 * _PAGE_VALUES)
 _INT32, _LIST, _ZSTD, _DATA_PAGE = 1, 3, 6, 0
 _OPTIONAL, _REPEATED = 1, 2
 _PLAIN, _RLE, _BYTE_STREAM_SPLIT = 0, 3, 9
-_PRESENT = 3
-"""The definition level of a value that isn't null, in a list that isn't."""
+_PRESENT = 3  # the definition level of a value that isn't null, in a list that isn't
 
 
 class TokenWriter:
     """With the methods of pyarrow's ParquetWriter that shardmill uses. Each batch is a row group."""
 
-    def __init__(self, write: Callable[[bytes], object], names: list[str], *, split: bool) -> None:
+    def __init__(self, write: Callable[[bytes], object], names: list[str], parquet_encoding: str) -> None:
         self._write, self._names = write, names
-        self._encoding = _BYTE_STREAM_SPLIT if split else _PLAIN
+        self._page_encoding = _BYTE_STREAM_SPLIT if parquet_encoding == "split" else _PLAIN
         self._codec = pa.Codec("zstd", 1)
         self._groups: list[Struct] = []
         self._metadata: list[Struct] = []
@@ -73,7 +72,7 @@ class TokenWriter:
         for at in range(0, len(ids), _PAGE_VALUES):
             low, high = firsts.searchsorted((at, at + _PAGE_VALUES))
             size += self._write_page(ids[at : at + _PAGE_VALUES], firsts[low:high] - at)
-        details: Struct = {1: _INT32, 2: [_RLE, self._encoding], 3: [name, "list", "element"], 4: _ZSTD}
+        details: Struct = {1: _INT32, 2: [_RLE, self._page_encoding], 3: [name, "list", "element"], 4: _ZSTD}
         details |= {5: Long(len(ids)), 6: Long(size), 7: Long(self._at - start), 9: Long(start)}
         return {2: Long(0), 3: details}, size, self._chunk_hash.hexdigest()
 
@@ -81,13 +80,13 @@ class TokenWriter:
         levels = _levels(len(ids), firsts)
         page = np.empty(len(levels) + ids.nbytes, np.uint8)
         page[: len(levels)] = np.frombuffer(levels, np.uint8)
-        if self._encoding == _PLAIN:
+        if self._page_encoding == _PLAIN:
             page[len(levels) :] = ids.view(np.uint8)
         else:
-            _split_bytes(ids.view(np.uint32), page[len(levels) :].reshape(4, -1))
+            _to_planes(ids.view(np.uint32), page[len(levels) :].reshape(4, -1))
         body = self._codec.compress(page, asbytes=True)
         crc = (zlib.crc32(body) ^ 1 << 31) - (1 << 31)  # as a signed number
-        details: Struct = {1: len(ids), 2: self._encoding, 3: _RLE, 4: _RLE}
+        details: Struct = {1: len(ids), 2: self._page_encoding, 3: _RLE, 4: _RLE}
         header = encode({1: _DATA_PAGE, 2: len(page), 3: len(body), 4: crc, 5: details})
         self._put(header)
         self._put(body)
@@ -115,7 +114,7 @@ class TokenColumn:
             (_, size, stored, _, count, encoding, _, _), at = decode_numbers(chunk, at)
             page = np.frombuffer(pa.decompress(chunk[at : at + stored], size, "zstd"), np.uint8)
             data = page[size - 4 * count :]
-            parts.append(compact(data.view(np.int32)) if encoding == _PLAIN else _join_bytes(data.reshape(4, -1)))
+            parts.append(compact(data.view(np.int32)) if encoding == _PLAIN else _from_planes(data.reshape(4, -1)))
             self._pages.append((count, page))
             at += stored
         self.values: Array = parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -147,7 +146,7 @@ def _firsts(count: int, levels: Array) -> Array:
     return firsts
 
 
-def _split_bytes(ids: Array, planes: Array) -> None:
+def _to_planes(ids: Array, planes: Array) -> None:
     """A shift and a narrowing cast are vectorised. A strided copy isn't."""
     used = max(-(-int(ids.max()).bit_length() // 8), 1)
     np.copyto(planes[0], ids, casting="unsafe")
@@ -156,7 +155,7 @@ def _split_bytes(ids: Array, planes: Array) -> None:
     planes[used:] = 0
 
 
-def _join_bytes(planes: Array) -> Array:
+def _from_planes(planes: Array) -> Array:
     top = next((top for top in (1, 2) if _ZEROS.startswith(planes[top + 1 :].data)), 3)
     ids: Array = np.left_shift(planes[top], 8, dtype=np.uint16 if top == 1 else np.int32)
     for plane in range(top - 1, 0, -1):

@@ -17,17 +17,14 @@ from shardmill.format.token_parquet import TokenWriter
 from shardmill.storage import Location, open_upload
 from shardmill.text import MIB
 
-GROUP_WEIGHT = 4 * MIB
-"""A row group ends with the row that brings it to this weight."""
-TOKEN_WEIGHT = 16
-"""A token weighs this much, and any other byte 1: so 256K tokens, or 4 MiB of other data."""
+GROUP_WEIGHT = 4 * MIB  # a row group ends with the row that brings it to this weight
+TOKEN_WEIGHT = 16  # a token weighs this much, and any other byte 1: so 256K tokens, or 4 MiB of other data
 GROUPS_PER_FILE = 256
 
-CHECKSUMS_KEY = b"shardmill.checksums"
-"""In the footer: a checksum of the values of each column of each row group."""
+CHECKSUMS_KEY = b"shardmill.checksums"  # in the footer: a checksum of the values of each column of each row group
 
 
-def parquet_options(schema: pa.Schema, encoding: str) -> dict[str, Any]:
+def parquet_options(schema: pa.Schema, parquet_encoding: str) -> dict[str, Any]:
     splittable = (pa.int32(), pa.int64(), pa.float32(), pa.float64())
     numbers = [f.name for f in schema if is_list(f.type) and f.type.value_type in splittable]
     encodings = {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in numbers}
@@ -37,11 +34,11 @@ def parquet_options(schema: pa.Schema, encoding: str) -> dict[str, Any]:
         "use_dictionary": False,
         "write_statistics": False,
         "write_page_checksum": True,
-        "column_encoding": encodings if encoding == "split" and encodings else None,
+        "column_encoding": encodings if parquet_encoding == "split" and encodings else None,
     }
 
 
-class Sink:
+class HashedUpload:
     """A file on its way to the store, hashed as it goes."""
 
     closed = False
@@ -52,8 +49,7 @@ class Sink:
         self._hash = hashlib.sha256()
         self._discarded = False
         self.size = 0
-        self.tail: bytearray | None = None
-        """Once set, it collects what is written."""
+        self.tail: bytearray | None = None  # once set, it collects what is written
 
     def write(self, data: bytes) -> int:
         if not self._discarded:
@@ -74,13 +70,13 @@ class Sink:
 
 
 class _ParquetFile:
-    def __init__(self, sink: Sink, schema: pa.Schema, encoding: str, *, tokenized: bool) -> None:
-        self._sink = sink
+    def __init__(self, upload: HashedUpload, schema: pa.Schema, parquet_encoding: str, *, tokenized: bool) -> None:
+        self._upload = upload
         self._writer: Any
         if tokenized and set(schema.names) <= {INPUT_IDS, DOC_LENGTHS}:
-            self._writer = TokenWriter(sink.write, schema.names, split=encoding == "split")
+            self._writer = TokenWriter(upload.write, schema.names, parquet_encoding)
         else:
-            self._writer = pq.ParquetWriter(sink, schema, **parquet_options(schema, encoding))
+            self._writer = pq.ParquetWriter(upload, schema, **parquet_options(schema, parquet_encoding))
         self._checksums: list[dict[str, str]] = []
         self.groups: list[tuple[int, int, int]] = []
 
@@ -92,12 +88,12 @@ class _ParquetFile:
     def commit(self, split: str) -> DataFile:
         checksums = msgspec.json.encode(self._checksums)
         self._writer.add_key_value_metadata({CHECKSUMS_KEY: checksums})
-        tail = self._sink.tail = bytearray()
+        tail = self._upload.tail = bytearray()
         self._writer.close()
         footer = tail[-(int.from_bytes(tail[-8:-4], "little") + 8) :]
         rows, tokens, sizes = map(list, zip(*self.groups, strict=True))
         return DataFile(
-            **msgspec.structs.asdict(self._sink.commit()),
+            **msgspec.structs.asdict(self._upload.commit()),
             split=split,
             digest=hashlib.sha256(checksums).hexdigest(),
             footer_size=len(footer),
@@ -108,8 +104,8 @@ class _ParquetFile:
         )
 
     def discard(self) -> None:
-        # The sink goes first: closing the writer adds a footer, which would make a valid but short file.
-        self._sink.discard()
+        # The upload goes first: closing the writer adds a footer, which would make a valid but short file.
+        self._upload.discard()
         with suppress(Exception):
             self._writer.close()
 
@@ -118,10 +114,10 @@ class SplitWriter:
     """One split's rows from one attempt, cut into row groups and files."""
 
     def __init__(
-        self, root: Location, split: str, name: Callable[[int], str], *, tokenized: bool, encoding: str
+        self, root: Location, split: str, name: Callable[[int], str], parquet_encoding: str, *, tokenized: bool
     ) -> None:
         self._root, self._split, self._name = root, split, name
-        self._tokenized, self._encoding = tokenized, encoding
+        self._tokenized, self._parquet_encoding = tokenized, parquet_encoding
         self._file: _ParquetFile | None = None
         self._waiting: list[pa.RecordBatch] = []
         self._weight = self._tokens = self._bytes = 0
@@ -156,8 +152,8 @@ class SplitWriter:
     def _end_group(self) -> None:
         rows = pa.concat_batches(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
         if self._file is None:
-            sink = Sink(self._root, self._name(len(self.files)))
-            self._file = _ParquetFile(sink, rows.schema, self._encoding, tokenized=self._tokenized)
+            upload = HashedUpload(self._root, self._name(len(self.files)))
+            self._file = _ParquetFile(upload, rows.schema, self._parquet_encoding, tokenized=self._tokenized)
         self._file.write_group(rows, self._tokens, self._bytes)
         self._waiting, self._weight, self._tokens, self._bytes = [], 0, 0, 0
         if len(self._file.groups) >= GROUPS_PER_FILE:

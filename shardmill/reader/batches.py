@@ -1,4 +1,4 @@
-"""The form of a stream's batches, and how samples are put together into one."""
+"""The arrays of a stream's batches, and how samples are put together into one."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,8 @@ from shardmill.errors import DatasetError, UsageError
 from shardmill.format.arrays import Array, compact, is_list, is_numeric, offsets, to_numpy
 from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
 from shardmill.format.token_parquet import TokenColumn
-from shardmill.reader.dataset import Dataset
+from shardmill.reader.catalog import Catalog
+from shardmill.reader.groups import GroupReader
 from shardmill.reader.samples import Group, Samples
 from shardmill.text import listed
 
@@ -21,12 +22,11 @@ _VALUES_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 16
 
 
 @dataclass(frozen=True)
-class Spec:
+class ArraySpec:
     """One array of a batch."""
 
     dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]
-    """Of one sample. None is the length of the batch's longest list."""
+    shape: tuple[int | None, ...]  # Of one sample. None is the length of the batch's longest list.
     binary: bool = False
 
 
@@ -36,45 +36,45 @@ def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
     return np.dtype(kind.to_pandas_dtype() if is_numeric(kind) else object)
 
 
-def _stored_spec(dataset: Dataset, name: str, kind: pa.DataType) -> Spec:
-    if name in dataset._tensors and name != INPUT_IDS:
-        return Spec(np.dtype(dataset._tensors[name].dtype), dataset._tensors[name].shape)
+def _stored_spec(catalog: Catalog, name: str, kind: pa.DataType) -> ArraySpec:
+    if name in catalog.tensors and name != INPUT_IDS:
+        return ArraySpec(np.dtype(catalog.tensors[name].dtype), catalog.tensors[name].shape)
     if is_list(kind) and _numpy_type(kind.value_type).kind in "biuf":
-        return Spec(_numpy_type(kind.value_type), (None,))
-    return Spec(_numpy_type(kind), (), binary=pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+        return ArraySpec(_numpy_type(kind.value_type), (None,))
+    return ArraySpec(_numpy_type(kind), (), binary=pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-class BatchForm:
+class Collator:
     """Which arrays a batch has, and which stored columns they come from."""
 
     def __init__(
-        self, datasets: list[Dataset], columns: Sequence[str] | None, seq_len: int | None, drop_last: bool
+        self, catalogs: list[Catalog], columns: Sequence[str] | None, seq_len: int | None, drop_last: bool
     ) -> None:
-        first = datasets[0]
-        self._pad_id, self._fills = first._pad_id, not drop_last
-        self._length = first._pack or seq_len
-        self.sequences = seq_len is not None and not first._pack
-        if first._pack and seq_len not in (None, first._pack):
-            raise UsageError(f"{first._root} is packed to {first._pack} tokens. Leave out seq_len={seq_len}.")
-        stored = _common_specs(datasets)
+        first = catalogs[0]
+        self._pad_id, self._fills = first.pad_id, not drop_last
+        self._length = first.pack or seq_len
+        self.sequences = seq_len is not None and not first.pack
+        if first.pack and seq_len not in (None, first.pack):
+            raise UsageError(f"{first.root} is packed to {first.pack} tokens. Leave out seq_len={seq_len}.")
+        stored = _common_specs(catalogs)
         self._tokens = INPUT_IDS in stored and stored[INPUT_IDS].shape == (None,)
         if self.sequences and not self._tokens:
-            raise UsageError(f"{first._root} has no input_ids to cut into sequences. Leave out seq_len.")
+            raise UsageError(f"{first.root} has no input_ids to cut into sequences. Leave out seq_len.")
         if self._length:  # a column with one value for each document has no place among joined documents
             stored = {name: stored[name] for name in (INPUT_IDS, LOSS_MASK) if name in stored}
         derived = {}
         if self._tokens:
-            derived = dict.fromkeys((ATTENTION_MASK, LABELS, POSITION_IDS), Spec(np.dtype(np.int32), (None,)))
-            if any(LOSS_MASK in dataset._columns for dataset in datasets):
-                derived[LOSS_MASK] = Spec(np.dtype(np.bool_), (None,))
+            derived = dict.fromkeys((ATTENTION_MASK, LABELS, POSITION_IDS), ArraySpec(np.dtype(np.int32), (None,)))
+            if any(LOSS_MASK in catalog.columns for catalog in catalogs):
+                derived[LOSS_MASK] = ArraySpec(np.dtype(np.bool_), (None,))
         available = derived | stored
         names = [columns] if isinstance(columns, str) else list(columns or self._default(first, available, stored))
         if unknown := [name for name in names if name not in available and name != SAMPLE_MASK]:
             how = " as sequences" if self._length else ""
-            raise UsageError(f'{first._root} can\'t give "{unknown[0]}"{how}. It can give: {listed(available)}.')
+            raise UsageError(f'{first.root} can\'t give "{unknown[0]}"{how}. It can give: {listed(available)}.')
         self.specs = {name: available[name] for name in names if name != SAMPLE_MASK}
         if self._length:
-            self.specs = {name: Spec(spec.dtype, (self._length,)) for name, spec in self.specs.items()}
+            self.specs = {name: ArraySpec(spec.dtype, (self._length,)) for name, spec in self.specs.items()}
         self._derived = [name for name in self.specs if name not in stored and name != LOSS_MASK]
         self._copied = {name: spec for name, spec in self.specs.items() if name not in self._derived}
         if self._derived or self.sequences or LOSS_MASK in derived.keys() & self.specs.keys():
@@ -83,10 +83,10 @@ class BatchForm:
             self._copied.setdefault(LOSS_MASK, available[LOSS_MASK])
         self._needs_documents = LABELS in self._derived or POSITION_IDS in self._derived
         if self._fills or SAMPLE_MASK in names:
-            self.specs[SAMPLE_MASK] = Spec(np.dtype(np.bool_), ())
+            self.specs[SAMPLE_MASK] = ArraySpec(np.dtype(np.bool_), ())
 
-    def _default(self, dataset: Dataset, available: dict[str, Spec], stored: dict[str, Spec]) -> list[str]:
-        if dataset._pack:
+    def _default(self, catalog: Catalog, available: dict[str, ArraySpec], stored: dict[str, ArraySpec]) -> list[str]:
+        if catalog.pack:
             return [INPUT_IDS, LABELS, POSITION_IDS]
         names = [*stored, *([LOSS_MASK] if LOSS_MASK in available else [])]
         padded = self._tokens and (self._fills or not self.sequences)
@@ -100,11 +100,11 @@ class BatchForm:
         values = batch_size * sum(math.prod(side or 0 for side in shape) for shape in shapes)
         return min(max(_VALUES_AT_ONCE // max(values, 1), 1), _MOST_AT_ONCE)
 
-    def columns_to_read(self, dataset: Dataset) -> list[str]:
-        lengths = [DOC_LENGTHS] if dataset._pack and self._needs_documents else []
-        return [name for name in self._copied if name in dataset._columns] + lengths
+    def columns_to_read(self, catalog: Catalog) -> list[str]:
+        lengths = [DOC_LENGTHS] if catalog.pack and self._needs_documents else []
+        return [name for name in self._copied if name in catalog.columns] + lengths
 
-    def decode(self, dataset: Dataset, group: int, arrays: Mapping[str, pa.Array | TokenColumn]) -> Group:
+    def decode(self, catalog: Catalog, group: int, arrays: Mapping[str, pa.Array | TokenColumn]) -> Group:
         values, edges, documents = {}, {}, None
         for name, spec in self._copied.items():
             if name not in arrays:
@@ -115,15 +115,15 @@ class BatchForm:
                 if self._needs_documents or not self.sequences:
                     edges[name] = array.edges()
                 continue
-            if name in dataset._tensors and name != INPUT_IDS:
-                values[name] = dataset._stack(group, name, array)
+            if name in catalog.tensors and name != INPUT_IDS:
+                values[name] = catalog.stack(group, name, array)
                 continue
             if spec.shape:
                 edges[name] = offsets(array) - offsets(array)[0]
                 array = array.values[offsets(array)[0] : offsets(array)[-1]]
             if array.null_count and spec.dtype.kind in "biu":
                 raise DatasetError(
-                    f'{dataset._catalog.locate(group)[0].location} has nulls in "{name}", which a {spec.dtype} '
+                    f'{catalog.locate(group)[0].location} has nulls in "{name}", which a {spec.dtype} '
                     "array can't hold. Leave it out with columns=, or fill them in a --transform."
                 )
             values[name] = _as_numpy(array, spec)
@@ -131,12 +131,12 @@ class BatchForm:
             values[LOSS_MASK] = np.ones(len(values[INPUT_IDS]), np.bool_)
             if not self.sequences:
                 edges[LOSS_MASK] = edges[INPUT_IDS]
-        if self.sequences and len(values[INPUT_IDS]) != dataset._catalog.tokens[group]:
+        if self.sequences and len(values[INPUT_IDS]) != catalog.tokens[group]:
             raise DatasetError(
-                f"{dataset._catalog.locate(group)[0].location} has empty or null input_ids that its footer "
+                f"{catalog.locate(group)[0].location} has empty or null input_ids that its footer "
                 "doesn't count. Write it again with statistics, or without those rows."
             )
-        if DOC_LENGTHS in arrays and dataset._pack:
+        if DOC_LENGTHS in arrays and catalog.pack:
             column = arrays[DOC_LENGTHS]
             lengths = column.values.astype(np.int32) if isinstance(column, TokenColumn) else to_numpy(column.flatten())
             documents = np.cumsum(lengths) - lengths
@@ -184,11 +184,11 @@ class BatchForm:
         return derived
 
 
-def _common_specs(datasets: list[Dataset]) -> dict[str, Spec]:
+def _common_specs(catalogs: list[Catalog]) -> dict[str, ArraySpec]:
     """The stored columns that every dataset has, with one type."""
     first, *others = (
-        {field.name: _stored_spec(dataset, field.name, field.type) for field in dataset._reader.schema()}
-        for dataset in datasets
+        {field.name: _stored_spec(catalog, field.name, field.type) for field in GroupReader(catalog).schema()}
+        for catalog in catalogs
     )
     common = {name: spec for name, spec in first.items() if all(other.get(name) == spec for other in others)}
     if not common:
@@ -196,7 +196,7 @@ def _common_specs(datasets: list[Dataset]) -> dict[str, Spec]:
     return common
 
 
-def _as_numpy(array: pa.Array, spec: Spec) -> Array:
+def _as_numpy(array: pa.Array, spec: ArraySpec) -> Array:
     if spec.dtype.kind == "O":
         return np.fromiter(array.to_pylist(), object, len(array))
     if spec.dtype.kind not in "biuf" or array.null_count:

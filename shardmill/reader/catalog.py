@@ -1,8 +1,9 @@
-"""A catalog: a dataset's files and row groups, as arrays. Opening a dataset builds nothing larger."""
+"""A catalog: all that the reader knows of a dataset, with its row groups as arrays. Opening builds nothing larger."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,8 @@ from shardmill.errors import DatasetError, UsageError
 from shardmill.format.arrays import Array, is_list, offsets, running_total, to_numpy
 from shardmill.format.index import read_index
 from shardmill.format.layout import INPUT_IDS, inside
-from shardmill.format.manifest import Manifest
+from shardmill.format.manifest import Manifest, Tensor, list_versions, read_manifest
+from shardmill.format.tensors import describe_tensor, stack, tensor_of_type
 from shardmill.storage import Location
 from shardmill.storage.patterns import expand
 from shardmill.text import KIB, listed
@@ -27,21 +29,54 @@ class ParquetFile:
     footer_sha256: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Catalog:
+    root: Location
+    split: str
+    manifest: Manifest | None  # None for Parquet that shardmill didn't write
+    digest: str
+    columns: list[str]
+    tensors: dict[str, Tensor]
+    pad_id: int
     files: list[ParquetFile]
-    first_groups: Array
-    """The number of each file's first row group, and then the count of all."""
+    first_groups: Array  # the number of each file's first row group, and then the count of all
     rows: Array
     tokens: Array
     sizes: Array
-    digest: str
-    ours: bool
+
+    @property
+    def version(self) -> int | None:
+        return self.manifest.version if self.manifest else None
+
+    @property
+    def pack(self) -> int | None:
+        return self.manifest.pack if self.manifest else None
 
     def locate(self, group: int) -> tuple[ParquetFile, int]:
         """The file of a row group, and its number there."""
         file = int(np.searchsorted(self.first_groups, group, side="right")) - 1
         return self.files[file], group - int(self.first_groups[file])
+
+    def stack(self, group: int, name: str, values: pa.Array) -> Array:
+        """Rows of a tensor column as one array."""
+        tensor = self.tensors[name]
+        try:
+            return stack(values, tensor)
+        except ValueError as error:
+            raise DatasetError(
+                f'{self.locate(group)[0].location}: a row of "{name}" {error}. '
+                f"Check that it is {tensor.dtype} of shape {tensor.shape}."
+            ) from None
+
+    def with_content(self, digest: str) -> "Catalog | None":
+        """This dataset as it was when it had that content. The newest such version is the repaired one."""
+        if self.digest == digest:
+            return self
+        for version in reversed(list_versions(self.root) if self.manifest else []):
+            manifest = read_manifest(self.root, version)
+            if self.split in manifest.splits and manifest.splits[self.split].digest == digest:
+                return catalog_of_version(self.root, manifest, self.split)
+        return None
 
 
 def catalog_of_version(root: Location, manifest: Manifest, split: str) -> Catalog:
@@ -61,12 +96,16 @@ def catalog_of_version(root: Location, manifest: Manifest, split: str) -> Catalo
         for name, parts in columns.items():
             parts.append(to_numpy(entries.field(name).flatten())[np.repeat(chosen, groups)])
     rows, tokens, sizes = (np.concatenate(columns.pop(name)) for name in list(columns))
-    return Catalog(
-        files, running_total(np.concatenate(counts)), rows, tokens, sizes, manifest.splits[split].digest, True
-    )
+    names, digest = [column.name for column in manifest.schema], manifest.splits[split].digest
+    tensors = {column.name: column.tensor for column in manifest.schema if column.tensor}
+    pad_id = manifest.tokenizer.pad_id if manifest.tokenizer else 0
+    first_groups = running_total(np.concatenate(counts))
+    return Catalog(root, split, manifest, digest, names, tensors, pad_id, files, first_groups, rows, tokens, sizes)
 
 
-def catalog_of_parquet(patterns: Sequence[Location]) -> tuple[Catalog, pa.Schema]:
+def catalog_of_parquet(
+    patterns: Sequence[Location], shapes: Mapping[str, tuple[Any, Sequence[int]]], pad_id: int
+) -> Catalog:
     found: list[tuple[Location, int]] = []
     for pattern in patterns:
         folder, entries = expand(pattern)
@@ -76,9 +115,10 @@ def catalog_of_parquet(patterns: Sequence[Location]) -> tuple[Catalog, pa.Schema
             raise UsageError(f"{pattern} matches no Parquet file. Check the path.")
         found += [(folder / name if name else folder, entries[name].size) for name in names]
 
-    files, groups, schema = [], [], None
+    files: list[ParquetFile] = []
+    groups, schema = [], pa.schema([])
     for file, file_schema, counts in map_ahead(lambda item: _survey(*item), found):
-        if schema is not None and not file_schema.equals(schema):
+        if files and not file_schema.equals(schema):
             raise DatasetError(
                 f"{file.location} has other columns or types than {files[0].location}. "
                 "Leave it out, or bring them to one schema with shardmill build --no-tokenize."
@@ -89,7 +129,13 @@ def catalog_of_parquet(patterns: Sequence[Location]) -> tuple[Catalog, pa.Schema
     rows, tokens, sizes = np.concatenate(groups).T
     digest = hashlib.sha256("".join(f"{file.size}:{file.footer_sha256}" for file in files).encode()).hexdigest()
     first_groups = running_total(np.array([len(counts) for counts in groups]))
-    return Catalog(files, first_groups, rows, tokens, sizes, digest, ours=False), schema
+    root, names = patterns[0], schema.names
+    tensors = {field.name: tensor for field in schema if (tensor := tensor_of_type(field.type))}
+    for name, (dtype, shape) in shapes.items():
+        if name not in names:
+            raise UsageError(f'{root} has no column "{name}". Its columns: {listed(names)}.')
+        tensors[name] = describe_tensor(name, dtype, shape)
+    return Catalog(root, "train", None, digest, names, tensors, pad_id, files, first_groups, rows, tokens, sizes)
 
 
 def _survey(location: Location, size: int) -> tuple[ParquetFile, pa.Schema, Array]:

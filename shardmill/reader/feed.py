@@ -11,9 +11,9 @@ import numpy as np
 
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array, running_total
-from shardmill.reader.batches import BatchForm
-from shardmill.reader.dataset import Dataset
-from shardmill.reader.groups import GroupReader, Meter
+from shardmill.reader.batches import Collator
+from shardmill.reader.catalog import Catalog
+from shardmill.reader.groups import GroupReader, ReadStats
 from shardmill.reader.order import EpochOrder, OrderSettings
 from shardmill.reader.samples import Group, Samples
 from shardmill.text import MIB, format_size
@@ -22,40 +22,35 @@ from shardmill.text import MIB, format_size
 class Part:
     """A dataset with a stream's settings for it. This holds no data, and outlives any one loop."""
 
-    def __init__(self, dataset: Dataset, form: BatchForm, settings: OrderSettings, slots: range) -> None:
-        self.dataset, self.form, self.settings, self.slots = dataset, form, settings, slots
-        catalog = dataset._catalog
-        self._units = catalog.tokens if form.sequences else catalog.rows
+    def __init__(self, catalog: Catalog, collator: Collator, settings: OrderSettings, slots: range) -> None:
+        self.catalog, self.collator, self.settings, self.slots = catalog, collator, settings, slots
+        self._units = catalog.tokens if collator.sequences else catalog.rows
         self.steps = settings.steps(int(self._units.sum()))
         if self.steps == 0:
             raise UsageError(
-                f"{dataset._root} has {settings.samples(int(self._units.sum())):,} samples, too few for one "
+                f"{catalog.root} has {settings.samples(int(self._units.sum())):,} samples, too few for one "
                 f"global batch of {settings.global_batch:,}. Lower batch_size or seq_len, or pass drop_last=False."
             )
-        self.meter = Meter()
+        self.stats = ReadStats()
         self._order: tuple[int, EpochOrder] | None = None
 
     def order(self, epoch: int) -> EpochOrder:
         if self._order is None or self._order[0] != epoch:
             self._order = None  # let go of one before building the next
-            self._order = (epoch, EpochOrder(self._units, self.dataset._catalog.sizes, self.settings, epoch))
+            self._order = (epoch, EpochOrder(self._units, self.catalog.sizes, self.settings, epoch))
         return self._order[1]
 
     def least_memory(self, epoch: int) -> int:
-        return self.order(epoch).most_bytes(self.dataset._catalog.sizes, self.slots)
+        return self.order(epoch).most_bytes(self.catalog.sizes, self.slots)
 
 
 @dataclass(frozen=True)
 class _Window:
     first: int
-    stop: int
-    """Steps, counted across epochs."""
-    spans: Array
-    """Three rows: the group, start and stop of each sample's ranges, step by step and slot by slot."""
-    edges: Array
-    """Where each sample's spans start, and where the last one's end. Filling has none."""
-    needed: list[int]
-    """In order of first use."""
+    stop: int  # steps, counted across epochs
+    spans: Array  # three rows: the group, start and stop of each sample's ranges, step by step and slot by slot
+    edges: Array  # Where each sample's spans start, and where the last one's end. Filling has none.
+    needed: list[int]  # in order of first use
 
 
 def _window(part: Part, step: int) -> _Window:
@@ -81,12 +76,12 @@ class Feed:
     """Lives for one loop over a stream, from step `first` up to `stop`."""
 
     def __init__(self, part: Part, first: int, stop: int | None, memory: int | None) -> None:
-        self._part, self._stop, self._memory, self._meter = part, stop, memory, part.meter
-        self._reader = GroupReader(part.dataset._catalog, part.meter)
-        self._sizes = part.dataset._catalog.sizes
-        self._columns = part.form.columns_to_read(part.dataset)
+        self._part, self._stop, self._memory, self._stats = part, stop, memory, part.stats
+        self._reader = GroupReader(part.catalog, part.stats)
+        self._sizes = part.catalog.sizes
+        self._columns = part.collator.columns_to_read(part.catalog)
         # Threads mostly wait on a remote store. For a local one, more than two only fight for the GIL.
-        threads = 2 if part.dataset._root.is_local else 16
+        threads = 2 if part.catalog.root.is_local else 16
         threads = max(min(threads, 64 * MIB // max(int(self._sizes.max()), 1)), 1)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="shardmill-reader")
         self._futures: dict[int, Future[Group]] = {}
@@ -131,10 +126,10 @@ class Feed:
         held = int(self._sizes[current.needed].sum())
         if self._memory is not None and held > self._memory:
             raise too_little_memory(self._memory, held)
-        room = math.inf if self._memory is None else self._memory - held
+        spare = math.inf if self._memory is None else self._memory - held
         if self._stop is None or current.stop < self._stop:
             for group in self._window_at(current.stop).needed:
-                if group not in wanted and (room := room - int(self._sizes[group])) >= 0:
+                if group not in wanted and (spare := spare - int(self._sizes[group])) >= 0:
                     wanted[group] = None
         self._spent.clear()
         for group in [group for group in self._futures if group not in wanted]:
@@ -156,14 +151,14 @@ class Feed:
             needed = int(self._sizes[group])
             while needed > self._sizes[group] // 2:
                 needed -= self._spent.popleft()[0]
-        return self._part.form.decode(self._part.dataset, group, self._reader.read_for_stream(group, self._columns))
+        return self._part.collator.decode(self._part.catalog, group, self._reader.read_for_stream(group, self._columns))
 
     def _wait(self, group: int) -> Group:
         start = time.perf_counter()
         try:
             self._ready[group] = self._submit(group).result()
         finally:
-            self._meter.wait_seconds += time.perf_counter() - start
+            self._stats.wait_seconds += time.perf_counter() - start
         return self._ready[group]
 
 

@@ -1,35 +1,34 @@
 """Fetch, decode and check one row group. Safe to call from several threads."""
 
 import hashlib
-import io
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.errors import DatasetError, MissingError, PassingError, StorageError
+from shardmill.errors import DatasetError, MissingError, StorageError, TransientError
 from shardmill.format.arrays import checksum, one_array
 from shardmill.format.index import REPAIR
 from shardmill.format.token_parquet import CHUNKS_KEY, TokenColumn
 from shardmill.format.writer import CHECKSUMS_KEY
 from shardmill.reader.catalog import Catalog, ParquetFile
+from shardmill.storage.location import RandomAccessFile
 from shardmill.text import KIB, MIB
 
-_ATTEMPTS = 9
-"""About half a minute of back-off: a training run is worth waiting for."""
-_FOOTER_BYTES = 4 * MIB
-"""Of stored footers to keep. Parsed, they are about ten times that."""
+_ATTEMPTS = 9  # about half a minute of back-off: a training run is worth waiting for
+_FOOTER_BYTES = 4 * MIB  # Of stored footers to keep. Parsed, they are about ten times that.
 _GAP = 64 * KIB
 
 
 @dataclass
-class Meter:
+class ReadStats:
     wait_seconds: float = 0.0
     bytes_read: int = 0
     retries: int = 0
@@ -39,15 +38,14 @@ class Meter:
 class _Footer:
     metadata: pq.FileMetaData
     schema: pa.Schema
-    leaves: list[str]
-    """The top-level column of each Parquet column."""
+    leaves: list[str]  # the top-level column of each Parquet column
     checksums: list[dict[str, str]] | None
     chunk_checksums: list[list[str]] | None
 
 
 class GroupReader:
-    def __init__(self, catalog: Catalog, meter: Meter | None = None) -> None:
-        self._catalog, self._meter = catalog, meter or Meter()
+    def __init__(self, catalog: Catalog, stats: ReadStats | None = None) -> None:
+        self._catalog, self._stats = catalog, stats or ReadStats()
         self._abandoned = False
         self._footers: OrderedDict[ParquetFile, _Footer] = OrderedDict()
         self._footer_bytes = 0
@@ -68,16 +66,16 @@ class GroupReader:
         if footer.chunk_checksums is None:
             return self.read(group, columns)
         with self._decoding(file, number):
-            source, chunks = self._fetch_columns(file, footer, number, columns)
+            spans, chunks = self._fetch_columns(file, footer, number, columns)
             checksums = footer.chunk_checksums[number]
-            return {footer.leaves[leaf]: TokenColumn(source.view(*at), checksums[leaf]) for leaf, at in chunks.items()}
+            return {footer.leaves[leaf]: TokenColumn(_view(spans, *at), checksums[leaf]) for leaf, at in chunks.items()}
 
     def read(self, group: int, columns: Sequence[str]) -> dict[str, pa.Array]:
         file, number = self._catalog.locate(group)
         footer = self._footer(file)
         with self._decoding(file, number):
-            source, chunks = self._fetch_columns(file, footer, number, columns)
-            reader = pq.ParquetReader()
+            spans, chunks = self._fetch_columns(file, footer, number, columns)
+            reader, source = pq.ParquetReader(), RandomAccessFile(file.size, partial(_view, spans))
             reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
             table = reader.read_row_group(number, list(chunks), use_threads=False)
             arrays = {name: one_array(table[name]) for name in columns}
@@ -89,7 +87,7 @@ class GroupReader:
         return arrays
 
     def damaged(self, file: ParquetFile, cause: str) -> DatasetError:
-        remedy = REPAIR if self._catalog.ours else "Restore it, or open the dataset again if it was replaced."
+        remedy = REPAIR if self._catalog.manifest else "Restore it, or open the dataset again if it was replaced."
         return DatasetError(f"{file.location} is damaged: {cause}. {remedy}")
 
     @contextmanager
@@ -103,30 +101,30 @@ class GroupReader:
 
     def _fetch_columns(
         self, file: ParquetFile, footer: _Footer, number: int, columns: Sequence[str]
-    ) -> tuple["_Spans", dict[int, tuple[int, int]]]:
+    ) -> tuple[dict[int, bytes], dict[int, tuple[int, int]]]:
         """The bytes, and each Parquet column's place in them."""
         leaves = [leaf for leaf, name in enumerate(footer.leaves) if name in columns]
         chunks = _chunks(footer.metadata.row_group(number), leaves, file.size)
-        source = _Spans(file.size, {start: self._fetch(file, start, end) for start, end in _spans(chunks)})
-        return source, dict(zip(leaves, chunks, strict=True))
+        spans = {start: self._fetch(file, start, end) for start, end in _spans(chunks)}
+        return spans, dict(zip(leaves, chunks, strict=True))
 
     def _fetch(self, file: ParquetFile, start: int, end: int) -> bytes:
         def on_retry() -> None:
             if self._abandoned:
                 raise CancelledError
             with self._lock:
-                self._meter.retries += 1
+                self._stats.retries += 1
 
         try:
             data = file.location.read_range(start, end, attempts=_ATTEMPTS, on_retry=on_retry)
         except MissingError:
             raise self.damaged(file, "it is missing") from None
         except StorageError as error:
-            if isinstance(error, PassingError) or (entry := file.location.stat()) is None or entry.size == file.size:
+            if isinstance(error, TransientError) or (entry := file.location.stat()) is None or entry.size == file.size:
                 raise
             raise self.damaged(file, f"it has {entry.size:,} bytes, not {file.size:,}") from None
         with self._lock:
-            self._meter.bytes_read += len(data)
+            self._stats.bytes_read += len(data)
         return data
 
     def _footer(self, file: ParquetFile) -> _Footer:
@@ -148,8 +146,8 @@ class GroupReader:
         if hashlib.sha256(data).hexdigest() != file.footer_sha256:
             raise self.damaged(file, "its footer has the wrong checksum")
         parquet = pq.ParquetFile(pa.BufferReader(data))
-        notes = parquet.metadata.metadata if self._catalog.ours else {}
-        checksums = msgspec.json.decode(notes[CHECKSUMS_KEY]) if self._catalog.ours else None
+        notes = parquet.metadata.metadata if self._catalog.manifest else {}
+        checksums = msgspec.json.decode(notes[CHECKSUMS_KEY]) if self._catalog.manifest else None
         chunk_checksums = msgspec.json.decode(notes.get(CHUNKS_KEY, b"null"))
         leaves = [path[0] for path in parquet.reader.column_paths]
         return _Footer(parquet.metadata, parquet.schema_arrow, leaves, checksums, chunk_checksums)
@@ -177,32 +175,9 @@ def _spans(chunks: list[tuple[int, int]]) -> list[list[int]]:
     return spans
 
 
-class _Spans(io.RawIOBase):
-    """A file of which only some ranges were fetched."""
-
-    def __init__(self, size: int, spans: dict[int, bytes]) -> None:
-        self._size, self._spans, self._at = size, spans, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def view(self, at: int, size: int) -> memoryview:
-        for start, data in self._spans.items():
-            if start <= at <= start + len(data):
-                return memoryview(data)[at - start : at - start + size]
-        raise OSError("a page lies outside its column")
-
-    def read_buffer(self, size: int) -> memoryview:
-        view = self.view(self._at, size)
-        self._at += len(view)
-        return view
-
-    def read(self, size: int = -1) -> bytes:
-        return bytes(self.read_buffer(size))
+def _view(spans: dict[int, bytes], at: int, size: int) -> memoryview:
+    """A range of a file of which only some spans were fetched."""
+    for start, data in spans.items():
+        if start <= at <= start + len(data):
+            return memoryview(data)[at - start : at - start + size]
+    raise OSError("a page lies outside its column")

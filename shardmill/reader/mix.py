@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmill.errors import UsageError
-from shardmill.reader.dataset import Dataset, Url
+from shardmill.reader.catalog import Catalog
+from shardmill.reader.dataset import Dataset, Url, catalog_of
 
 
 class Mix:
@@ -22,24 +23,33 @@ class Mix:
     ) -> None:
         if not weights or not all(0 < weight < math.inf for weight in weights.values()):
             raise UsageError("a Mix needs at least one dataset, and a positive weight for each.")
-        self._weights = [weight / math.fsum(weights.values()) for weight in weights.values()]
-        self._datasets = [_open(part, split, storage_options) for part in weights]
-        first, *others = self._datasets
-        known = [(d, d._manifest.tokenizer) for d in self._datasets if d._manifest and d._manifest.tokenizer]
-        for dataset, tokenizer in known[1:]:
-            if tokenizer.vocabulary_hash != known[0][1].vocabulary_hash:
-                raise UsageError(
-                    f"{known[0][0]._root} and {dataset._root} have different tokenizers, {known[0][1].name} and "
-                    f"{tokenizer.name}, so their ids can't be mixed. Build them with one."
-                )
-        for dataset in others:
-            if dataset._pack != first._pack:
-                raise UsageError(f"{first._root} and {dataset._root} differ in --pack. Build them with one.")
+        self._parts = [
+            (_open(part, split, storage_options), weight / math.fsum(weights.values()))
+            for part, weight in weights.items()
+        ]
+        _check_compatible([catalog for catalog, _ in self._parts])
 
     def __repr__(self) -> str:
-        parts = (f"{d._root.url!r}: {w:.3g}" for d, w in zip(self._datasets, self._weights, strict=True))
-        return f"<Mix {', '.join(parts)}>"
+        return f"<Mix {', '.join(f'{catalog.root.url!r}: {weight:.3g}' for catalog, weight in self._parts)}>"
 
 
-def _open(part: Dataset | Url, split: str, storage_options: Mapping[str, Any] | None) -> Dataset:
-    return part if isinstance(part, Dataset) else Dataset(part, split, storage_options=storage_options)
+def parts_of(source: Dataset | Mix | Url) -> list[tuple[Catalog, float]]:
+    """Each dataset that a stream draws from, with its share."""
+    return (source if isinstance(source, Mix) else Mix({source: 1}))._parts  # noqa: SLF001
+
+
+def _open(part: Dataset | Url, split: str, storage_options: Mapping[str, Any] | None) -> Catalog:
+    return catalog_of(part if isinstance(part, Dataset) else Dataset(part, split, storage_options=storage_options))
+
+
+def _check_compatible(catalogs: list[Catalog]) -> None:
+    known = [(c.root, c.manifest.tokenizer) for c in catalogs if c.manifest and c.manifest.tokenizer]
+    for root, tokenizer in known[1:]:
+        if tokenizer.vocabulary_hash != known[0][1].vocabulary_hash:
+            raise UsageError(
+                f"{known[0][0]} and {root} have different tokenizers, {known[0][1].name} and "
+                f"{tokenizer.name}, so their ids can't be mixed. Build them with one."
+            )
+    for catalog in catalogs:
+        if catalog.pack != catalogs[0].pack:
+            raise UsageError(f"{catalogs[0].root} and {catalog.root} differ in --pack. Build them with one.")

@@ -21,7 +21,7 @@ _GROUPS, _SAMPLES, _MIX = 1, 2, 3
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _split_mix(values: Array) -> Array:
+def _splitmix64(values: Array) -> Array:
     values = values + _GAMMA
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -33,8 +33,8 @@ def hashes(positions: Array, *context: int) -> Array:
     """SplitMix64, since NumPy's generators may change between releases."""
     key = np.zeros(1, np.uint64)
     for number in context:
-        key = _split_mix(key ^ np.uint64(number % 2**64))
-    return _split_mix(key + positions.astype(np.uint64) * _GAMMA)
+        key = _splitmix64(key ^ np.uint64(number % 2**64))
+    return _splitmix64(key + positions.astype(np.uint64) * _GAMMA)
 
 
 def permutation(count: int, *context: int) -> Array:
@@ -47,8 +47,7 @@ class OrderSettings:
     shuffle: bool
     window: int
     global_batch: int
-    sample_size: int
-    """In the units that the row groups are counted in: tokens for sequences, else 1 row."""
+    sample_size: int  # in the units that the row groups are counted in: tokens for sequences, else 1 row
     drop_last: bool
 
     def samples(self, units: int) -> int:

@@ -14,12 +14,9 @@ from shardmill.format.arrays import Array
 class Group:
     """A decoded row group."""
 
-    values: dict[str, Array]
-    """For a list column, all its values end to end. For any other, one for each row."""
-    edges: dict[str, Array]
-    """Where each row starts in a list column's values."""
-    documents: Array | None
-    """Where each document starts in the ids."""
+    values: dict[str, Array]  # For a list column, all its values end to end. For any other, one for each row.
+    edges: dict[str, Array]  # where each row starts in a list column's values
+    documents: Array | None  # where each document starts in the ids
 
 
 Span = tuple[Group, int, int]
@@ -27,10 +24,8 @@ Span = tuple[Group, int, int]
 
 @dataclass(frozen=True)
 class Samples:
-    spans: list[Span]
-    """Ranges of tokens for sequences, or else ranges of one row."""
-    counts: list[int]
-    """How many of the spans each sample has. Filling has none."""
+    spans: list[Span]  # ranges of tokens for sequences, or else ranges of one row
+    counts: list[int]  # How many of the spans each sample has. Filling has none.
 
     @classmethod
     def join(cls, parts: Iterable["Samples"]) -> "Samples":

@@ -1,1 +1,1 @@
-"""Bytes to records: one module for each format, and what they share."""
+"""Source files to records: listing them, detecting how they are written, and reading each format."""

@@ -8,11 +8,11 @@ import numpy as np
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.receipt import Reject
-from shardmill.sources.content import Content, drop
-from shardmill.sources.dialect import Dialect
-from shardmill.sources.records import SHOWN_CONTENT, Records, Values, raw_reject, too_large
+from shardmill.records import SHOWN_CONTENT, Origins, Records, Values
+from shardmill.sources.content import Dialect, SourceBytes
 from shardmill.text import GIB, KIB, format_size
 
+NOT_UTF8 = "not valid UTF-8; if the file has a legacy encoding, pass it with --encoding (such as cp1252)"
 _LONGEST_SKIP = GIB
 
 
@@ -67,32 +67,38 @@ class Block:
 
     def records(self, columns: dict[str, Values], rows: list[int] | None = None, surrogates: int = 0) -> Records:
         chosen = slice(None) if rows is None else rows
-        return Records(self.url, self.unit, self.positions[chosen], np.diff(self.edges)[chosen], columns, surrogates)
+        origins = Origins.in_file(self.url, self.unit, self.positions[chosen], np.diff(self.edges)[chosen])
+        return Records(origins, columns, surrogates=surrogates)
+
+
+def raw_reject(url: str, place: str, reason: str, content: bytes, size: int | None = None) -> Reject:
+    shown = content[:SHOWN_CONTENT].rstrip(b"\r\n").decode(errors="backslashreplace")
+    return Reject(url, place, reason, len(content) if size is None else size, shown)
+
+
+def too_large(size: int, limit: int) -> str:
+    return f"{format_size(size)} is over --max-record-size {format_size(limit)}"
 
 
 def check_skip(url: str, place: str, size: int, limit: int) -> None:
     """Give up on a record that never seems to end, as in a decompression bomb."""
     if size > max(_LONGEST_SKIP, 2 * limit):
-        raise SourceError(
-            {
-                url: f"has a record of over {format_size(size)} at {place}, far beyond --max-record-size. "
-                "Check its --format and line endings."
-            }
-        )
+        cause = f"has a record of over {format_size(size)} at {place}, far beyond --max-record-size. "
+        remedy = "Check its --format and line endings."
+        raise SourceError({url: cause + remedy})
 
 
-def read_lines(content: Content, dialect: Dialect, start: int, end: int, limit: int) -> Iterator[Block | Reject]:
+def read_lines(content: SourceBytes, dialect: Dialect, start: int, end: int, limit: int) -> Iterator[Block | Reject]:
     """The lines that start in [start, end). Line numbers are known only from a file's start."""
     if start == 0 and end >= content.file.size:
-        chunks = content.plain(content.chunks(), dialect.compression, dialect.encoding)
-        return split_lines(drop(chunks, dialect.bom), content.url, "line", 1, limit, dialect.newline)
+        return cut_lines(content.text(dialect), content.url, "line", 1, limit, dialect.newline)
     chunks = _to_line_end(content, start - 1 if start else dialect.bom, end, dialect.newline)
     if start == 0:
-        return split_lines(chunks, content.url, "line", 1, limit, dialect.newline)
+        return cut_lines(chunks, content.url, "line", 1, limit, dialect.newline)
     return _after_first_line(content, chunks, start, end, limit, dialect.newline)
 
 
-def _to_line_end(content: Content, start: int, end: int, newline: bytes) -> Iterator[bytes]:
+def _to_line_end(content: SourceBytes, start: int, end: int, newline: bytes) -> Iterator[bytes]:
     chunk = b""
     for chunk in content.chunks(start, end):
         yield chunk
@@ -104,7 +110,7 @@ def _to_line_end(content: Content, start: int, end: int, newline: bytes) -> Iter
 
 
 def _after_first_line(
-    content: Content, chunks: Iterator[bytes], start: int, end: int, limit: int, newline: bytes
+    content: SourceBytes, chunks: Iterator[bytes], start: int, end: int, limit: int, newline: bytes
 ) -> Iterator[Block | Reject]:
     at = start - 1
     for chunk in chunks:
@@ -114,11 +120,11 @@ def _after_first_line(
             return
         if skipped:
             rest = (data for part in ([chunk[skipped:]], chunks) for data in part)
-            yield from split_lines(rest, content.url, "byte", at, limit, newline)
+            yield from cut_lines(rest, content.url, "byte", at, limit, newline)
             return
 
 
-def split_lines(
+def cut_lines(
     chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes = b"\n"
 ) -> Iterator[Block | Reject]:
     held: list[bytes] = []  # the unfinished line; just its start once it is over the limit

@@ -8,8 +8,10 @@ import pyarrow as pa
 
 from shardmill.errors import ColumnError, SourceError
 from shardmill.format.arrays import row_bytes, running_total
+from shardmill.records import Origins, Records
+from shardmill.sources.blocks import too_large
+from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, no_column, select_columns
 from shardmill.sources.content import CHUNK
-from shardmill.sources.records import Batches, Records, Request, Wanted, no_column, select_columns, too_large
 from shardmill.sources.types import plain_type
 
 
@@ -35,7 +37,7 @@ def leaf_names(schema: pa.Schema | pa.StructType, prefix: str = "") -> list[str]
 class Selection:
     """The requested columns of a file with a schema."""
 
-    def __init__(self, url: str, request: Request, schema: pa.Schema) -> None:
+    def __init__(self, url: str, request: ReadRequest, schema: pa.Schema) -> None:
         self._url, self._limit = url, request.record_limit
         self.paths = select_columns(url, request, schema.names)
         wanted = {column.name: column for column in request.wanted or ()}
@@ -43,20 +45,22 @@ class Selection:
             kind = schema.field(path[0]).type
             for step in path[1:]:
                 if not pa.types.is_struct(kind) or kind.get_field_index(step) < 0:
-                    raise ColumnError({url: no_column(wanted.get(name, Wanted(name, "--keep")), leaf_names(schema))})
+                    raise ColumnError(
+                        {url: no_column(wanted.get(name, ColumnRequest(name, "--keep")), leaf_names(schema))}
+                    )
                 kind = kind.field(step).type
 
-    def records(self, batch: pa.RecordBatch, unit: str, first: int) -> Batches:
+    def records(self, batch: pa.RecordBatch, unit: str, first: int) -> Parsed:
         columns = {name: _pick(batch, path) for name, path in self.paths.items()}
         sizes = sum(map(row_bytes, columns.values()), np.zeros(batch.num_rows, np.int64))
-        records = Records(self._url, unit, first + np.arange(batch.num_rows), sizes, columns)
+        records = Records(Origins.in_file(self._url, unit, first + np.arange(batch.num_rows), sizes), columns)
         over = np.flatnonzero(sizes > self._limit).tolist()
         records, rejects = records.without({row: too_large(int(sizes[row]), self._limit) for row in over})
         yield from rejects
-        total, start = running_total(records.sizes), 0
+        total, start = running_total(records.origins.sizes), 0
         while start < len(records):
             stop = min(int(np.searchsorted(total, total[start] + CHUNK)), len(records))
-            part = records.slice(start, stop)
+            part = records[start:stop]
             part, rejects = part.without(_invalid_rows(part))
             yield from rejects
             yield part

@@ -5,12 +5,12 @@ The file classes of the standard library, `zstandard` and fsspec each let one of
 
 import bz2
 import lzma
-import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from shardmill.budget import WINDOW_SHARE, Budget
 from shardmill.errors import SourceError
 from shardmill.text import MIB, format_size, size_flag
 
@@ -19,20 +19,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_MAGIC = {
-    "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\x00"),
-}
-_PIECE = MIB
-_WINDOW_SHARE = 4
-"""A zstd window may fill one part in this many of the worker's memory."""
-
-
-def detect(head: bytes) -> str | None:
-    return next((name for name, magic in _MAGIC.items() if magic.match(head)), None)
+_MOST_AT_ONCE = MIB
 
 
 class _Gzip:
@@ -64,7 +51,7 @@ def _zstd_window(frame: bytes) -> int:
     return (8 + (frame[5] & 7)) << (7 + (frame[5] >> 3))
 
 
-def decompress(chunks: Iterable[bytes], codec: str, url: str, memory: int) -> Iterator[bytes]:
+def decompress(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
     """The content of every member, in order."""
     member, window, produced = None, 0, 0
     for data in chunks:
@@ -75,17 +62,14 @@ def decompress(chunks: Iterable[bytes], codec: str, url: str, memory: int) -> It
                         break
                     member, produced = _start_member(codec), 0
                     window = _zstd_window(data) if codec == "zstd" else 0
-                out, data = member.decompress(data, _PIECE), b""
+                out, data = member.decompress(data, _MOST_AT_ONCE), b""
             except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
                 raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
             produced += len(out)
-            if min(window, produced) > memory // _WINDOW_SHARE:
-                raise SourceError(
-                    {
-                        url: f"was compressed with a long window, {format_size(window)}, which must fit in memory. "
-                        f"Pass --worker-memory {size_flag(window * _WINDOW_SHARE)}, or compress it without --long."
-                    }
-                )
+            if not budget.fits(min(window, produced), WINDOW_SHARE):
+                cause = f"was compressed with a long window, {format_size(window)}, which must fit in memory. "
+                remedy = f"Pass --worker-memory {size_flag(window * WINDOW_SHARE)}, or compress it without --long."
+                raise SourceError({url: cause + remedy})
             if member.eof:
                 data, member = member.unused_data, None
             if out:

@@ -1,14 +1,17 @@
-"""A source file's bytes: in bounded chunks, fetched ahead, decompressed and in UTF-8."""
+"""A source file's dialect, and its bytes: in bounded chunks, fetched ahead, decompressed and in UTF-8."""
 
 import codecs
 import io
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from shardmill.budget import PAGE_SHARE, WHOLE_FILE_SHARE, Budget
 from shardmill.errors import SourceError
 from shardmill.sources.compression import decompress
 from shardmill.sources.listing import SourceFile
 from shardmill.storage import Location
+from shardmill.storage.location import RandomAccessFile
 from shardmill.text import KIB, MIB, format_size, size_flag
 from shardmill.threads import map_ahead
 
@@ -16,23 +19,39 @@ CHUNK = MIB
 HEAD = 64 * KIB
 _SMALL_FILE = MIB
 _REQUEST = 3 * MIB
-_ROOMY = 768 * MIB
-"""With this much memory, requests and bulk chunks are doubled, and two requests run ahead."""
 
 # An undecodable byte becomes one that is invalid in UTF-8 too, so only its own record is rejected.
 codecs.register_error("shardmill.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
-class Content:
-    def __init__(self, file: SourceFile, options: dict[str, Any], memory: int, *, bulk: bool = False) -> None:
+@dataclass(frozen=True)
+class Header:
+    names: tuple[str, ...]
+    delimiter: str
+    size: int  # the bytes before the first record
+    lines: int
+    spaced: bool  # whether a space follows each delimiter, as in "id, text", and so is no part of the cell
+
+
+@dataclass(frozen=True)
+class Dialect:
+    format: str  # a name in FORMATS, or "empty"
+    compression: str | None = None
+    charset: str = "utf-8"
+    newline: bytes = b"\n"
+    bom: int = 0  # the bytes to pass over at the start of UTF-8
+    header: Header | None = None
+
+
+class SourceBytes:
+    def __init__(self, file: SourceFile, options: dict[str, Any], budget: Budget, *, bulk: bool = False) -> None:
         """`bulk` lets chunks grow with the memory. It is not for a caller whose result depends on where they end."""
-        self.file, self.url, self.memory, self._bulk = file, file.url, memory, bulk
+        self.file, self.url, self.budget, self._bulk = file, file.url, budget, bulk
         self.location = Location(file.url, options)
-        self.consumed = 0
-        """The stored bytes handed out so far, for progress."""
+        self.consumed = 0  # the stored bytes handed out so far, for progress
         self._head: bytes | None = None
 
-    def load_head(self) -> "Content":
+    def load_head(self) -> "SourceBytes":
         """Fetch the file's start, or all of a small one, so that reading it needs no further request."""
         if self.file.seekable and self._head is None:
             self._head = self.location.read_range(0, self.file.size if self.file.size <= _SMALL_FILE else HEAD)
@@ -45,7 +64,7 @@ class Content:
 
     def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
         end = self.file.size if end is None else end
-        scale = 2 if self.memory >= _ROOMY else 1
+        scale = self.budget.read_scale
         chunk, request = (scale if self._bulk else 1) * CHUNK, scale * _REQUEST
         requests: Iterator[bytes]
         if not self.file.seekable:
@@ -69,41 +88,42 @@ class Content:
             yield self.read(start, min(start + step, self.file.size))
             start, step = start + step, min(step * 4, CHUNK)
 
-    def plain(self, chunks: Iterable[bytes], compression: str | None, encoding: str = "utf-8") -> Iterator[bytes]:
-        if compression:
-            chunks = decompress(chunks, compression, self.url, self.memory)
-        return iter(chunks) if encoding == "utf-8" else self._transcode(chunks, encoding)
+    def decompressed(self, chunks: Iterator[bytes], compression: str | None) -> Iterator[bytes]:
+        return decompress(chunks, compression, self.url, self.budget) if compression else chunks
 
-    def _transcode(self, chunks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
-        decoder = codecs.getincrementaldecoder(encoding)("shardmill.mark")
+    def text(self, dialect: Dialect, chunks: Iterator[bytes] | None = None) -> Iterator[bytes]:
+        """The file, or these chunks from its start, as UTF-8 with no BOM."""
+        chunks = self.decompressed(chunks or self.chunks(), dialect.compression)
+        if dialect.charset == "utf-8":  # it stays bytes, and each format's parser checks it record by record
+            yield from drop(chunks, dialect.bom)
+            return
         try:
-            for chunk in chunks:
-                if text := decoder.decode(chunk):
-                    yield text.encode("utf-8", "surrogateescape")
-            if text := decoder.decode(b"", final=True):
+            for text in codecs.iterdecode(chunks, dialect.charset, "shardmill.mark"):
                 yield text.encode("utf-8", "surrogateescape")
         except UnicodeError as error:
-            raise SourceError({self.url: f"is not {encoding}: {error}. Pass the right --encoding."}) from error
+            raise SourceError({self.url: f"is not {dialect.charset}: {error}. Pass the right --encoding."}) from error
 
     def random_access(self, compression: str | None) -> io.IOBase:
         """The file for a format that is read from its footer."""
         if self.file.seekable and not compression:
-            return _RangeFile(self)
+            return RandomAccessFile(self.file.size, self._read_page)
         whole = io.BytesIO()
-        for chunk in self.plain(self.chunks(), compression):
-            if whole.write(chunk) and whole.tell() > self.memory // 8:
+        for chunk in self.decompressed(self.chunks(), compression):
+            if whole.write(chunk) and not self.budget.fits(whole.tell(), WHOLE_FILE_SHARE):
                 remedy = "Decompress it" if compression else "Its server sends no ranges: copy it to a disk or S3"
                 raise SourceError({self.url: f"must be read from its end, and is too large to hold. {remedy}."})
         return whole
 
+    def _read_page(self, at: int, size: int) -> bytes:
+        self.check_fits(size)
+        self.consumed += size
+        return self.read(at, at + size)
+
     def check_fits(self, size: int) -> None:
-        if size > self.memory // 3:
-            raise SourceError(
-                {
-                    self.url: f"has a batch or page of {format_size(size)}, which must be read whole. "
-                    f"Pass --worker-memory {size_flag(size * 3)}, or save it in smaller batches."
-                }
-            )
+        if not self.budget.fits(size, PAGE_SHARE):
+            cause = f"has a batch or page of {format_size(size)}, which must be read whole. "
+            remedy = f"Pass --worker-memory {size_flag(size * PAGE_SHARE)}, or save it in smaller batches."
+            raise SourceError({self.url: cause + remedy})
 
 
 def take(chunks: Iterable[bytes], size: int) -> bytes:
@@ -124,7 +144,7 @@ def drop(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
 class ChunkFile(io.RawIOBase):
     """Chunks as a file that is read once from start to end."""
 
-    def __init__(self, content: Content, chunks: Iterator[bytes]) -> None:
+    def __init__(self, content: SourceBytes, chunks: Iterator[bytes]) -> None:
         self._content, self._chunks, self._rest = content, chunks, memoryview(b"")
 
     def readable(self) -> bool:
@@ -136,26 +156,3 @@ class ChunkFile(io.RawIOBase):
         while out.tell() < size and (rest := self._rest or memoryview(next(self._chunks, b""))):
             self._rest = rest[out.write(rest[: size - out.tell()]) :]
         return out.getvalue()
-
-
-class _RangeFile(io.RawIOBase):
-    def __init__(self, content: Content) -> None:
-        self._content, self._at = content, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._content.file.size)[whence]
-        return self._at
-
-    def read(self, size: int = -1) -> bytes:
-        end = self._content.file.size if size < 0 else min(self._at + size, self._content.file.size)
-        self._content.check_fits(end - self._at)
-        data = self._content.read(self._at, end)
-        self._at += len(data)
-        self._content.consumed += len(data)
-        return data

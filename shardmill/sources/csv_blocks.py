@@ -13,9 +13,9 @@ import numpy as np
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array
 from shardmill.format.receipt import Reject
-from shardmill.sources.blocks import Block, check_skip
+from shardmill.records import SHOWN_CONTENT
+from shardmill.sources.blocks import Block, check_skip, raw_reject, too_large
 from shardmill.sources.content import CHUNK
-from shardmill.sources.records import SHOWN_CONTENT, raw_reject, too_large
 
 BAD_QUOTE = "a quoted cell isn't closed properly; if quotes are ordinary text in this file, pass --no-quotes"
 _REST_OF_CELL = re.compile(rb'[^"]*+(?:""[^"]*+)*+"')
@@ -26,8 +26,7 @@ _LINE_END = re.compile(rb"\r\n?|\n")
 class _Scan:
     ends: Array
     bad: list[int] = field(default_factory=list)
-    resume: bytes = b""
-    """A few bytes that leave a scanner in the state in which the unfinished record leaves it."""
+    resume: bytes = b""  # a few bytes that leave a scanner in the state in which the unfinished record leaves it
 
 
 def _scan_regular(data: bytes, delimiter: bytes, quoted: bool) -> _Scan | None:
@@ -83,7 +82,7 @@ def _scan_each(data: bytes, delimiter: bytes, quoted: bool, spaced: bool, final:
 
 
 @dataclass
-class CsvSplitter:
+class CsvCutter:
     url: str
     delimiter: bytes
     quoted: bool

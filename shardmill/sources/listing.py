@@ -25,8 +25,7 @@ _NOT_DATA = re.compile(
 
 class SourceFile(msgspec.Struct, frozen=True, gc=False):
     url: str
-    name: str
-    """Its path within its source, which stays the same when the corpus is moved."""
+    name: str  # its path within its source, which stays the same when the corpus is moved
     split: str
     size: int
     identity: str | None
@@ -35,8 +34,7 @@ class SourceFile(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass
 class Listing:
-    sources: list[list[SourceFile]] = field(default_factory=list)
-    """The files of each source."""
+    sources: list[list[SourceFile]] = field(default_factory=list)  # the files of each source
     passed_over: list[str] = field(default_factory=list)
     excluded: list[str] = field(default_factory=list)
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from shardmill.errors import UsageError
 from shardmill.format import tensors
 from shardmill.format.arrays import is_list, to_numpy
-from shardmill.format.manifest import Column, Tensor
+from shardmill.format.manifest import StoredColumn, Tensor
 from shardmill.text import inert
 
 _FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError)
@@ -20,21 +20,19 @@ _ALIASES = {"int": "int64", "float": "float64", "str": "string", "bytes": "binar
 
 
 @dataclass(frozen=True)
-class Field:
+class TypedColumn:
     name: str
     type: pa.DataType
     tensor: Tensor | None = None
-    json: bool = False
-    """Stored as JSON text: the one lossless form for objects whose fields vary."""
-    strict: bool = False
-    """Only text will do; a number isn't turned into its digits."""
+    json: bool = False  # stored as JSON text: the one lossless form for objects whose fields vary
+    strict: bool = False  # only text will do; a number isn't turned into its digits
 
-    def describe(self) -> Column:
-        return Column(self.name, "json" if self.json else str(self.type).replace("item: ", ""), self.tensor)
+    def describe(self) -> StoredColumn:
+        return StoredColumn(self.name, "json" if self.json else str(self.type).replace("item: ", ""), self.tensor)
 
 
-def named_field(name: str, type_name: str) -> Field:
-    return Field(name, _parse_type(type_name), json=type_name == "json")
+def named_column(name: str, type_name: str) -> TypedColumn:
+    return TypedColumn(name, _parse_type(type_name), json=type_name == "json")
 
 
 def _parse_type(text: str) -> pa.DataType:
@@ -74,23 +72,23 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     return narrower.get(kind, kind)
 
 
-def infer_field(name: str, samples: list[Any]) -> Field:
-    """A field that holds every sample. Each sample is one batch's column."""
+def infer_column(name: str, samples: list[Any]) -> TypedColumn:
+    """A column that holds every sample. Each sample is one batch's column."""
     for values in samples:
         if isinstance(values, pa.FixedShapeTensorArray):
             row = values[:1].to_numpy_ndarray()
             tensor = Tensor(row.dtype.name, row.shape[1:])
-            return Field(name, tensors.stored_type(tensor), tensor)
+            return TypedColumn(name, tensors.stored_type(tensor), tensor)
     try:
         kinds = [plain_type(_to_arrow(values).type) for values in samples]
         schemas = [pa.schema({name: kind}) for kind in kinds or [pa.null()]]
         kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except _FAILURES:
         scalars = all(not isinstance(v, list | dict) for s in samples if isinstance(s, list) for v in s)
-        return Field(name, pa.string(), json=not scalars)
+        return TypedColumn(name, pa.string(), json=not scalars)
     if "struct<" in str(kind) and any(isinstance(values, list) for values in samples):
-        return Field(name, pa.string(), json=True)
-    return Field(name, _without_null(kind))
+        return TypedColumn(name, pa.string(), json=True)
+    return TypedColumn(name, _without_null(kind))
 
 
 def _without_null(kind: pa.DataType) -> pa.DataType:
@@ -99,30 +97,30 @@ def _without_null(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_null(kind) else kind
 
 
-def conform(values: Any, field: Field, first: int = 0) -> tuple[pa.Array | None, dict[int, str]]:
-    """The values as the field's type, or else the reason for each row that doesn't fit.
+def conform(values: Any, column: TypedColumn, first: int = 0) -> tuple[pa.Array | None, dict[int, str]]:
+    """The values as the column's type, or else the reason for each row that doesn't fit.
 
     With some rows left out by their reasons, a second call gives the array.
     """
     try:
-        return _convert(values, field), {}
+        return _convert(values, column), {}
     except _FAILURES as error:
         if len(values) == 1:
-            return None, {first: _reason(field, error)}
+            return None, {first: _reason(column, error)}
     half = len(values) // 2
-    left, left_reasons = conform(values[:half], field, first)
-    right, right_reasons = conform(values[half:], field, first + half)
+    left, left_reasons = conform(values[:half], column, first)
+    right, right_reasons = conform(values[half:], column, first + half)
     reasons = left_reasons | right_reasons
     return (None, reasons) if reasons else (pa.concat_arrays([left, right]), {})
 
 
-def _reason(field: Field, error: Exception) -> str:
-    if field.tensor:
-        return f'tensor "{field.name}" {inert(str(error), 200)}'
-    if field.strict:
-        return f'"{field.name}" is not text'
-    remedy = f"set its type with --keep {field.name}:TYPE"
-    return f'"{field.name}" is not {field.describe().type} ({inert(str(error), 200)}); {remedy}'
+def _reason(column: TypedColumn, error: Exception) -> str:
+    if column.tensor:
+        return f'tensor "{column.name}" {inert(str(error), 200)}'
+    if column.strict:
+        return f'"{column.name}" is not text'
+    remedy = f"set its type with --keep {column.name}:TYPE"
+    return f'"{column.name}" is not {column.describe().type} ({inert(str(error), 200)}); {remedy}'
 
 
 def _to_arrow(values: Any) -> pa.Array:
@@ -133,31 +131,31 @@ def _to_arrow(values: Any) -> pa.Array:
     return pa.array([v.tolist() if isinstance(v, np.ndarray) and v.ndim != 1 else v for v in values])
 
 
-def _convert(values: Any, field: Field) -> pa.Array:
+def _convert(values: Any, column: TypedColumn) -> pa.Array:
     if len(values) == 0:
-        return pa.nulls(0, field.type)
-    if field.json:
+        return pa.nulls(0, column.type)
+    if column.json:
         items = values if isinstance(values, list) else values.to_pylist()
         texts = [None if item is None else json.dumps(item, ensure_ascii=False) for item in items]
         return pa.array(texts, pa.string())
-    if field.tensor and isinstance(values, list) and all(isinstance(value, np.ndarray) for value in values):
-        values = [value.reshape(-1) if value.shape == field.tensor.shape else value for value in values]
+    if column.tensor and isinstance(values, list) and all(isinstance(value, np.ndarray) for value in values):
+        values = [value.reshape(-1) if value.shape == column.tensor.shape else value for value in values]
     array = _to_arrow(values)
-    if field.tensor:
-        return tensors.to_stored(tensors.stack(array, field.tensor), field.tensor)
-    if array.type == field.type:
+    if column.tensor:
+        return tensors.to_stored(tensors.stack(array, column.tensor), column.tensor)
+    if array.type == column.type:
         return array
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     textual = plain_type(array.type) in (pa.string(), pa.binary(), pa.null())
-    counted = array.type == pa.bool_() and field.type != pa.string()
-    if (field.strict and not textual) or counted or _loses_fields(array.type, field.type):
+    counted = array.type == pa.bool_() and column.type != pa.string()
+    if (column.strict and not textual) or counted or _loses_fields(array.type, column.type):
         raise TypeError(f"found {array.type}")
-    if array.type == pa.string() and field.type != pa.binary():  # an empty CSV cell has no value
+    if array.type == pa.string() and column.type != pa.binary():  # an empty CSV cell has no value
         array = pc.if_else(pc.equal(array, ""), None, array)
-    cast = array.cast(field.type)
+    cast = array.cast(column.type)
     numeric = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-    if numeric and field.type == pa.bool_() and not np.isin(to_numpy(array.drop_null()), (0, 1)).all():
+    if numeric and column.type == pa.bool_() and not np.isin(to_numpy(array.drop_null()), (0, 1)).all():
         raise ValueError("found a number other than 0 and 1")
     return cast
 

@@ -74,11 +74,6 @@ def write(path: str, data: bytes, *, replace: bool) -> bool:
         staged.discard()
 
 
-def read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
-
-
 def read_range(path: str, start: int, end: int) -> bytes:
     """In three system calls, each of which gives up the GIL. A file object would make eight."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,9 +1,11 @@
 """A file or folder in any store, and the calls that shardmill makes on one."""
 
+import io
 import os
 import stat
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,14 +22,35 @@ _BLOCK = 4 * MIB
 class Entry(msgspec.Struct, frozen=True, gc=False):
     """A file as a listing shows it."""
 
-    size: int
-    """0 if a web server doesn't say."""
+    size: int  # 0 if a web server doesn't say
     identity: str | None
     seekable: bool = True
 
 
+class RandomAccessFile(io.RawIOBase):
+    """A file for pyarrow, over a function that takes an offset and a size."""
+
+    def __init__(self, size: int, read: Callable[[int, int], bytes | memoryview]) -> None:
+        self._size, self._read, self._at = size, read, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read_buffer(self, size: int) -> bytes | memoryview:
+        data = self._read(self._at, min(size, self._size - self._at))
+        self._at += len(data)
+        return data
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self.read_buffer(self._size if size < 0 else size))
+
+
 class Location:
-    """A local path or an fsspec URL. Calls retry passing faults, and raise StorageErrors that name it."""
+    """A local path or an fsspec URL. Calls retry transient faults, and raise StorageErrors that name it."""
 
     def __init__(self, url: str | os.PathLike[str], options: dict[str, Any] | None = None) -> None:
         url = os.fspath(url).removeprefix("file://")
@@ -50,15 +73,15 @@ class Location:
     @property
     def path(self) -> str:
         """The URL as its file system takes it."""
-        return self.url if self.is_local else str(self.fs._strip_protocol(self.url))
+        return self.url if self.is_local else str(self.fs._strip_protocol(self.url))  # noqa: SLF001 (fsspec has no other)
 
     def call(self, action: str, function: Callable[[], T], **retry: Any) -> T:
         """Run one request about this location, with the retries and errors that all requests have."""
-        return faults.attempt(function, action, self.url, **retry)
+        return faults.with_retries(function, action, self.url, **retry)
 
     def read(self) -> bytes:
         if self.is_local:
-            return self.call("read", lambda: local.read(self.url))
+            return self.call("read", Path(self.url).read_bytes)
         one_request = {"max_concurrency": 1} if self.is_s3 else {}
         return self.call("read", lambda: bytes(self.fs.cat_file(self.path, **one_request)))
 

@@ -30,8 +30,7 @@ class RangeConnection:
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 self._socket.setsockopt(socket.SOL_SOCKET, option, limit)
         self._all_at_once = 0 if trust else socket.MSG_WAITALL
-        self.reusable = True
-        """Until the server says that it will take no more requests here."""
+        self.reusable = True  # until the server says that it will take no more requests here
 
     def close(self) -> None:
         self._socket.close()
@@ -55,7 +54,7 @@ class RangeConnection:
             have += self._receive(view[have:stop], self._all_at_once)
         return bytes(view[head + 4 : stop])
 
-    def _receive(self, room: memoryview, flags: int) -> int:
-        if not room or not (size := self._socket.recv_into(room, len(room), flags)):
+    def _receive(self, buffer: memoryview, flags: int) -> int:
+        if not buffer or not (size := self._socket.recv_into(buffer, len(buffer), flags)):
             raise OSError("the answer was cut off, or its head has no end")
         return size

@@ -1,12 +1,11 @@
 """Stream a large file to its place. It appears on `commit`, and never otherwise."""
 
 import threading
-from abc import ABC, abstractmethod
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
-from shardmill.errors import MissingError, PassingError, StorageError
+from shardmill.errors import MissingError, StorageError, TransientError
 from shardmill.storage.local import StagedFile
 from shardmill.storage.location import Location
 from shardmill.text import MIB
@@ -15,17 +14,9 @@ PART_SIZE = 5 * MIB
 _PARTS_IN_FLIGHT = 3
 
 
-class Upload(ABC):
-    def __init__(self, target: Location) -> None:
-        self._target = target
-
-    @abstractmethod
+class Upload(Protocol):
     def write(self, data: bytes) -> None: ...
-
-    @abstractmethod
     def commit(self) -> None: ...
-
-    @abstractmethod
     def discard(self) -> None:
         """Drop what was written, as far as the store allows. Never raises."""
 
@@ -36,9 +27,9 @@ def open_upload(target: Location) -> Upload:
     return _S3Upload(target) if target.is_s3 else _FsspecUpload(target)
 
 
-class _LocalUpload(Upload):
+class _LocalUpload:
     def __init__(self, target: Location) -> None:
-        super().__init__(target)
+        self._target = target
         self._file = target.call("write", lambda: StagedFile(target.url))
 
     def write(self, data: bytes) -> None:
@@ -46,17 +37,17 @@ class _LocalUpload(Upload):
 
     def commit(self) -> None:
         if not self._target.call("write", self._file.commit, attempts=1):
-            raise PassingError(f"can't write {self._target}: it already exists.")
+            raise TransientError(f"can't write {self._target}: it already exists.")
 
     def discard(self) -> None:
         self._file.discard()
 
 
-class _S3Upload(Upload):
+class _S3Upload:
     """Parts go up on threads, each with its own retries, while the caller computes the next."""
 
     def __init__(self, target: Location) -> None:
-        super().__init__(target)
+        self._target = target
         self._buffer = bytearray()
         self._upload_id: str | None = None
         self._starting = threading.Lock()
@@ -103,12 +94,12 @@ class _S3Upload(Upload):
         try:
             return _call_s3(self._target, "write", method, **arguments)
         except MissingError as error:
-            raise PassingError(f"can't write {self._target}: the store lost the upload.") from error
+            raise TransientError(f"can't write {self._target}: the store lost the upload.") from error
 
 
-class _FsspecUpload(Upload):
+class _FsspecUpload:
     def __init__(self, target: Location) -> None:
-        super().__init__(target)
+        self._target = target
         self._file = target.call("write", self._open)
 
     def _open(self) -> Any:
@@ -126,12 +117,9 @@ class _FsspecUpload(Upload):
             self._target.call("write", self._file.commit, attempts=1)
 
     def discard(self) -> None:
-        with suppress(Exception):
-            self._file.discard()
-        with suppress(Exception):
-            self._file.close()
-        with suppress(Exception):
-            self._target.delete()
+        for undo in (lambda: self._file.discard(), self._file.close, self._target.delete):
+            with suppress(Exception):
+                undo()
 
 
 def unfinished_uploads(folder: Location) -> list[tuple[str, str]]:

@@ -25,6 +25,7 @@ def test_links_lead_somewhere():
 
 
 @pytest.mark.parametrize("with_torch", [False, True])
+@pytest.mark.slow
 def test_the_python_examples_run(tmp_path, prefect_api, with_torch):
     """In the order of the pages, in a folder that is as `make demo` leaves the checkout."""
     if with_torch:

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from shardmill.encode.engines import Gigatoken
-from shardmill.encode.tokens import Tokens
-from shardmill.errors import SourceError, UsageError
+from shardmill.errors import ShardmillError, UsageError
+from shardmill.tokens import Tokens
 from tests.support import tokenizers
 from tests.support.building import ROOT, build, column, write
 
@@ -60,8 +60,8 @@ def test_ids_are_those_of_tokenizers(tmp_path, name, parse_special):
     built = build(source, tmp_path / "out", tokenizer, parse_special_tokens=parse_special, worker_memory="2GiB")
     oracle = tokenizers.Oracle(tokenizer)
     assert column(tmp_path / "out") == [oracle.ids(text, parse_special) + end for text in TEXTS]
-    assert built.outcomes[0].engine == engine
-    assert any(note.startswith("Slow path") for note in built.plan.notes) == (engine == "tokenizers")
+    assert built.warnings == []
+    assert any(note.startswith("Slow path") for note in built.notes) == (engine == "tokenizers")
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "llama-style"])
@@ -70,7 +70,7 @@ def test_thousands_of_short_texts_get_the_same_ids(tmp_path, name):
     built = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", tokenizer)
     oracle = tokenizers.Oracle(tokenizer)
     assert column(tmp_path / "out") == [oracle.ids(text) + KINDS[name][0] for text in texts]
-    assert built.outcomes[0].engine == "gigatoken"
+    assert not any(line.startswith("Slow path") for line in built.notes + built.warnings)
 
 
 def test_ids_above_65535_and_the_manifests_special_ids(tmp_path):
@@ -117,8 +117,8 @@ def test_a_shard_is_redone_when_gigatoken_differs(tmp_path, gpt2, monkeypatch):
         return Tokens(tokens.ids + ("long one" in texts[0].as_py()), tokens.edges)
 
     monkeypatch.setattr(Gigatoken, "encode", wrong)
-    (outcome,) = build(write(tmp_path / "in.jsonl", TEXTS), tmp_path / "out", gpt2).outcomes
-    assert (outcome.engine, len(outcome.warnings)) == ("tokenizers", 1)
+    (warning,) = build(write(tmp_path / "in.jsonl", TEXTS), tmp_path / "out", gpt2).warnings
+    assert "was redone with tokenizers" in warning
     oracle = tokenizers.Oracle(gpt2)
     assert column(tmp_path / "out") == [[*oracle.ids(text), 50256] for text in TEXTS]
     assert len(list((tmp_path / "out/data/train").iterdir())) == 1
@@ -143,5 +143,5 @@ def test_the_word_cache_is_dropped_when_it_outgrows_its_share(tmp_path, gpt2):
 
 
 def test_a_document_that_cannot_fit_names_the_memory_needed(tmp_path, gpt2):
-    with pytest.raises(SourceError, match=r"19\.1 MiB at line 2.*--worker-memory"):
+    with pytest.raises(ShardmillError, match=r"19\.1 MiB at line 2.*--worker-memory"):
         build(write(tmp_path / "in.jsonl", ["a", "word " * 4_000_000]), tmp_path / "out", gpt2, worker_memory="420MiB")

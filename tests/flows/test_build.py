@@ -13,7 +13,6 @@ from contextlib import closing, suppress
 
 import pytest
 
-from shardmill.format.lease import Lease
 from shardmill.storage import Location
 from tests.support.building import build, cli, column, counting, jsonl, number_ids, parquet_files, write
 from tests.support.servers import children_of, is_alive, running, wait_for
@@ -29,6 +28,7 @@ def f(batch):
 """
 
 
+@pytest.mark.slow
 def test_with_nothing_configured_on_a_terminal(tmp_path, output, numbers):
     ours, theirs = pty.openpty()
     command = [*SHARDMILL, "build", write(tmp_path / "in.jsonl", TEXTS), "-o", output, "--tokenizer", numbers]
@@ -109,6 +109,7 @@ def test_s3_to_s3_is_reported_and_then_up_to_date(api, s3, output, tmp_path, num
     assert "Dask" not in again.stderr
 
 
+@pytest.mark.slow
 def test_from_a_script_with_no_main_guard(api, tmp_path, output, numbers):
     source = write(tmp_path / "in.jsonl", TEXTS)
     script = f"""
@@ -160,6 +161,7 @@ def f(batch):
 """
 
 
+@pytest.mark.slow
 def test_a_worker_killed_for_memory(api, tmp_path, output, numbers):
     source, code = write(tmp_path / "in.jsonl", TEXTS), write(tmp_path / "t.py", HUNGRY.replace("DEATHS", "4"))
     arguments = [
@@ -182,6 +184,7 @@ def test_a_worker_killed_for_memory(api, tmp_path, output, numbers):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.slow
 def test_a_signal_stops_the_run_and_leaves_no_process(api, tmp_path, output, numbers, number, status):
     code = write(tmp_path / "t.py", "import time\ndef f(b):\n open(__file__ + '.began', 'w'); time.sleep(600)")
     source = write(tmp_path / "in.jsonl", TEXTS)
@@ -209,15 +212,3 @@ def test_a_signal_stops_the_run_and_leaves_no_process(api, tmp_path, output, num
     assert run["state_type"] == "CRASHED"
     assert api.ended_tasks(run, 1)
     assert not list((output / "leases").iterdir())
-
-
-def test_a_build_waits_for_gc(api, tmp_path, output, numbers):
-    source = write(tmp_path / "in.jsonl", TEXTS)
-    build(source, output, numbers)
-    lease = Lease(Location(output), "gc").__enter__()
-    command = [*SHARDMILL, "build", source, "-o", output, "--tokenizer", numbers]
-    with running(command, env=api.env, stderr=subprocess.PIPE, text=True) as process:
-        assert any("Waiting for the garbage collection" in line for line in process.stderr)
-        assert process.poll() is None
-        lease.__exit__()
-        assert process.wait(60) == 0

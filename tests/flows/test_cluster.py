@@ -6,9 +6,14 @@ import sys
 from contextlib import ExitStack
 from itertools import pairwise
 
+import pytest
+
+from shardmill.budget import Budget
 from shardmill.storage import Location
 from tests.support.building import cli, column, counting, number_ids, rows, write
 from tests.support.servers import dask_scheduler, dask_worker, running, wait_for
+
+pytestmark = pytest.mark.slow
 
 TEXTS = counting([7] * 400)
 TIMED = """
@@ -101,4 +106,4 @@ def test_the_default_worker_count_respects_cpu_and_memory_limits(monkeypatch):
 
     monkeypatch.setattr(cluster, "cpu_count", lambda: 6)
     monkeypatch.setattr(cluster, "memory_limit", lambda: 8 << 30)
-    assert [cluster.default_workers(size << 30) for size in (1, 2, 16)] == [6, 3, 1]
+    assert [cluster.default_workers(Budget(size << 30)) for size in (1, 2, 16)] == [6, 3, 1]

@@ -16,6 +16,8 @@ from tests.support.building import ROOT, build, cli, column, counting, number_id
 from tests.support.prefect_api import Api
 from tests.support.servers import children_of, free_port, is_alive, running, wait_for
 
+pytestmark = pytest.mark.slow
+
 TEXTS = counting([7] * 40)
 STUCK = """
 import os, pathlib, time

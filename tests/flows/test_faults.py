@@ -4,6 +4,8 @@ import pytest
 
 from tests.fault_suite import Suite, can_mount
 
+pytestmark = pytest.mark.slow
+
 ROUNDS = [
     ("flaky store", "racing build", "racing gc"),
     ("worker killed", "flow killed"),

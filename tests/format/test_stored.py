@@ -64,7 +64,7 @@ def test_unknown_fields_are_ignored_and_a_newer_format_is_refused(built):
 @pytest.mark.parametrize("path", ["../in.jsonl", "/in.jsonl", "data/../../in.jsonl", "file:///in.jsonl"])
 def test_a_path_that_leaves_the_dataset_is_refused(built, path):
     root = Location(built)
-    (receipt,) = read_receipts(root, shardmill.Dataset(built)._manifest)
+    (receipt,) = read_receipts(root, shardmill.Dataset(built)._catalog.manifest)
     receipt.files[0].path = path
     index = write(built / "indexes/altered.parquet", encode_index([receipt])).read_bytes()
     for index_path in ("indexes/altered.parquet", path):

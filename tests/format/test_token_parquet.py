@@ -26,7 +26,7 @@ ids = st.sampled_from([8, 16, 24, 31]).flatmap(
 
 def written(groups, split=True):
     sink = io.BytesIO()
-    writer = TokenWriter(sink.write, ["a", "b"], split=split)
+    writer = TokenWriter(sink.write, ["a", "b"], "split" if split else "plain")
     for rows in groups:
         batch = pa.record_batch({"a": pa.array([[0], *rows], KIND), "b": pa.array([[0], *rows[::-1]], KIND)})[1:]
         writer.write_batch(batch, len(batch))

@@ -94,7 +94,9 @@ def test_any_world_size_and_any_stops_give_the_unbroken_stream(cases, kind, opti
 def test_an_epoch_holds_each_token_at_most_once_and_drops_less_than_a_batch(cases, dataset, kind, options, data):
     (source, seq_len), size = cases[kind], options["global_batch_size"]
     batches, _ = run(cases[kind], data.draw(layouts(size)), options)
-    stored = [token for ids in column(dataset._root if kind == "foreign" else source._root) for token in ids]
+    stored = [
+        token for ids in column(dataset._catalog.root if kind == "foreign" else source._catalog.root) for token in ids
+    ]
     delivered = [token for batch in batches for sample in batch for token in sample]
     assert not Counter(filter(None, delivered)) - Counter(stored)
     if options["drop_last"]:

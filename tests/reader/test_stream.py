@@ -165,7 +165,9 @@ def test_damage_anywhere_in_a_file_is_never_returned_as_data(make_dataset, keep)
     for place in range(len(sound)):
         file.write(sound[:place] + bytes([sound[place] ^ 1 << place % 8]) + sound[place + 1 :])
         try:
-            assert [lists(batch) for batch in shardmill.Stream(shardmill.Dataset(small._root.url), 1)] == expected
+            assert [
+                lists(batch) for batch in shardmill.Stream(shardmill.Dataset(small._catalog.root.url), 1)
+            ] == expected
         except DatasetError as error:
             caught += file.url in str(error)
     assert caught > len(sound) // 3
@@ -209,7 +211,7 @@ def test_foreign_parquet_is_pinned_and_its_row_groups_are_checked(tmp_path):
 
 def test_a_mix_follows_its_weights_and_restarts_a_part_that_runs_out(dataset, make_dataset):
     little = make_dataset(20, 10_000)
-    stream = shardmill.Stream(shardmill.Mix({dataset: 3, little._root.url: 1}), 4)
+    stream = shardmill.Stream(shardmill.Mix({dataset: 3, little._catalog.root.url: 1}), 4)
     firsts = np.concatenate([batch["input_ids"][:, 0] for batch in stream])
     assert (len(firsts), len(set(firsts[firsts < 10_000]))) == (320, 240)
     assert set(np.unique(firsts[firsts >= 10_000], return_counts=True)[1]) == {4}
@@ -224,7 +226,7 @@ def test_a_mix_of_tokenizers_is_refused(dataset, tmp_path):
 
 def test_the_reader_loads_no_prefect_dask_or_tokenizer(dataset):
     code = (
-        f"import shardmill, sys; list(shardmill.Stream({dataset._root.url!r}));"
+        f"import shardmill, sys; list(shardmill.Stream({dataset._catalog.root.url!r}));"
         "print([name for name in ('prefect', 'dask', 'distributed', 'tokenizers', 'gigatoken') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

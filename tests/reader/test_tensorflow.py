@@ -17,6 +17,7 @@ def test_shapes_are_known_and_each_pass_is_the_next_epoch(dataset):
     assert len(batches) == len(expected) // 2
 
 
+@pytest.mark.slow
 def test_the_keras_example_fits_for_several_epochs(tmp_path):
     pytest.importorskip("tensorflow")
     command = [sys.executable, ROOT / "examples/fit_keras.py", tmp_path, "--files", "3", "--epochs", "3"]

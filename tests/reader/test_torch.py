@@ -70,6 +70,7 @@ def test_the_datasets_own_state_is_refused_when_workers_read_ahead(dataset):
         source.state_dict()
 
 
+@pytest.mark.slow
 def test_ranks_that_opened_different_versions_get_an_error(make_dataset, tmp_path):
     for documents in (30, 40):
         make_dataset(documents, output=tmp_path / "out")
@@ -80,6 +81,7 @@ def test_ranks_that_opened_different_versions_get_an_error(make_dataset, tmp_pat
     assert "ranks 0 and 1 opened different data: versions 1 and 2" in torchrun(2, write(tmp_path / "x.py", code)).stderr
 
 
+@pytest.mark.slow
 def test_the_example_resumes_on_one_process_with_the_same_losses(make_dataset, s3, tmp_path):
     make_dataset(300, output=s3)
 

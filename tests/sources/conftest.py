@@ -15,6 +15,8 @@ def read(tmp_path):
         built = building.build(building.write(folder / name, data), folder / "out", **options)
         rows = building.rows(folder / "out")
         texts = [row.get("text") for row in rows]
-        return SimpleNamespace(rows=rows, texts=texts, rejects=building.rejects(folder / "out"), **vars(built))
+        return SimpleNamespace(
+            rows=rows, texts=texts, rejects=building.rejects(folder / "out"), output=folder / "out", **vars(built)
+        )
 
     return read

@@ -10,9 +10,9 @@ from unittest.mock import patch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardmill.records import Records, as_list
 from shardmill.sources import content
-from shardmill.sources.read import read_piece
-from shardmill.sources.records import Records, as_list
+from shardmill.sources.read import read_range
 from shardmill.tasks.plan import cut_csv_shards, make_plan
 from tests.support.building import job, write
 
@@ -24,9 +24,9 @@ def read(name, data, shard_size, block_size, **options):
     with tempfile.TemporaryDirectory() as folder, patch.object(content, "CHUNK", block_size):
         source = write(Path(folder, name), data)
         plan = make_plan(job(source, f"{folder}/out", keep=["text:string"], shard_size=shard_size, **options))
-        found, request = [], plan.recipe.request(plan.memory)
-        for (piece,) in (shard.pieces for shard in cut_csv_shards(plan, plan.shards)):
-            for item in read_piece(plan.open(piece.file), piece, request):
+        found, request = [], plan.recipe.request
+        for (span,) in (shard.ranges for shard in cut_csv_shards(plan, plan.shards)):
+            for item in read_range(plan.open(span.file), span, request):
                 found += as_list(item.columns["text"]) if isinstance(item, Records) else [item.content]
         return found
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
-from shardmill.errors import SourceError
+from shardmill.errors import ShardmillError
 from tests.support.files import arrow, parquet
 
 TEXTS = [f"text {number}" for number in range(500)]
@@ -20,12 +20,12 @@ WRITERS = {"parquet": parquet, "stream": arrow, "file": lambda table: arrow(tabl
 def test_content_decides_and_large_files_are_spread(read, kind):
     found = read("data.bin", WRITERS[kind](TABLE), keep=["text,meta.n"], shard_size=3000)
     assert found.rows == [{"text": text, "meta.n": number} for number, text in enumerate(TEXTS)]
-    assert (len(found.outcomes) > 2) == (kind != "stream")
+    assert (found.built > 2) == (kind != "stream")
 
 
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_cut_off_file_fails_the_build(read, kind):
-    with pytest.raises(SourceError, match=r"data\.bin is not valid"):
+    with pytest.raises(ShardmillError, match=r"data\.bin is not valid"):
         read("data.bin", WRITERS[kind](TABLE)[:-100])
 
 
@@ -45,7 +45,7 @@ def test_every_kind_of_column_passes_through_and_reads_back(read):
     )
     found = read("a.arrow", arrow(table), keep=[])
     assert found.rows == table.to_pylist()
-    assert list(shardmill.Dataset(found.plan.output.url)) == table.to_pylist()
+    assert list(shardmill.Dataset(found.output)) == table.to_pylist()
 
 
 def test_invalid_utf8_in_parquet_is_rejected_alone(read):
@@ -68,7 +68,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_tensors_in_any_form(read, tmp_path, form):
     data = parquet(pa.table({"x": FORMS[form]}))
-    built = shardmill.Dataset(read("a.parquet", data, keep=[], tensor=["x:float32:2,3"]).plan.output.url)
+    built = shardmill.Dataset(read("a.parquet", data, keep=[], tensor=["x:float32:2,3"]).output)
     foreign = shardmill.Dataset.from_parquet(tmp_path / "0/a.parquet", tensors={"x": ("float32", (2, 3))})
     for dataset in (built, foreign):
         (batch,) = shardmill.Stream(dataset, batch_size=4, shuffle=False)

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from shardmill.errors import SourceError
+from shardmill.budget import Budget
+from shardmill.errors import ShardmillError, SourceError
 from shardmill.sources import blocks
 from shardmill.sources.compression import decompress, zstd
 from tests.support.building import jsonl
@@ -24,7 +25,7 @@ def test_every_member_is_read_whatever_the_name(read, suffix):
 @pytest.mark.parametrize("suffix", CODECS)
 @pytest.mark.parametrize("damage", [lambda d: d[:-2], lambda d: d[: len(d) // 2], lambda d: d + b"junk" + d])
 def test_a_damaged_stream_fails_the_build(read, suffix, damage):
-    with pytest.raises(SourceError, match=rf"a\.jsonl\.{suffix} is (cut off|not valid)"):
+    with pytest.raises(ShardmillError, match=rf"a\.jsonl\.{suffix} is (cut off|not valid)"):
         read(f"a.jsonl.{suffix}", damage(CODECS[suffix](jsonl(TEXTS))))
 
 
@@ -33,12 +34,12 @@ def test_a_long_zstd_window_is_read_or_named(read):
     data = compressor.compress(jsonl(TEXTS)) + compressor.flush()
     assert read("a.jsonl.zst", data).texts == TEXTS
     with pytest.raises(SourceError, match=r"long window, 2\.0 GiB.*--worker-memory 8GiB"):
-        list(decompress([data], "zstd", "a.zst", memory=10_000))
+        list(decompress([data], "zstd", "a.zst", Budget(10_000)))
 
 
 def test_a_small_file_that_expands_into_one_record_is_refused(read, monkeypatch):
     data = zstd.compress(jsonl(["before"]) + b'{"text": "' + b"a" * 50_000_000 + b'"}\n' + jsonl(["after"]))
     assert read("a.jsonl.zst", data).texts == ["before", "after"]
     monkeypatch.setattr(blocks, "_LONGEST_SKIP", 10_000_000)
-    with pytest.raises(SourceError, match="far beyond --max-record-size"):
+    with pytest.raises(ShardmillError, match="far beyond --max-record-size"):
         read("a.jsonl.zst", data, max_record_size="1MiB")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from shardmill.errors import SourceError, UsageError
+from shardmill.errors import ShardmillError, UsageError
 from tests.support.building import build, jsonl, rejects, write
 
 TEXTS = ["plain", "2024-01-02T03:04:05", "007", "a\u2028b\u0085c\x0cd", 'q"\\', "cr\r\nlf", "Привет 😀"]
@@ -80,7 +80,7 @@ def test_a_reject_in_a_later_part_of_a_file_has_its_byte_offset(read):
 
 
 def test_a_cut_off_array_fails_the_build(read):
-    with pytest.raises(SourceError, match=r"a\.json is cut off"):
+    with pytest.raises(ShardmillError, match=r"a\.json is cut off"):
         read("a.json", json.dumps(RECORDS)[:-1])
 
 

@@ -19,7 +19,7 @@ HEAD = b"HTTP/1.1 206 Partial Content\r\ncontent-LENGTH: %d\r\nContent-Range: by
 
 
 @contextmanager
-def answering(*pieces, close=False):
+def answering(*ranges, close=False):
     """Yields a function that asks for the range, and the requests that arrived."""
     requests = []
 
@@ -30,7 +30,7 @@ def answering(*pieces, close=False):
         def do_GET(self):
             requests.append((self.path, self.headers["Range"], self.client_address))
             self.close_connection = close
-            for piece in pieces:
+            for piece in ranges:
                 self.wfile.write(piece)
                 time.sleep(0.01)
 

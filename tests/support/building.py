@@ -1,4 +1,4 @@
-"""Build in this process, with the flow's own steps but no Prefect or Dask, and read back with plain pyarrow."""
+"""Build in this process, with the real protocol but no Prefect or Dask, and read back with plain pyarrow."""
 
 import io
 import json
@@ -13,14 +13,12 @@ import pyarrow.parquet as pq
 import shardmill
 from shardmill.config import GROUPS, make_job
 from shardmill.format.index import read_receipts
-from shardmill.format.lease import Lease
 from shardmill.format.manifest import read_manifest
 from shardmill.format.rejects import read_rejects
 from shardmill.storage import Location
-from shardmill.tasks.build_shard import Assignment, build_shard
-from shardmill.tasks.plan import cut_csv_shards, make_plan
-from shardmill.tasks.publish import publish, store_tokenizer
-from shardmill.tasks.receipts import find_receipts
+from shardmill.tasks import build as protocol
+from shardmill.tasks.executor import Executor
+from shardmill.tasks.reporter import Reporter
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,26 +31,20 @@ def job(sources, output, tokenizer=None, **options):
     return make_job({"sources": sources, "output": str(output), "tokenizer": tokenizer, **groups, **options})
 
 
-def assignments(plan, shards=None):
-    ready = cut_csv_shards(plan, plan.shards if shards is None else shards)
-    store_tokenizer(plan)
-    return [
-        Assignment(s, plan.recipe, plan.output, plan.job.source_options, plan.memory, plan.job.write.repair)
-        for s in ready
-    ]
+class Recorder(Reporter):
+    def __init__(self):
+        self.notes, self.warnings, self.progresses = [], [], []
+        self.note, self.warn, self.progress = self.notes.append, self.warnings.append, self.progresses.append
 
 
-def build(*arguments, **options):
-    plan = make_plan(job(*arguments, **options))
-    with Lease(plan.output, "build"):
-        receipts = {} if plan.job.write.repair else find_receipts(plan.output, [shard.key for shard in plan.shards])
-        outcomes = [build_shard(a) for a in assignments(plan, [s for s in plan.shards if s.key not in receipts])]
-        receipts |= {outcome.receipt.key: outcome.receipt for outcome in outcomes}
-        published = publish(plan, [receipts[shard.key] for shard in plan.shards])
-    manifest, built = published.manifest, sum(not outcome.reused for outcome in outcomes)
-    return SimpleNamespace(
-        plan=plan, manifest=manifest, counts=manifest.counts, is_new=published.is_new, built=built, outcomes=outcomes
-    )
+def build(*arguments, plan=None, reporter=None, **options):
+    """Runs a `plan` that was made earlier, or else the job that the other arguments describe."""
+    described, reporter = plan.job if plan else job(*arguments, **options), reporter or Recorder()
+    summary = protocol.build(described, Executor(described.run), reporter, plan)
+    result = summary.result
+    manifest = read_manifest(Location(described.output, described.output_options), result.version)
+    found = {"manifest": manifest, "counts": manifest.counts, "is_new": result.published, "built": result.shards_built}
+    return SimpleNamespace(**found, summary=summary.text, notes=reporter.notes, warnings=reporter.warnings)
 
 
 def parquet_files(output, split="train", version=None):

@@ -32,9 +32,9 @@ def numbers(folder, count=NUMBERS):
 
 def llama_style(folder):
     """SentencePiece-style BPE: byte fallback, a BOS from the post-processor, and no pre-tokenizer."""
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz.,"]
+    ranges = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghijklmnopqrstuvwxyz.,"]
     merges = [["▁", "t"], ["h", "e"], ["▁t", "he"], ["i", "n"], ["▁", "a"], ["e", "r"], ["▁", "▁"], ["l", "l"]]
-    vocabulary = {piece: number for number, piece in enumerate(pieces + ["".join(pair) for pair in merges])}
+    vocabulary = {piece: number for number, piece in enumerate(ranges + ["".join(pair) for pair in merges])}
     bos, first, second = (
         {"SpecialToken": {"id": "<s>", "type_id": 0}},
         *({"Sequence": {"id": s, "type_id": 0}} for s in "AB"),
@@ -43,7 +43,7 @@ def llama_style(folder):
     back = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"}]
     model = {"vocab": vocabulary, "merges": merges, "byte_fallback": True, "fuse_unk": True, "unk_token": "<unk>"}
     fields = {
-        "added_tokens": [_added(number, piece) for number, piece in enumerate(pieces[:3])],
+        "added_tokens": [_added(number, piece) for number, piece in enumerate(ranges[:3])],
         "normalizer": {"type": "Sequence", "normalizers": spaces},
         "decoder": {"type": "Sequence", "decoders": back},
         "post_processor": {

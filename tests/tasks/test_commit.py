@@ -4,20 +4,21 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
 import shardmill
-from shardmill.errors import PassingError, StorageError
+from shardmill.errors import ShardmillError, TransientError
 from shardmill.format.manifest import list_versions
 from shardmill.storage import Location, upload
-from shardmill.tasks.build_shard import build_shard
+from shardmill.tasks.build_shard import BuildShard
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.plan import make_plan
-from shardmill.tasks.publish import PlanAgain, publish
+from shardmill.tasks.publish import store_tokenizer
 from shardmill.tasks.verify import verify
 from tests.support import tokenizers
-from tests.support.building import assignments, build, column, counting, job, jsonl, number_ids, write
+from tests.support.building import build, column, counting, job, jsonl, number_ids, write
 from tests.support.proxy import proxy
 
 TEXTS = counting([5] * 20)
@@ -30,6 +31,13 @@ def small(tmp_path):
     return {"sources": source, "tokenizer": tokenizers.numbers(tmp_path, 200), "shard_size": 400, "max_rejected": 1}
 
 
+def first_shard(place, small):
+    plan = make_plan(job(output=place, **small))
+    store_tokenizer(plan)
+    return partial(BuildShard(plan.shards[0], plan.recipe, place, {}), plan.budget)
+
+
+@pytest.mark.parametrize("place", ["local", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("got_through", [False, True])
 def test_a_failure_at_each_storage_call_in_turn(place, small, monkeypatch, got_through):
     real, state, lock = Location.call, {"left": -1}, threading.Lock()
@@ -41,14 +49,14 @@ def test_a_failure_at_each_storage_call_in_turn(place, small, monkeypatch, got_t
         if fails:
             if got_through:
                 real(self, action, function, **retry)
-            raise PassingError("injected")
+            raise TransientError("injected")
         return real(self, action, function, **retry)
 
     monkeypatch.setattr(Location, "call", call)
     for number in itertools.count(1):
         output, state["left"] = place / str(number), number
-        with suppress(StorageError):
-            build(output=output, **small)
+        with suppress(ShardmillError):
+            build(output=output, retries=0, **small)
         left, state["left"] = state["left"], -1
         if list_versions(output):
             verify(output)
@@ -61,7 +69,7 @@ def test_a_failure_at_each_storage_call_in_turn(place, small, monkeypatch, got_t
 
 
 def test_a_second_attempt_adopts_the_first_and_removes_its_own_files(place, small):
-    late = assignments(make_plan(job(output=place, **small)))[0]
+    late = first_shard(place, small)
     published = []
 
     def overtake(*_):
@@ -69,7 +77,7 @@ def test_a_second_attempt_adopts_the_first_and_removes_its_own_files(place, smal
             build(output=place, **small)
             published.append(place.walk())
 
-    outcome = build_shard(late, overtake)
+    outcome = late(overtake)
     assert place.walk() == published[0]
     assert outcome.receipt.files[0].path in published[0]
 
@@ -103,20 +111,21 @@ def test_racing_builds_of_one_job_publish_one_version(place, small):
     assert collect_garbage(place).files == {}
 
 
-def test_losing_the_manifest_to_another_job_overwrites_nothing(place, small, monkeypatch):
-    plan = make_plan(job(output=place, eos="none", **small))
-    receipts = [build_shard(assignment).receipt for assignment in assignments(plan)]
+def test_losing_the_manifest_to_another_job_overwrites_nothing_and_plans_again(place, small, monkeypatch):
     real = Location.create
 
     def create(self, data):
-        monkeypatch.setattr(Location, "create", real)
-        build(output=place, **small)
+        if "/manifests/" in self.url:
+            monkeypatch.setattr(Location, "create", real)
+            build(output=place, **small)
         return real(self, data)
 
     monkeypatch.setattr(Location, "create", create)
-    with pytest.raises(PlanAgain):
-        publish(plan, receipts)
-    assert (column(place), list_versions(place)) == (number_ids(TEXTS), [1])
+    built = build(output=place, eos="none", **small)
+    assert (built.built, list_versions(place)) == (2, [1, 2])
+    assert any("planned again" in note for note in built.notes)
+    assert column(place, version=1) == number_ids(TEXTS)
+    assert column(place) == [ids[:-1] for ids in number_ids(TEXTS)]
 
 
 def test_a_failed_shard_leaves_no_valid_parquet_behind(place, small, monkeypatch):
@@ -128,5 +137,5 @@ def test_a_failed_shard_leaves_no_valid_parquet_behind(place, small, monkeypatch
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        build_shard(assignments(make_plan(job(output=place, **small)))[0], fail)
+        first_shard(place, small)(fail)
     assert ((place / "data").walk(), upload.unfinished_uploads(place)) == ({}, [])

@@ -1,6 +1,7 @@
 """verify, repair and gc."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
@@ -13,7 +14,8 @@ from shardmill.storage import Location
 from shardmill.storage.upload import unfinished_uploads
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
-from tests.support.building import build, column, counting, number_ids, write
+from tests.support.building import Recorder, build, column, counting, number_ids, write
+from tests.support.servers import wait_for
 
 TEXTS = counting([5] * 40)
 STRAY = f"data/train/{'a' * 32}-{'b' * 12}-0.parquet"
@@ -108,3 +110,13 @@ def test_gc_deletes_nothing_if_a_kept_version_cannot_be_read(run, place):
     with pytest.raises(DatasetError):
         collect_garbage(place, delete=True)
     assert place.walk() == before
+
+
+def test_a_build_waits_for_gc(run, place):
+    reporter = Recorder()
+    with ThreadPoolExecutor(1) as thread:
+        with Lease(place, "gc"):
+            running = thread.submit(run, reporter=reporter)
+            wait_for(lambda: any("Waiting for the garbage collection" in note for note in reporter.notes))
+            assert not (place / "receipts").walk()
+        assert running.result().is_new

@@ -5,14 +5,16 @@ import random
 import pytest
 
 import shardmill
-from shardmill.errors import ShardmillError, SourceError, UsageError
+from shardmill.budget import Budget
+from shardmill.errors import ShardmillError, UsageError
 from shardmill.format import writer
 from shardmill.sources.listing import SourceFile
-from shardmill.tasks.build_shard import build_shard
+from shardmill.tasks.build_shard import BuildShard
 from shardmill.tasks.plan import make_plan
+from shardmill.tasks.publish import store_tokenizer
 from shardmill.tasks.shards import plan_shards
 from tests.support import tokenizers
-from tests.support.building import assignments, build, column, counting, job, jsonl, number_ids, parquet_files, write
+from tests.support.building import build, column, counting, job, jsonl, number_ids, parquet_files, write
 
 TEXTS = counting([5] * 40)
 
@@ -78,10 +80,10 @@ def test_another_tokenizer_or_a_vanished_corpus_needs_replace(run, corpus, tmp_p
 
 @pytest.mark.parametrize("replacement", [TEXTS[:1], TEXTS * 2])
 def test_a_source_that_changes_while_it_is_read_is_caught(corpus, place, numbers, replacement):
-    first = assignments(make_plan(job(corpus, place / "out", numbers, shard_size=1000)))[0]
+    plan = make_plan(job(corpus / "0.jsonl", place / "out", numbers))
     write(corpus / "0.jsonl", replacement)
-    with pytest.raises(SourceError, match=r"0\.jsonl changed"):
-        build_shard(first)
+    with pytest.raises(ShardmillError, match=r"0\.jsonl changed"):
+        build(plan=plan)
     assert not (place / "out/receipts").walk()
     assert not (place / "out/data").walk()
 
@@ -105,9 +107,10 @@ def test_files_are_the_same_for_any_memory_or_batch_size(tmp_path, numbers, monk
     monkeypatch.setattr(writer, "GROUP_WEIGHT", 40_000)
     source = write(tmp_path / "a.jsonl", counting(random.Random(0).choices(range(1, 90), k=480)))
     sums = []
-    for memory, shrink in (("8GiB", 1), ("420MiB", 64)):
-        (assignment,) = assignments(make_plan(job(source, tmp_path / memory, numbers, worker_memory=memory)))
-        receipt = build_shard(type(assignment)(**vars(assignment) | {"shrink": shrink})).receipt
+    for budget in (Budget(8 << 30), Budget(420 << 20, deaths=3)):
+        plan = make_plan(job(source, tmp_path / str(budget.total), numbers))
+        store_tokenizer(plan)
+        receipt = BuildShard(plan.shards[0], plan.recipe, plan.output, {})(budget, lambda *_: None).receipt
         sums.append([(file.sha256, file.group_rows) for file in receipt.files])
     assert sums[0] == sums[1]
     assert len(sums[0][0][1]) > 5
@@ -141,5 +144,5 @@ def test_a_file_with_no_identity_is_always_rebuilt():
 
 def test_one_dominant_compressed_file_gets_a_warning(tmp_path, numbers):
     built = build(write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(TEXTS))), tmp_path / "out", numbers, shard_size=99)
-    assert "one worker" in built.plan.warnings[0]
+    assert "one worker" in built.warnings[0]
     assert len(parquet_files(tmp_path / "out")) == 1

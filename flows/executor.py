@@ -1,0 +1,132 @@
+"""One Prefect task for each unit, in the flow's process, each waiting on a plain Dask future.
+
+prefect-dask's task runner costs five times the CPU a task, starts a Prefect server in every worker, and
+leaves a task Running for ever when its worker dies.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import prefect
+from distributed import Client, KilledWorker
+from prefect.cache_policies import NO_CACHE
+from prefect.context import FlowRunContext
+from prefect.runtime import task_run
+
+from shardmill.budget import Budget
+from shardmill.config import RunOptions
+from shardmill.errors import ShardmillError, TransientError, WorkerDied
+from shardmill.flows import cluster, worker
+from shardmill.flows.reporter import PrefectReporter
+from shardmill.tasks.executor import Executor, Outcome, Pool, Requirements, Task
+from shardmill.text import inert
+
+T = TypeVar("T")
+MOST_IN_FLIGHT = 1024
+_LOST = "the Dask scheduler was lost. Run the same command again: finished shards are kept."
+
+
+class DaskExecutor(Executor):
+    def __init__(self, options: RunOptions, reporter: PrefectReporter) -> None:
+        super().__init__(options)
+        self._reporter = reporter
+
+    def call(self, name: str, function: Callable[[], T]) -> T:
+        """As a Prefect task, but with its result, which may be large, kept out of Prefect's hands."""
+        results: list[T] = []
+        task = prefect.task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+        task(lambda: results.append(function()))()
+        return results[0]
+
+    @contextmanager
+    def start(self, name: str, tasks: int, requirements: Requirements) -> Iterator[Pool]:
+        with (
+            cluster.connect(self.options, self.budget, tasks, requirements, self._reporter) as client,
+            closing(_DaskPool(client, name, self.options.retries, self.budget)) as pool,
+        ):
+            yield pool
+
+
+class _DaskPool(Pool):
+    def __init__(self, client: Client, name: str, retries: int, budget: Budget) -> None:
+        super().__init__(budget)
+        self._client, self._name = client, name
+        self._running: dict[str, tuple[Task, Any]] = {}
+        self._capacity, self._counted = 0, 0.0
+        self._topic = f"shardmill-{secrets.token_hex(6)}"
+        client.subscribe_topic(self._topic, lambda event: self._report(*event[1]))
+
+        def run_on_dask(task: Task) -> None:  # Prefect neither walks nor stores an object of a class it doesn't know
+            task.try_once(self._call)
+
+        run_name: Any = lambda parameters: inert(parameters["task"].unit.label)  # noqa: E731
+        self._prefect_task = prefect.Task(
+            run_on_dask,
+            name=name,
+            task_run_name=run_name,
+            retries=retries,
+            retry_condition_fn=lambda *_, **__: task_run.parameters["task"].may_retry,
+            cache_policy=NO_CACHE,
+            persist_result=False,
+        )
+
+    def capacity(self) -> int:
+        """Twice what can run at once, so that a worker has its next task when it finishes one."""
+        if time.monotonic() - self._counted > 2:  # workers may join and leave
+            workers = cluster.workers_of(self._client).values() if self._client.status == "running" else []
+            slots = sum(self.budget.units_at_once(w["nthreads"], w["memory_limit"]) for w in workers)
+            self._capacity, self._counted = min(max(2 * slots, 2), MOST_IN_FLIGHT), time.monotonic()
+        return self._capacity
+
+    def submit(self, task: Task, on_end: Callable[[Task], None]) -> None:
+        def end(_: object) -> None:
+            del self._running[task.unit.key]
+            on_end(task)
+
+        # Prefect keeps every task's state for the flow's lifetime, to draw arrows between tasks. We have none.
+        if context := FlowRunContext.get():
+            context.run_results.clear()
+        future = self._prefect_task.submit(task)
+        self._running[task.unit.key] = (task, future)
+        future.add_done_callback(end)
+
+    def close(self) -> None:
+        running = list(self._running.values())
+        for task, _ in running:
+            task.cancelled.set()
+        for _, future in running:
+            future.wait(timeout=5)
+
+    def _report(self, key: str, size: int, tokens: int) -> None:
+        if found := self._running.get(key):  # a report may arrive after the result
+            found[0].report(size, tokens)
+
+    def _call(self, task: Task) -> Outcome[Any]:
+        client, done = self._client, threading.Event()
+        if client.status != "running":  # retries on a closed client would all fail at once
+            raise ShardmillError(_LOST)
+        assignment = worker.Assignment(task.work, replace(self.budget, deaths=task.deaths), self._topic, task.unit.key)
+        future = client.submit(worker.run, assignment, key=(self._name, task.unit.label, secrets.token_hex(4)))
+        try:
+            future.add_done_callback(lambda _: done.set())
+            while not (task.cancelled.is_set() or done.wait(0.5) or future.done()) and client.status == "running":
+                pass
+            if not future.done():
+                task.check_wanted()
+                raise ShardmillError(_LOST)
+            outcome: Outcome[Any] = future.result()
+            return outcome
+        except (KilledWorker, WorkerDied):
+            raise WorkerDied("its worker died, most likely for want of memory.") from None
+        except CancelledError as error:
+            if client.status != "running" or "scheduler" in str(getattr(error, "reason", "")):
+                raise ShardmillError(_LOST) from None
+            raise TransientError("Dask cancelled its task.") from None
+        finally:
+            future.release()

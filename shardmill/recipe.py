@@ -1,0 +1,56 @@
+"""A recipe: everything but the sources that decides what a shard holds."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from shardmill.config import EncodeOptions, ReadOptions
+from shardmill.encode.resolve import TokenizerSpec
+from shardmill.format.manifest import StoredColumn
+from shardmill.sources.columns import ColumnRequest, ReadRequest
+from shardmill.sources.types import TypedColumn
+from shardmill.user_function import UserFunction
+
+
+@dataclass(frozen=True)
+class Recipe:
+    read: ReadOptions
+    encode: EncodeOptions
+    parquet_encoding: str
+    transform: UserFunction | None
+    kept: tuple[TypedColumn, ...] = ()
+    tokenizer: TokenizerSpec | None = None
+    inputs: tuple[ColumnRequest, ...] = ()  # the columns that the stages need
+    schema: tuple[StoredColumn, ...] = ()  # the columns that they add, and then the kept ones
+
+    @property
+    def text_columns(self) -> list[ColumnRequest]:
+        """The columns that become tokens."""
+        options = self.encode
+        if options.no_tokenize:
+            return []
+        if options.messages_column:
+            return [ColumnRequest(options.messages_column, "--messages-column", need="record")]
+        if options.prompt_column and options.completion_column:
+            return [
+                ColumnRequest(options.prompt_column, "--prompt-column", pa.string(), "record"),
+                ColumnRequest(options.completion_column, "--completion-column", pa.string(), "record"),
+            ]
+        return [ColumnRequest(self.read.text_column, "--text-column", pa.string(), "record")]
+
+    @property
+    def wanted(self) -> tuple[ColumnRequest, ...]:
+        kept = [ColumnRequest(c.name, "--keep", None if c.json or c.tensor else c.type) for c in self.kept]
+        return tuple({column.name: column for column in (*kept, *self.inputs)}.values())
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.encode.no_tokenize and not self.read.keep
+
+    @property
+    def request(self) -> ReadRequest:
+        text = self.text_columns[0].name if self.text_columns else self.read.text_column
+        hints = (text, *(item.partition(":")[0] for items in self.read.keep for item in items.split(",")))
+        if self.transform:
+            return ReadRequest(self.read, None, header_hints=hints)
+        return ReadRequest(self.read, self.wanted, self.keeps_all, hints)

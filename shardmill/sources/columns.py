@@ -1,0 +1,87 @@
+"""What a format's reader is asked for, and how the columns asked for are found in a file."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import pyarrow as pa
+
+from shardmill.config import ReadOptions
+from shardmill.errors import ColumnError, SourceError
+from shardmill.format.receipt import Reject
+from shardmill.records import Records
+from shardmill.text import listed, parse_size
+
+Parsed = Iterator[Records | Reject]  # what a format's reader yields
+
+
+@dataclass(frozen=True)
+class ColumnRequest:
+    name: str
+    flag: str  # the option that asked for it
+    type: pa.DataType | None = None
+    need: Literal["record", "file", "none"] = "file"
+    """Whether every record must have it, or just every file with a header or schema."""
+
+
+@dataclass(frozen=True)
+class ReadRequest:
+    options: ReadOptions
+    wanted: tuple[ColumnRequest, ...] | None  # None asks for every column, as it is
+    closed: bool = False  # whether the wanted columns should be all there are, so that leaving one out would lose data
+    header_hints: tuple[str, ...] = ()  # column names that help to find a header row
+
+    @cached_property
+    def record_limit(self) -> int:
+        return parse_size(self.options.max_record_size)
+
+
+def match_name(name: str, names: Iterable[str]) -> str | None:
+    """The name itself, or else the only one that equals it but for case and outer spaces."""
+    names = list(names)
+    if name in names:
+        return name
+    close = [other for other in names if other.strip().casefold() == name.strip().casefold()]
+    return close[0] if len(close) == 1 else None
+
+
+def match_path(name: str, names: Iterable[str]) -> tuple[str, ...] | None:
+    """A top-level column and the nested fields below it. A column with dots in its name comes first."""
+    names = list(names)
+    if (whole := match_name(name, names)) is not None:
+        return (whole,)
+    first, *rest = name.split(".")
+    top = match_name(first, names)
+    return None if top is None else (top, *rest)
+
+
+def no_column(wanted: ColumnRequest, names: Iterable[str]) -> str:
+    """The end of a sentence that starts with a file's name."""
+    names = list(names)
+    likely = [name for name in names if any(w in name.casefold() for w in (wanted.name.casefold(), "content", "body"))]
+    example = listed(likely[:1] or (names if len(names) == 1 else ["NAME"]))
+    return f'has no column "{wanted.name}". Its columns: {listed(names)}.\nPass {wanted.flag} {example}.'
+
+
+def unexpected_columns(extra: Iterable[str]) -> str:
+    return f"has columns that the first records lack ({listed(extra)}); list the columns to store with --keep"
+
+
+def select_columns(url: str, request: ReadRequest, names: list[str]) -> dict[str, tuple[str, ...]]:
+    """Where each requested column is in a file with a header or a schema."""
+    if request.wanted is None:
+        paths: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
+    else:
+        paths = {}
+        for wanted in request.wanted:
+            if path := match_path(wanted.name, names):
+                paths[wanted.name] = path
+            elif wanted.need != "none":
+                raise ColumnError({url: no_column(wanted, names)})
+    used = {path[0] for path in paths.values()}
+    if request.closed and (extra := [name for name in names if name not in used]):
+        raise SourceError({url: unexpected_columns(extra) + "."})
+    if doubled := [name for name in used if names.count(name) > 1]:
+        raise SourceError({url: f'has two columns named "{listed(doubled[:1])}". Rename one.'})
+    return paths

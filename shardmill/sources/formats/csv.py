@@ -1,0 +1,112 @@
+"""CSV and TSV. Every cell is text. Arrow parses regular blocks, and Python's `csv` the others."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from shardmill.errors import ColumnError
+from shardmill.format.arrays import one_array
+from shardmill.format.receipt import Reject
+from shardmill.records import Records
+from shardmill.sources.blocks import NOT_UTF8, Block
+from shardmill.sources.columns import Parsed, ReadRequest, no_column, select_columns
+from shardmill.sources.content import Dialect, Header, SourceBytes, drop
+from shardmill.sources.csv_blocks import CsvCutter
+from shardmill.text import plural
+
+
+def read_csv(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
+    """The records from `start` to `end`, which must be cuts that `find_cuts` gave."""
+    header = dialect.header
+    assert header is not None
+    paths = select_columns(content.url, request, list(header.names))
+    for wanted in request.wanted or ():
+        if len(paths.get(wanted.name, ())) > 1:
+            raise ColumnError({content.url: no_column(wanted, header.names)})
+    places = {name: header.names.index(path[0]) for name, path in paths.items()}
+    quoted = not request.options.no_quotes
+    for block in _blocks(content, dialect, request, start, end, "byte" if start else "line"):
+        if isinstance(block, Reject):
+            yield block
+        elif len(block := block.without_empty_lines()):
+            if records := _parse_at_once(block, header, places, quoted):
+                yield records
+            else:
+                yield from _parse_each(block, header, places, quoted)
+
+
+def find_cuts(content: SourceBytes, dialect: Dialect, request: ReadRequest, offsets: Sequence[int]) -> list[int]:
+    """For each ascending offset, where a record starts at or after it.
+
+    This reads the whole file: whether a byte is within quotes can't be told from the bytes near it.
+    """
+    cuts = [0] * offsets.count(0)
+    for block in _blocks(content, dialect, request, 0, content.file.size, "byte"):
+        while isinstance(block, Block) and len(cuts) < len(offsets) and block.positions[-1] >= offsets[len(cuts)]:
+            cuts.append(int(block.positions[np.searchsorted(block.positions, offsets[len(cuts)])]))
+    return cuts + [content.file.size] * (len(offsets) - len(cuts))
+
+
+def _blocks(
+    content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int, unit: str
+) -> Iterator[Block | Reject]:
+    header = dialect.header
+    assert header is not None
+    chunks = content.chunks(start, end)
+    if start == 0:
+        chunks = drop(content.text(dialect, chunks), header.size)
+    position = (start or dialect.bom + header.size) if unit == "byte" else header.lines + 1
+    delimiter, quoted = header.delimiter.encode(), not request.options.no_quotes
+    cutter = CsvCutter(
+        content.url, delimiter, quoted, header.spaced, request.record_limit, unit, position, dialect.newline
+    )
+    return cutter.blocks(chunks)
+
+
+def _parse_at_once(block: Block, header: Header, places: dict[str, int], quoted: bool) -> Records | None:
+    if header.spaced or block.data.startswith(b"\xef\xbb\xbf"):  # Arrow would take that character for a BOM
+        return None
+    names = [str(place) for place in range(len(header.names))]
+    try:
+        # One block, since Arrow drops the LF of a quoted CRLF that falls on the edge between two.
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block.data),
+            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 1),
+            pyarrow.csv.ParseOptions(delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                include_columns=[names[place] for place in set(places.values())],
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != len(block):
+        return None
+    return block.records({name: one_array(table[names[place]]) for name, place in places.items()})
+
+
+def _parse_each(block: Block, header: Header, places: dict[str, int], quoted: bool) -> Parsed:
+    csv.field_size_limit(2**31 - 1)
+    width = len(header.names)
+    lines = [item.decode(errors="surrogateescape") for item in block.items()]
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.spaced)
+    rows, found = [], []
+    for row, cells in enumerate(reader):
+        if len(cells) != width and not "".join(cells).strip():
+            continue
+        if len(cells) < width or any(cells[width:]):
+            yield block.reject(row, f"has {plural(len(cells), 'cell')} where the header has {width}")
+            continue
+        try:
+            found.append([cells[place].encode() for place in places.values()])
+            rows.append(row)
+        except UnicodeEncodeError:
+            yield block.reject(row, NOT_UTF8)
+    if rows:
+        columns = (pa.array(values, pa.string()) for values in zip(*found, strict=True))
+        yield block.records(dict(zip(places, columns, strict=True)), rows)

@@ -1,0 +1,58 @@
+"""Run a recipe's stages, and gather what they say of themselves. Builds, previews and estimates all come here."""
+
+import hashlib
+from collections import deque
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from shardmill.recipe import Recipe
+from shardmill.stages import STAGES
+from shardmill.stages.stage import Batches, Context, Stage
+from shardmill.text import parse_size
+
+REVISION = 1  # raise this whenever a fix changes what a shard holds, so that no older shard is reused
+_NOT_AS_WRITTEN = {"exclude", "shard_size", "keep", "tensor", "transform", "eos", "chat_template", "template_date"}
+"""Options that enter a key through what they lead to: the ranges, the schema or a stage's own key."""
+
+
+def stages_of(recipe: Recipe) -> list[Stage]:
+    return [stage for kind in STAGES if (stage := kind(recipe)).applies()]
+
+
+def run_stages(recipe: Recipe, context: Context) -> None:
+    batches: Batches = iter(())
+    with ExitStack() as stack:  # when one stage fails, those before it let go of what they hold
+        for stage in stages_of(recipe):
+            name, run = type(stage).__name__.lower(), partial(stage.run, context=context)
+            batches = stack.enter_context(closing(context.ledger.track(name, run, batches)))
+        deque(batches, maxlen=0)
+
+
+def with_columns(recipe: Recipe) -> Recipe:
+    """The recipe with its `inputs` and `schema` filled in."""
+    stages = stages_of(recipe)
+    schema = [column for stage in stages for column in stage.adds()] + [column.describe() for column in recipe.kept]
+    return replace(recipe, inputs=tuple(column for stage in stages for column in stage.needs()), schema=tuple(schema))
+
+
+def describe(recipe: Recipe) -> dict[str, Any]:
+    """As the manifest records it. Options left at their defaults are absent, so a new one changes no key."""
+    described: dict[str, Any] = {"revision": REVISION}
+    for options in (recipe.read, recipe.encode):
+        described |= options.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_AS_WRITTEN)
+    described |= {
+        "max_record_size": parse_size(recipe.read.max_record_size),
+        "parquet_encoding": recipe.parquet_encoding,
+    }
+    described |= {"keeps_all": recipe.keeps_all, "columns": list(recipe.schema)}
+    for stage in stages_of(recipe):
+        described |= stage.key()
+    return dict(msgspec.to_builtins(described))
+
+
+def fingerprint(recipe: Recipe) -> str:
+    return hashlib.sha256(msgspec.json.encode(describe(recipe), order="sorted")).hexdigest()

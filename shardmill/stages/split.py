@@ -1,0 +1,40 @@
+"""Move a share of train to validation, by a hash of each record's text."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from shardmill.format.arrays import Array
+from shardmill.records import Records, as_list
+from shardmill.sources.columns import match_name
+from shardmill.stages.stage import Account, Batches, Context, Stage
+
+
+class Split(Stage):
+    def applies(self) -> bool:
+        return self.recipe.read.validation_fraction > 0
+
+    def run(self, batches: Batches, account: Account, context: Context) -> Batches:
+        for records in batches:
+            if records.split == "train":
+                held_out = self._hashes(records) < np.uint64(int(self.recipe.read.validation_fraction * 2**64))
+                yield records.where(~held_out)
+                yield replace(records.where(held_out), split="validation")
+            else:
+                yield records
+
+    def _hashes(self, records: Records) -> Array:
+        columns = [records.inputs[column.name] for column in self.recipe.text_columns]
+        if not columns:
+            text = match_name(self.recipe.read.text_column, records.columns)
+            columns = [records.columns[text]] if text else list(records.columns.values())
+        rows = zip(*map(as_list, columns), strict=True)
+        return np.fromiter((xxhash.xxh3_64_intdigest(_identify(row)) for row in rows), np.uint64, len(records))
+
+
+def _identify(values: tuple[object, ...]) -> bytes:
+    if len(values) == 1 and isinstance(values[0], str):
+        return values[0].encode()
+    return json.dumps(values, sort_keys=True, default=str).encode()

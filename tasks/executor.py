@@ -1,0 +1,119 @@
+"""Where a step's units run, and when one is tried again. flows/ has the executor for Prefect and Dask."""
+
+import random
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from shardmill.budget import Budget
+from shardmill.config import RunOptions
+from shardmill.errors import ShardmillError, TransientError, WorkerDied
+from shardmill.storage import Location
+from shardmill.tasks.reporter import Reporter
+from shardmill.text import inert, parse_size
+
+T = TypeVar("T")
+FIRST_DELAY, _LONGEST_DELAY = 1.0, 60.0
+
+
+class Unit(Protocol):
+    @property
+    def key(self) -> str: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+
+
+@dataclass
+class Outcome(Generic[T]):
+    receipt: T
+    tokens: int = 0
+    reused: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    peak_memory: int = 0
+
+
+OnProgress = Callable[[int, int], None]  # Takes the bytes and tokens done so far. It may raise, to stop the unit.
+Work = Callable[[Budget, OnProgress], Outcome[Any]]
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a worker must be able to do, before it is given work."""
+
+    reads: list[Location]
+    writes: Location | None = None
+    memory: int = 0
+
+
+class Task:
+    """One unit on its way through its tries."""
+
+    def __init__(self, unit: Unit, work: Work, retries: int, reporter: Reporter) -> None:
+        self.unit, self.work, self._retries, self._reporter = unit, work, retries, reporter
+        self.tries = self.deaths = 0
+        self.progress = (0, 0)
+        self.outcome: Outcome[Any] | None = None
+        self.error: BaseException = ShardmillError(f"the task for {unit.label} was never run. See Prefect's log.")
+        self.cancelled = threading.Event()
+
+    @property
+    def may_retry(self) -> bool:
+        return isinstance(self.error, TransientError) and self.tries <= self._retries and not self.cancelled.is_set()
+
+    def try_once(self, call: Callable[["Task"], Outcome[Any]]) -> None:
+        if self.tries:  # Prefect's own delay couldn't be cut short by Ctrl-C
+            self.cancelled.wait(min(FIRST_DELAY * 2 ** (self.tries - 1), _LONGEST_DELAY) * random.uniform(0.5, 1.5))
+        self.tries += 1
+        try:
+            self.check_wanted()
+            self.outcome = call(self)
+        except Exception as error:
+            self.error = error
+            self.deaths += isinstance(error, WorkerDied)
+            if self.may_retry:
+                self._reporter.warn(f"{inert(self.unit.label)} will be tried again: {error}")
+            raise
+
+    def report(self, size: int, tokens: int) -> None:
+        self.progress = (size, tokens)
+
+    def check_wanted(self) -> None:
+        if self.cancelled.is_set():
+            raise ShardmillError("the run was stopped.")
+
+
+class Pool:
+    """This one runs each task as it is submitted."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+
+    def capacity(self) -> int:
+        """How many tasks to have in flight."""
+        return 1
+
+    def submit(self, task: Task, on_end: Callable[[Task], None]) -> None:
+        while task.outcome is None and (task.tries == 0 or task.may_retry):
+            with suppress(Exception):  # the task keeps it
+                task.try_once(lambda _: task.work(self.budget, task.report))
+        on_end(task)
+
+
+class Executor:
+    """This one works in its own process, which serves `shardmill verify`, and the tests."""
+
+    def __init__(self, options: RunOptions) -> None:
+        self.options, self.budget = options, Budget(parse_size(options.worker_memory))
+
+    def call(self, name: str, function: Callable[[], T]) -> T:
+        """Run a part of the protocol that isn't spread over workers."""
+        return function()
+
+    def start(self, name: str, tasks: int, requirements: Requirements) -> AbstractContextManager[Pool]:
+        """Workers for one step. Leaving the block cancels what is still running."""
+        return nullcontext(Pool(self.budget))

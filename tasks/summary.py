@@ -1,0 +1,110 @@
+"""What a finished build says: its result, a summary for the terminal, and a report for Prefect's UI."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+
+from shardmill.config import has_loss_mask
+from shardmill.format.manifest import Manifest
+from shardmill.format.receipt import Receipt
+from shardmill.format.rejects import describe_reject, read_rejects
+from shardmill.tasks.plan import Plan
+from shardmill.tasks.publish import Published
+from shardmill.tasks.step import Stats
+from shardmill.text import format_size, histogram, plural
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """The version that a build published, or found to be up to date. Counts are of the whole version."""
+
+    output: str
+    version: int
+    published: bool
+    rows: int
+    tokens: int
+    rejected: int
+    skipped: int
+    shards_built: int
+    shards_reused: int
+    seconds: float
+    """Spent building shards, without start-up."""
+    peak_worker_memory: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    result: BuildResult
+    text: str
+    markdown: str
+
+
+def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: Stats) -> Summary:
+    manifest, counts = published.manifest, published.manifest.counts
+    built = sum(shard.key in stats.keys for shard in plan.shards)
+    result = BuildResult(
+        output=plan.output.url,
+        version=manifest.version,
+        published=published.is_new,
+        rows=counts.rows,
+        tokens=counts.tokens,
+        rejected=counts.all_rejected,
+        skipped=counts.all_skipped,
+        shards_built=built,
+        shards_reused=len(plan.shards) - built,
+        seconds=round(stats.seconds, 3),
+        peak_worker_memory=stats.peak_memory,
+    )
+    heading = f"Published version {result.version}" if result.published else f"Up to date at version {result.version}"
+    facts, code = _facts(result, manifest, stats), _reading_code(plan, manifest)
+    summary = "\n".join([f"{heading}: {result.output}", *(f"  {name:<9} {value}" for name, value in facts.items())])
+    if result.rejected:
+        summary += f"\nSee what was rejected with: shardmill inspect {result.output} --rejects"
+    summary += f"\n\nRead it with:\n\n{code}"
+
+    examples = "\n".join(map(describe_reject, islice(read_rejects(plan.output, receipts), 5)))
+    blocks = {"Rejected records": examples, "Documents by length, in tokens": histogram(manifest.lengths)}
+    report = [f"## {heading}", _verbatim(result.output), "| | |\n|---|---|"]
+    report[-1] += "".join(f"\n| {name} | {value} |" for name, value in facts.items())
+    report += [f"### {title}\n\n{_verbatim(text)}" for title, text in (blocks | {"Read it with": code}).items() if text]
+    return Summary(result, summary, "\n\n".join(report))
+
+
+def _facts(result: BuildResult, manifest: Manifest, stats: Stats) -> dict[str, str]:
+    counts, splits = manifest.counts, manifest.splits
+    facts = {"Rows": f"{result.rows:,}"}
+    if len(splits) > 1:
+        facts["Rows"] += f" ({', '.join(f'{name} {split.rows:,}' for name, split in splits.items())})"
+    if manifest.tokenizer:
+        facts["Tokens"] = f"{result.tokens:,}"
+    if manifest.pack:
+        facts["Padding"] = f"{1 - result.tokens / (result.rows * manifest.pack):.2%}"
+    facts["Records"] = counts.describe()
+    files = plural(sum(split.files for split in splits.values()), "file")
+    facts["Size"] = f"{format_size(sum(split.size for split in splits.values()))} in {files}"
+    facts["Shards"] = f"{result.shards_built:,} built, {result.shards_reused:,} reused"
+    if stats.keys:
+        tokens = f", {stats.tokens / stats.seconds:,.0f} tokens/s" if manifest.tokenizer else ""
+        facts["Speed"] = f"{format_size(stats.size / stats.seconds)}/s{tokens}, for {stats.seconds:.1f} s"
+        facts["Memory"] = f"{format_size(stats.peak_memory)} at most in any worker"
+    return facts
+
+
+def _reading_code(plan: Plan, manifest: Manifest) -> str:
+    """Two lines that work as they stand, also for a tiny dataset."""
+    name = "train" if "train" in manifest.splits else next(iter(manifest.splits))
+    split, source = manifest.splits[name], repr(plan.output.url)
+    settings = {"split": name if name != "train" else None, "storage_options": plan.job.output_options}
+    if given := "".join(f", {key}={value!r}" for key, value in settings.items() if value):
+        source = f"shardmill.Dataset({source}{given})"
+    shape = f"batch_size={min(8, split.rows)}"
+    if manifest.tokenizer and not manifest.pack and not has_loss_mask(plan.job.encode):
+        batch = min(8, split.tokens)
+        shape = f"batch_size={batch}, seq_len={min(2048, 1 << (split.tokens // batch).bit_length() - 1)}"
+    return f"import shardmill\nstream = shardmill.Stream({source}, {shape})"
+
+
+def _verbatim(text: str) -> str:
+    """A code block that nothing within can close, so that text from records is never live Markdown."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
