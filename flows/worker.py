@@ -17,6 +17,7 @@ from distributed import get_worker
 from distributed.metrics import context_meter
 
 import shardmill
+import shardmill.tasks.build_shard  # loaded with the first check of a worker, and not in its first shard's time
 from shardmill.budget import Budget
 from shardmill.encode.engines import use_one_thread
 from shardmill.errors import ShardmillError, WorkerDied
