@@ -1,7 +1,7 @@
 """How --worker-memory is shared out.
 
-Some shares are held throughout a shard: the word cache and a batch being encoded. Others cap what a file may force
-on a worker: a page, a zstd window, a whole file. One file forces only one of those, so they needn't add up.
+Some shares are held throughout a shard: the word cache and a batch being encoded. Others are what one part of a file
+forces on a worker: a page, a zstd window, a long document. Those come one at a time, and may take all that is left.
 """
 
 from dataclasses import dataclass
@@ -12,8 +12,10 @@ _BASE = 256 * MIB  # what a worker holds before it reads anything: Python, Dask,
 _BUFFERS = 96 * MIB  # chunks fetched ahead, a batch of records, a row group, and its parts on their way to the store
 _FLOW = 768 * MIB  # kept back from local workers, for the flow's process and an embedded Prefect server
 
-PAGE_SHARE = 3
-"""A page or record batch gets a third, since it is held as stored, as decoded, and in slices on their way out."""
+PAGE_COPIES = 3  # a Parquet page is held as stored, as decompressed, and as a dictionary or a batch of values
+BATCH_COPIES = 2  # an Arrow batch is still in use while the next is read
+PARSED_COPIES = 8  # JSON or a workbook that is parsed whole: its bytes, text of up to 4 bytes a character, and values
+BYTES_PER_VALUE = 100  # of a small value as a Python object, with its place in a list or dict
 WINDOW_SHARE = 4
 """A zstd window gets a quarter. It is held once, but throughout, beside the base and the tokenizer's shares."""
 WHOLE_FILE_SHARE = 8
@@ -25,24 +27,28 @@ def tokenizer_memory(definition_size: int) -> int:
     return 40 * definition_size
 
 
-def least_memory(held_by_stages: int) -> int:
-    return _BASE + _BUFFERS + held_by_stages
-
-
-def document_memory(size: int, memory_per_byte: int) -> int:
-    """A document is tokenized whole, so it may take all that is spare."""
-    return _BASE + size * memory_per_byte
-
-
 @dataclass(frozen=True)
 class Budget:
     total: int
+    held: int = 0  # by the stages throughout, such as a tokenizer
     deaths: int = 0  # Of the workers that have tried this unit. Each cuts the tokenizer's shares to a quarter.
 
     @property
     def read_scale(self) -> int:
         """Chunks, requests and their number in flight are doubled for speed, once that is a small part of the whole."""
         return 2 if self.total >= 768 * MIB else 1
+
+    def needed(self, extra: int = 0) -> int:
+        """The --worker-memory that leaves room for so many bytes more."""
+        return _BASE + self.held + max(extra, _BUFFERS)
+
+    def has_room(self, extra: int) -> bool:
+        return self.needed(extra) <= max(self.total, self.needed())
+
+    @property
+    def decoded_batch(self) -> int:
+        """The most that a batch of Parquet rows may come to. It is copied as it grows, and again as it is cut up."""
+        return self.total // 16
 
     def fits(self, size: int, share: int) -> bool:
         return size <= self.total // share

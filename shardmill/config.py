@@ -13,6 +13,7 @@ from shardmill.errors import UsageError
 from shardmill.text import parse_size
 
 SPLIT_NAME = re.compile(r"\w[\w.-]*")
+EITHER_TOKENIZER_OR_NONE = "give either --tokenizer NAME_OR_PATH or --no-tokenize."
 _SECRET = re.compile(
     r"^(key|sig|auth|cookie)$|secret|passw|token|credential|signature|authorization|(access|account|api|customer).?key"
     r"|connection_string",
@@ -73,21 +74,30 @@ class ReadOptions(_Options):
     """Which records to read, and how."""
 
     exclude: Names = option([], "Files to leave out, by name, path or glob.", "GLOB")
+    subset: str | None = option(None, "The config to read of a Hub dataset that has several.", "NAME")
     text_column: str = option("text", "The column to tokenize. A dotted path reaches a nested field.", "NAME")
     keep: Names = option([], "Other columns to carry into the dataset.", "A,B[:TYPE]")
     tensor: Names = option([], "A binary or list column to store as a tensor.", "NAME:DTYPE:SHAPE")
     keep_blank: bool = option(False, "Keep texts that are only whitespace.")
-    format: Literal["auto", "jsonl", "json", "csv", "tsv", "text", "parquet", "arrow"] = option(
+    format: Literal["auto", "jsonl", "json", "json-table", "csv", "tsv", "text", "parquet", "arrow", "warc"] = option(
         "auto", "The files' format, if their content doesn't tell."
     )
     encoding: str | None = option(None, "The encoding of text files that have no BOM. UTF-8 if unset.", "NAME")
     delimiter: str | None = option(None, "The character between CSV cells. Detected if unset.", "CHAR")
+    columns: Names = option([], "The column names of CSV files that have no header row.", "A,B")
     no_quotes: bool = option(False, "Treat quotes in CSV and TSV files as ordinary characters.")
     text_unit: Literal["line", "paragraph", "file"] = option("line", "What one record is in plain text.")
     transform: str | None = option(
         None, "A batched function to run on the records, as MODULE:FN or FILE.py:FN.", "MODULE:FN"
     )
     transform_version: str = option("", "Change this to rebuild after editing what the transform imports.", "TEXT")
+    transform_batch_size: int | None = option(
+        None, "The most records that a transform gets at once. 1,000 if unset.", "N", ge=1
+    )
+    sample: float | None = option(
+        None, "Keep only this share of the records, chosen by a hash of the text.", "F", gt=0, le=1
+    )
+    seed: int = option(0, "Decides which records --sample keeps.", "N")
     validation_fraction: float = option(
         0.0, "The share of train to move to a validation split, by a hash of the text.", "F", ge=0, lt=1
     )
@@ -102,7 +112,13 @@ class ReadOptions(_Options):
             raise UsageError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or utf-16.") from None
         if (delimiter := cell_delimiter(self)) is not None and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]', delimiter):
             raise UsageError("--delimiter takes one ASCII character, or the word tab.")
+        if self.transform_batch_size and not self.transform:
+            raise UsageError("--transform-batch-size applies to a transform. Add --transform, or drop it.")
         return self
+
+
+def comma_separated(items: list[str]) -> list[str]:
+    return [part.strip() for item in items for part in item.split(",")]
 
 
 def cell_delimiter(options: ReadOptions) -> str | None:
@@ -115,6 +131,7 @@ class EncodeOptions(_Options):
     no_tokenize: bool = option(False, "Pass the columns through without a tokenizer.")
     eos: str = option("auto", "The token that ends each document: auto, none, or the token's text.", "TOKEN")
     max_length: int | None = option(None, "Truncate documents to this many tokens.", "N", ge=1)
+    max_tokens: int | None = option(None, "Stop once train has this many tokens, to within a document.", "N", ge=1)
     parse_special_tokens: bool = option(False, "Give text such as <|endoftext|> its special id.")
     messages_column: str | None = option(None, "A column of conversations to render, with a loss mask.", "NAME")
     tools_column: str = option("tools", "The column, if there is one, with each conversation's tools.", "NAME")
@@ -137,8 +154,8 @@ class EncodeOptions(_Options):
             raise UsageError("--messages-column and --prompt-column are alternatives. Give one.")
         if self.chat_template and not self.messages_column:
             raise UsageError("--chat-template applies to conversations. Add --messages-column.")
-        if self.no_tokenize and (has_loss_mask(self) or self.pack or self.max_length):
-            raise UsageError("chat data, --pack and --max-length need tokens. Drop --no-tokenize.")
+        if self.no_tokenize and (has_loss_mask(self) or self.pack or self.max_length or self.max_tokens):
+            raise UsageError("chat data, --pack, --max-length and --max-tokens need tokens. Drop --no-tokenize.")
         return self
 
 
@@ -175,7 +192,9 @@ class Job(_Options):
 
     sources: Paths = option([], "Files, folders or globs, local or at any fsspec URL.")
     output: Path = option("", "The dataset's folder or URL.", "URL")
-    tokenizer: Path | None = option(None, "A Hub name, a folder or a tokenizer.json.", "NAME_OR_PATH")
+    tokenizer: Path | None = option(
+        None, "A Hub name, a folder or a tokenizer.json. A tokenized source needs none.", "NAME_OR_PATH"
+    )
     splits: dict[str, Paths] = option({}, "Sources of further splits. Plain sources are train.", "NAME=SOURCE")
     source_options: StoreOptions = option({}, "Non-secret fsspec settings for the sources.", "KEY=VALUE")
     output_options: StoreOptions = option({}, "Non-secret fsspec settings for the output.", "KEY=VALUE")
@@ -188,8 +207,8 @@ class Job(_Options):
     def _check(self) -> Self:
         if not self.sources and not any(self.splits.values()):
             raise UsageError("there is no source. Name a file, a folder or a glob.")
-        if bool(self.tokenizer) == self.encode.no_tokenize:
-            raise UsageError("give either --tokenizer NAME_OR_PATH or --no-tokenize.")
+        if self.tokenizer and self.encode.no_tokenize:
+            raise UsageError(EITHER_TOKENIZER_OR_NONE)
         if self.encode.pack and (self.read.keep or self.read.tensor):
             raise UsageError("--pack joins documents into rows, so they can't keep columns. Drop one of the two.")
         for name in self.splits:

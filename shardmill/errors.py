@@ -1,5 +1,8 @@
 """The errors that shardmill raises on purpose. Each message says what, where and what to do."""
 
+from importlib import import_module
+from typing import Any
+
 
 class ShardmillError(Exception):
     """Something went wrong that the message explains in full."""
@@ -21,7 +24,11 @@ class SourceError(ShardmillError):
 
 
 class ColumnError(SourceError):
-    """A source file lacks a column that was asked for."""
+    """A source file lacks a column that was asked for, or doesn't show what its columns are."""
+
+
+class TooLargeError(SourceError):
+    """Part of a source file needs more than --worker-memory."""
 
 
 class DatasetError(ShardmillError):
@@ -46,3 +53,11 @@ class MissingError(StorageError):
 
 class DiskFullError(StorageError):
     """A local file system has no room left."""
+
+
+def import_extra(module: str, extra: str, need: str) -> Any:
+    """A library that few users need. `need` is the start of the sentence that says so if it is absent."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise UsageError(f"{need}, and reading that needs an extra. Run: pip install 'shardmill[{extra}]'") from None

@@ -1,6 +1,7 @@
 """Job files: the build flow's parameters as YAML, with a name and a schedule."""
 
 import copy
+import glob
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +35,21 @@ def load_job_file(path: str | Path) -> JobFile:
         raise UsageError(f"the job file {path} must map parameters to values, such as sources: and output:.")
     name, cron, timezone = (fields.pop(key, None) for key in ("name", "cron", "timezone"))
     parameters = _map_paths(fields, path.parent, lambda relative: os.path.normpath(path.parent / relative))
+    if isinstance(read := parameters.get("read"), dict) and isinstance(patterns := read.get("exclude"), str | list):
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        read["exclude"] = [meant for pattern in patterns for meant in _exclusions(pattern, path.parent)]
     return JobFile(path, str(name or path.stem), cron, timezone, parameters)
+
+
+def _exclusions(pattern: Any, folder: Path) -> list[Any]:
+    """A relative pattern may be a tail of a file's name, or a path from the job file's folder."""
+    if not isinstance(pattern, str) or "://" in pattern or pattern.startswith(("/", "~")):
+        return [pattern]
+    is_there = os.path.exists(folder / pattern)
+    path = os.path.normpath(os.path.join(folder if is_there else glob.escape(str(folder)), pattern))
+    if pattern.startswith(("./", "../")):
+        return [path]
+    return [pattern, path] if is_there or "/" in pattern else [pattern]
 
 
 def refuse_relative_paths(parameters: dict[str, Any]) -> None:

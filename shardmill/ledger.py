@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 
@@ -26,12 +27,18 @@ class Account:
     replaced: int = 0  # given up for those that were made from them
     skipped: int = 0
     rejected: int = 0
+    dropped: int = 0
     seconds: float = 0.0
 
     def skip(self, records: Records, empty: Array) -> Records:
         """The records that aren't empty."""
         self.skipped += int(np.count_nonzero(empty))
         return records.where(~empty)
+
+    def drop(self, records: Records, unwanted: Array) -> Records:
+        """The records that are wanted. The others are sound, and are left out because the user asked for that."""
+        self.dropped += int(np.count_nonzero(unwanted))
+        return records.where(~unwanted)
 
     def reject(self, records: Records, reasons: Mapping[int, str]) -> Records:
         """The records that have no reason against them. The others are stored, and count towards --max-rejected."""
@@ -51,14 +58,23 @@ class Ledger:
         self.tallies = Counts()  # what stages count beside records: bytes, tokens, truncations and the like
         self.lengths = np.zeros(LENGTH_BINS, np.int64)
         self.source_bytes = 0  # read so far, as they are stored
+        self.read_as: Counter[str] = Counter()  # files, by how they were read
+        self.is_cut_short = False  # by a limit on tokens
         self._on_reject = on_reject
 
     def track(
         self, name: str, stage: Callable[[Batches, Account], Batches], batches: Batches
     ) -> Generator[Records, None, None]:
-        """A stage's output, counted and timed, with no empty batch. It fails at its end if a record went astray."""
+        """A stage's output, counted and timed, with no empty batch."""
         account = self.accounts[name] = Account(self._reject)
-        return _checked(name, stage(_received(batches, account), account), account)
+        return _passed(stage(_received(batches, account), account), account)
+
+    def check(self) -> None:
+        for name, a in self.accounts.items():
+            if a.received + a.added != a.passed + a.replaced + a.skipped + a.rejected + a.dropped:
+                raise ShardmillError(
+                    f"the records of the {name} stage don't add up: {a}. This is a bug in shardmill; please report it."
+                )
 
     def counts(self) -> Counts:
         """The accounts as receipts store them: totals before the transform, and totals from it on."""
@@ -70,10 +86,10 @@ class Ledger:
         counts.rejected = sum(account.rejected for account in accounts[:cut])
         counts.transform_skipped = sum(account.skipped for account in accounts[cut:])
         counts.transform_rejected = sum(account.rejected for account in accounts[cut:])
-        counts.accepted = counts.documents = counts.read - counts.skipped - counts.rejected
+        counts.accepted = counts.read - counts.skipped - counts.rejected
+        counts.dropped = sum(account.dropped for account in accounts)
         if transform:
             counts.transform_in, counts.transform_out = transform.received, transform.passed
-            counts.documents = transform.passed - counts.transform_skipped - counts.transform_rejected
         return counts
 
     def _reject(self, reject: Reject) -> None:
@@ -97,11 +113,7 @@ def _received(batches: Batches, account: Account) -> Batches:
         yield records
 
 
-def _checked(name: str, batches: Batches, a: Account) -> Generator[Records, None, None]:
-    for records in filter(len, _timed(batches, a, 1)):
-        a.passed += len(records)
+def _passed(batches: Batches, account: Account) -> Generator[Records, None, None]:
+    for records in filter(len, _timed(batches, account, 1)):
+        account.passed += len(records)
         yield records
-    if a.received + a.added != a.passed + a.replaced + a.skipped + a.rejected:
-        raise ShardmillError(
-            f"the records of the {name} stage don't add up: {a}. This is a bug in shardmill; please report it."
-        )

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from shardmill.config import EncodeOptions, ReadOptions
+from shardmill.config import EncodeOptions, ReadOptions, comma_separated, has_loss_mask
 from shardmill.encode.resolve import TokenizerSpec
+from shardmill.format.layout import LOSS_MASK
 from shardmill.format.manifest import StoredColumn
 from shardmill.sources.columns import ColumnRequest, ReadRequest
 from shardmill.sources.types import TypedColumn
@@ -20,6 +21,7 @@ class Recipe:
     transform: UserFunction | None
     kept: tuple[TypedColumn, ...] = ()
     tokenizer: TokenizerSpec | None = None
+    tokenized: tuple[tuple[str, bool], ...] = ()  # the token columns of sources that have them, and whether all do
     inputs: tuple[ColumnRequest, ...] = ()  # the columns that the stages need
     schema: tuple[StoredColumn, ...] = ()  # the columns that they add, and then the kept ones
 
@@ -27,7 +29,7 @@ class Recipe:
     def text_columns(self) -> list[ColumnRequest]:
         """The columns that become tokens."""
         options = self.encode
-        if options.no_tokenize:
+        if options.no_tokenize or self.tokenized:
             return []
         if options.messages_column:
             return [ColumnRequest(options.messages_column, "--messages-column", need="record")]
@@ -44,13 +46,17 @@ class Recipe:
         return tuple({column.name: column for column in (*kept, *self.inputs)}.values())
 
     @property
+    def has_mask(self) -> bool:
+        return has_loss_mask(self.encode) or LOSS_MASK in dict(self.tokenized)
+
+    @property
     def keeps_all(self) -> bool:
         return self.encode.no_tokenize and not self.read.keep
 
     @property
     def request(self) -> ReadRequest:
         text = self.text_columns[0].name if self.text_columns else self.read.text_column
-        hints = (text, *(item.partition(":")[0] for items in self.read.keep for item in items.split(",")))
+        hints = (text, *(item.partition(":")[0] for item in comma_separated(self.read.keep)))
         if self.transform:
             return ReadRequest(self.read, None, header_hints=hints)
         return ReadRequest(self.read, self.wanted, self.keeps_all, hints)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.format.arrays import Array, from_numpy
+from shardmill.format.arrays import Array, from_numpy, to_python
 from shardmill.format.receipt import Reject
 from shardmill.tokens import Tokens
 
@@ -105,7 +105,7 @@ def _take(values: Values, rows: Rows) -> Values:
 def as_list(values: Values) -> list[Any]:
     if isinstance(values, pa.FixedShapeTensorArray):
         return list(values.to_numpy_ndarray())
-    return values if isinstance(values, list) else list(values.to_pylist())
+    return values if isinstance(values, list) else to_python(values)
 
 
 def _shorten(value: Any) -> str:
@@ -114,4 +114,7 @@ def _shorten(value: Any) -> str:
             value = value.values[:50].to_pylist() if isinstance(value, pa.ListScalar) else value.as_py()
         except (ValueError, AttributeError, OverflowError):
             value = "?"
-    return repr(value[:SHOWN_CONTENT] if isinstance(value, str | bytes | list) else value)
+    try:
+        return repr(value[:SHOWN_CONTENT] if isinstance(value, str | bytes | list) else value)
+    except RecursionError:
+        return "…"

@@ -3,10 +3,13 @@
 import hashlib
 import importlib.util
 import os
+import site
 import sys
+import sysconfig
 import traceback
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from linecache import cache as source_lines
@@ -17,6 +20,8 @@ import pyarrow as pa
 
 from shardmill.errors import ShardmillError, UsageError
 
+_imported: dict[str, tuple[str, object]] = {}  # the file of each module that a transform imported, and its state then
+
 
 @dataclass(frozen=True)
 class UserFunction:
@@ -25,6 +30,7 @@ class UserFunction:
     function: str
     module: str | None
     root: str  # the folder from which its own imports are found
+    version: str
 
     @property
     def sha256(self) -> str:
@@ -33,7 +39,8 @@ class UserFunction:
     def __call__(self, batch: dict[str, list[Any]], where: str) -> dict[str, list[Any]]:
         function = _load(self)
         try:
-            result = function(batch)
+            with _imports_noted():
+                result = function(batch)
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:
@@ -46,7 +53,7 @@ class UserFunction:
         return columns
 
 
-def find_transform(name: str) -> UserFunction:
+def find_transform(name: str, version: str) -> UserFunction:
     target, _, function = name.rpartition(":")
     if not target or not function:
         raise UsageError(f"--transform {name} names no function. Write MODULE:FN or FILE.py:FN.")
@@ -57,13 +64,15 @@ def find_transform(name: str) -> UserFunction:
         module, root = target, os.getcwd()
         _allow_imports_from(root)
         try:
-            spec = importlib.util.find_spec(target)
+            with _imports_noted():
+                spec = importlib.util.find_spec(target)
         except (ImportError, ValueError):
             spec = None
         path = Path(spec.origin if spec and spec.origin else target)
     if path.suffix != ".py" or not path.is_file():
         raise UsageError(f"--transform {name}: can't find {target}. Check the name and the working folder.")
-    transform = UserFunction(str(path), path.read_bytes(), function, module, root)
+    transform = UserFunction(str(path), path.read_bytes(), function, module, root, version)
+    _forget_edited_imports()
     _load(transform)
     return transform
 
@@ -71,6 +80,7 @@ def find_transform(name: str) -> UserFunction:
 @cache
 def _load(transform: UserFunction) -> Callable[[dict[str, list[Any]]], Any]:
     """Run the very bytes that were fingerprinted, whatever the file holds by now."""
+    _forget_edited_imports()
     _allow_imports_from(transform.root)
     module = types.ModuleType(f"shardmill_transform_{transform.sha256[:12]}")
     module.__file__, module.__package__ = transform.path, (transform.module or "").rpartition(".")[0]
@@ -78,13 +88,52 @@ def _load(transform: UserFunction) -> Callable[[dict[str, list[Any]]], Any]:
     lines = transform.source.decode(errors="replace").splitlines(keepends=True)
     source_lines[transform.path] = (len(transform.source), None, lines, transform.path)
     try:
-        exec(compile(transform.source, transform.path, "exec"), module.__dict__)
+        with _imports_noted():
+            exec(compile(transform.source, transform.path, "exec"), module.__dict__)
     except Exception as error:
         raise UsageError(f"the transform {transform.path} can't be loaded:\n{_own_traceback(error)}") from None
     function: Callable[..., Any] | None = getattr(module, transform.function, None)
     if not callable(function):
         raise UsageError(f"{transform.path} has no function {transform.function}. Check --transform.")
     return function
+
+
+@contextmanager
+def _imports_noted() -> Iterator[None]:
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in set(sys.modules) - before:
+            path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+            if isinstance(path, str) and path.endswith(".py"):
+                _imported[name] = (path, _state(path))
+
+
+def _forget_edited_imports() -> None:
+    """A worker may outlive a build. If a helper was edited since, it goes, with all that may hold parts of it."""
+    noted = dict(_imported)
+    edited = {name: path for name, (path, state) in noted.items() if _state(path) != state}
+    for path in edited.values():
+        with suppress(OSError):  # Python would trust it after an edit of the same size within the same second
+            os.unlink(importlib.util.cache_from_source(path))
+    importlib.invalidate_caches()
+    if not edited:
+        return
+    packages = {name.partition(".")[0] for name in edited}
+    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+    for name, (path, _) in noted.items():
+        if name.partition(".")[0] in packages or not path.startswith(libraries):
+            sys.modules.pop(name, None)
+            _imported.pop(name, None)
+    _load.cache_clear()
+
+
+def _state(path: str) -> object:
+    with suppress(OSError):
+        status = os.stat(path)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
 
 
 def _as_columns(result: Any) -> dict[str, list[Any]] | None:

@@ -20,12 +20,12 @@ from shardmill.format.writer import HashedUpload, SplitWriter
 from shardmill.ledger import Ledger
 from shardmill.recipe import Recipe
 from shardmill.records import Records
-from shardmill.sources.listing import SourceFile
+from shardmill.sources.files import SourceFile
 from shardmill.stages.pipeline import run_stages
 from shardmill.stages.stage import Context
 from shardmill.storage import Location
 from shardmill.tasks.executor import OnProgress, Outcome
-from shardmill.tasks.receipts import commit_receipt, whole_receipt
+from shardmill.tasks.receipts import REVISION, commit_receipt, whole_receipt
 from shardmill.tasks.shards import Shard
 from shardmill.tasks.verify import check_file
 from shardmill.threads import map_ahead
@@ -42,19 +42,33 @@ class BuildShard:
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[Receipt]:
         root, shard = self.root, self.shard
         is_sound = (lambda file: check_file(root, file) is None) if self.repair else None
-        if existing := whole_receipt(root, shard.key, is_sound):
+        existing = whole_receipt(root, shard.key, is_sound)
+        if existing and existing.revision >= REVISION:
             return Outcome(existing, existing.counts.tokens, reused=True)
-        if self.repair:
+        if self.repair and not existing:
             (root / layout.receipt_path(shard.key)).delete()
         try:
             outcome = self._attempt(budget, on_progress, fast=True)
         except EnginesDiffer as difference:
             outcome = self._attempt(budget, on_progress, fast=False)
             outcome.warnings.append(f"Slow path: {shard.label} was redone with tokenizers, since {difference}.")
+        if existing:
+            return self._replace_older(existing, outcome)
         # From here on a failure leaves the files alone: the receipt may have got through, and be in use.
         ours, outcome.receipt = outcome.receipt, commit_receipt(root, outcome.receipt)
         if outcome.receipt.attempt != ours.attempt:
             _remove(root, ours.stored)
+        return outcome
+
+    def _replace_older(self, older: Receipt, outcome: Outcome[Receipt]) -> Outcome[Receipt]:
+        """If no fix touched this shard, its files stay, so that an upgrade alone publishes no version."""
+        ours = outcome.receipt
+        old, new = ([receipt.counts, *(file.digest for file in receipt.files)] for receipt in (older, ours))
+        if old == new:
+            outcome.receipt = msgspec.structs.replace(older, revision=REVISION, read_as=ours.read_as)
+            outcome.reused = True
+            _remove(self.root, ours.stored)
+        (self.root / layout.receipt_path(ours.key)).write(msgspec.json.encode(outcome.receipt))
         return outcome
 
     def _attempt(self, budget: Budget, on_progress: OnProgress, *, fast: bool) -> Outcome[Receipt]:
@@ -68,7 +82,7 @@ class BuildShard:
             read_tokenizer=lambda: read_checked(self.root, spec.info.definition) if spec else b"",
             write=files.write,
             on_progress=lambda: on_progress(ledger.source_bytes, ledger.tallies.tokens),
-            bulk=True,
+            token_limit=self.shard.token_limit,
             fast=fast,
         )
         try:
@@ -87,6 +101,7 @@ class BuildShard:
         receipt = Receipt(
             self.shard.key, files.attempt, self.shard.sources, data, rejects, counts, ledger.lengths.tolist()
         )
+        receipt.revision, receipt.read_as, receipt.is_cut_short = REVISION, dict(ledger.read_as), ledger.is_cut_short
         return Outcome(receipt, counts.tokens, seconds=seconds)
 
     def _check_unchanged(self) -> None:

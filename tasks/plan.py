@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from shardmill.budget import Budget, least_memory
+from shardmill.budget import Budget
 from shardmill.config import Job
 from shardmill.encode.encoder import borrow_engines
 from shardmill.encode.fetch import fetch_tokenizer
@@ -15,15 +15,17 @@ from shardmill.format.index import read_index
 from shardmill.format.manifest import Manifest, latest_manifest
 from shardmill.recipe import Recipe
 from shardmill.sources.content import SourceBytes
-from shardmill.sources.detect import COMPRESSED, detect
+from shardmill.sources.detect import detect
+from shardmill.sources.files import COMPRESSED, SourceFile
 from shardmill.sources.formats.csv import find_cuts
-from shardmill.sources.listing import Listing, SourceFile, list_sources
+from shardmill.sources.listing import Listing, list_sources
 from shardmill.sources.read import can_cut
-from shardmill.stages.pipeline import describe, fingerprint, stages_of, with_columns
+from shardmill.stages.pipeline import describe, fingerprint, held_memory, with_columns
 from shardmill.storage import Location
+from shardmill.tasks.datasets import inherit
 from shardmill.tasks.schema import resolve_columns
 from shardmill.tasks.shards import Shard, plan_shards, weight
-from shardmill.text import format_size, listed, parse_size, plural, size_flag
+from shardmill.text import format_size, parse_size, size_flag
 from shardmill.threads import map_ahead
 from shardmill.user_function import find_transform
 
@@ -39,11 +41,7 @@ class PreparedJob:
 
     @property
     def budget(self) -> Budget:
-        return Budget(parse_size(self.job.run.worker_memory))
-
-    @property
-    def least_memory(self) -> int:
-        return least_memory(sum(stage.memory() for stage in stages_of(self.recipe)))
+        return Budget(parse_size(self.job.run.worker_memory), held_memory(self.recipe))
 
     def open(self, file: SourceFile) -> SourceBytes:
         return SourceBytes(file, self.job.source_options, self.budget)
@@ -62,22 +60,28 @@ class Plan(PreparedJob):
         return sum(shard.size for shard in self.shards)
 
 
-def prepare(job: Job, *, for_preview: bool = False) -> PreparedJob:
+def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = False) -> PreparedJob:
     """A preview does without trying gigatoken, and keeps the tokenizer loaded. That saves it half a second."""
     listing = list_sources(job)
-    transform = find_transform(job.read.transform) if job.read.transform else None
-    recipe = with_columns(Recipe(job.read, job.encode, job.write.parquet_encoding, transform))
-    recipe = replace(recipe, kept=resolve_columns(job, listing, recipe))
-    files = {}
+    transform = find_transform(job.read.transform, job.read.transform_version) if job.read.transform else None
+    files, spec = {}, None
     if job.tokenizer:
         files = fetch_tokenizer(job.tokenizer, job.source_options)
         spec, reference = resolve_tokenizer(job.tokenizer, files, job.encode, try_fast=not for_preview)
-        recipe = replace(recipe, tokenizer=spec)
         if for_preview:
             with borrow_engines(spec, lambda: files["tokenizer.json"], reference):
                 pass
-    prepared = PreparedJob(job, listing, with_columns(recipe), files)
-    if prepared.budget.total < (least := prepared.least_memory):
+        del reference  # sampling may need its memory
+    inherited = inherit(job, listing, spec)
+    job, spec, files = inherited.job, inherited.tokenizer or spec, inherited.tokenizer_files or files
+    if job.encode.max_tokens and all(file.split != "train" for file in listing.files):
+        raise UsageError("--max-tokens limits the split train, and the sources have none. Leave it out.")
+    recipe = Recipe(
+        job.read, job.encode, job.write.parquet_encoding, transform, tokenizer=spec, tokenized=inherited.token_columns
+    )
+    kept = resolve_columns(job, listing, with_columns(recipe), inherited.columns, latest)
+    prepared = PreparedJob(job, listing, with_columns(replace(recipe, kept=kept)), files)
+    if prepared.budget.total < (least := prepared.budget.needed()):
         raise UsageError(
             f"--worker-memory {job.run.worker_memory} is too small: a worker needs {format_size(least)} for "
             f"this job. Pass --worker-memory {size_flag(least)} or more."
@@ -88,12 +92,17 @@ def prepare(job: Job, *, for_preview: bool = False) -> PreparedJob:
 def make_plan(job: Job) -> Plan:
     if not job.output:
         raise UsageError("there is no output. Pass --output with a folder or a URL.")
-    prepared = prepare(job)
     output = Location(job.output, job.output_options)
+    latest = latest_manifest(output)
+    prepared = prepare(job, latest)
     shard_size = parse_size(job.read.shard_size)
     cuttable = _find_cuttable(prepared, shard_size)
     shards = plan_shards(prepared.listing.sources, cuttable, fingerprint(prepared.recipe), shard_size)
-    plan = Plan(**vars(prepared), output=output, latest=latest_manifest(output), shards=shards)
+    if limit := job.encode.max_tokens:
+        shards = [
+            msgspec.structs.replace(s, token_limit=limit) if s.ranges[0].file.split == "train" else s for s in shards
+        ]
+    plan = Plan(**vars(prepared), output=output, latest=latest, shards=shards)
     if plan.latest and not job.write.replace:
         _guard_latest(plan, plan.latest)
     _add_remarks(plan, shard_size)
@@ -107,12 +116,12 @@ def cut_csv_shards(plan: Plan, shards: list[Shard]) -> list[Shard]:
         offsets[span.file] |= {span.start, span.end}
     request = plan.recipe.request
 
-    def scan(file: SourceFile) -> dict[int, int]:
+    def scan(file: SourceFile) -> dict[int, int] | str:
         content, wanted = plan.open(file), sorted(offsets[file])
         try:
             return dict(zip(wanted, find_cuts(content, detect(content, request), request, wanted), strict=True))
-        except SourceError:  # the last part takes it all, and reports the cause as any shard would
-            return {offset: offset if offset == file.size else 0 for offset in wanted} | {wanted[-1]: file.size}
+        except SourceError as error:  # its shards report that, as any other corrupt file's do
+            return error.causes[file.url]
 
     cuts = dict(zip(offsets, map_ahead(scan, offsets, 2), strict=True))
 
@@ -120,8 +129,9 @@ def cut_csv_shards(plan: Plan, shards: list[Shard]) -> list[Shard]:
         span = shard.ranges[0]
         if not span.needs_cuts:
             return shard
-        edges = (cuts[span.file][span.start], cuts[span.file][span.end])
-        return Shard(shard.key, (msgspec.structs.replace(span, cuts=edges),))
+        if isinstance(found := cuts[span.file], str):
+            return Shard(shard.key, (msgspec.structs.replace(span, failure=found),))
+        return Shard(shard.key, (msgspec.structs.replace(span, cuts=(found[span.start], found[span.end])),))
 
     return [ready(shard) for shard in shards]
 
@@ -136,6 +146,8 @@ def _find_cuttable(prepared: PreparedJob, shard_size: int) -> dict[str, str]:
             dialect = detect(prepared.open(file), request)
         except SourceError:
             return None  # its shard will say why
+        if dialect.format == "csv" and prepared.job.encode.max_tokens:
+            return None  # finding its cuts would read all of it
         return dialect.format if can_cut(dialect, request) else None
 
     found = zip(large, map_ahead(cuttable_format, large), strict=True)
@@ -170,10 +182,7 @@ def _guard_latest(plan: Plan, latest: Manifest) -> None:
 
 
 def _add_remarks(plan: Plan, shard_size: int) -> None:
-    if passed := plan.listing.passed_over:
-        plan.notes.append(f"Passed over {plural(len(passed), 'file')} with no data: {listed(passed, 5)}")
-    if excluded := plan.listing.excluded:
-        plan.notes.append(f"Excluded {plural(len(excluded), 'file')}: {listed(excluded, 5)}")
+    plan.notes += plan.listing.notes
     if plan.recipe.tokenizer and (note := plan.recipe.tokenizer.slow_path_note()):
         plan.notes.append(note)
     whole = [shard.ranges[0].file for shard in plan.shards if shard.size == shard.ranges[0].file.size]

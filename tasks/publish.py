@@ -72,7 +72,7 @@ def publish(plan: Plan, receipts: list[Receipt]) -> Published:
         splits=summarize_splits(file for receipt in receipts for file in receipt.files),
         counts=counts,
         lengths=np.trim_zeros(np.sum([receipt.lengths for receipt in receipts], axis=0), "b").tolist(),
-        source_bytes=plan.source_bytes,
+        source_bytes=sum(source.end - source.start for receipt in receipts for source in receipt.sources),
         exclude=plan.job.read.exclude,
         passed_over=plan.listing.passed_over[:_LISTED],
     )

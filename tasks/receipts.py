@@ -11,6 +11,9 @@ from shardmill.format.receipt import Receipt, StoredFile
 from shardmill.storage import Location
 from shardmill.threads import map_ahead
 
+REVISION = 2
+"""Raise this whenever a fix changes what a shard may hold. Older shards are then built again, and kept if equal."""
+
 
 def stored_sizes(root: Location) -> dict[str, int]:
     """The size of every data and rejects file, by path."""
@@ -25,7 +28,11 @@ def find_receipts(root: Location, keys: list[str]) -> dict[str, Receipt]:
     keys = [key for key in keys if f"{key}.json" in present]
     sizes = stored_sizes(root) if keys else {}
     found = map_ahead(lambda key: _read(root, key), keys, 1 if root.is_local else 32)
-    return {r.key: r for r in found if r and all(sizes.get(file.path) == file.size for file in r.stored)}
+    return {
+        r.key: r
+        for r in found
+        if r and r.revision >= REVISION and all(sizes.get(file.path) == file.size for file in r.stored)
+    }
 
 
 def whole_receipt(root: Location, key: str, is_sound: Callable[[StoredFile], bool] | None = None) -> Receipt | None:

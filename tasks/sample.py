@@ -1,6 +1,8 @@
 """Run the stages on a little of the input, writing nothing: for previews and estimates."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,14 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.encode.encoder import borrow_engines
-from shardmill.format.arrays import Array
+from shardmill.errors import SourceError
+from shardmill.format.arrays import Array, to_python
 from shardmill.format.layout import INPUT_IDS
 from shardmill.format.receipt import Counts, Reject
 from shardmill.format.writer import parquet_options
 from shardmill.ledger import Ledger
 from shardmill.records import Records
-from shardmill.sources.listing import SourceFile
-from shardmill.sources.read import FileRange
+from shardmill.sources.files import SourceFile, stem_and_suffix
+from shardmill.sources.read import FileRange, read_range
 from shardmill.stages.pipeline import run_stages, with_columns
 from shardmill.stages.stage import Context
 from shardmill.tasks.plan import Plan, PreparedJob
@@ -24,6 +27,7 @@ from shardmill.tasks.shards import Shard
 from shardmill.text import MIB
 
 _SHARDS_SAMPLED = 8
+_FILES_DESCRIBED = 4
 _BYTES_SAMPLED = MIB
 
 
@@ -42,6 +46,7 @@ def _run(
         ledger=ledger,
         read_tokenizer=lambda: prepared.tokenizer_files["tokenizer.json"],
         write=write,
+        sampling=True,
     )
     try:
         run_stages(prepared.recipe, context)
@@ -53,6 +58,7 @@ def _run(
 @dataclass
 class Preview:
     rows: list[dict[str, Any]]
+    splits: list[str]  # of each row
     rejects: list[Reject]
     counts: Counts
     complete: bool  # whether all of the input was read
@@ -62,6 +68,7 @@ class Preview:
 def preview(prepared: PreparedJob, most: int) -> Preview:
     """The first rows: the output columns, and the text that each was encoded from."""
     rows: list[dict[str, Any]] = []
+    splits: list[str] = []
     rejects: list[Reject] = []
     decode, texts = None, [column.name for column in prepared.recipe.text_columns if column.type]
     if spec := prepared.recipe.tokenizer:
@@ -78,16 +85,40 @@ def preview(prepared: PreparedJob, most: int) -> Preview:
 
     def write(batch: pa.RecordBatch, records: Records) -> None:
         check_wanted()
-        for number, row in enumerate(batch[: most - len(rows)].to_pylist()):
+        columns = [to_python(column) for column in batch[: most - len(rows)].columns]
+        for number, values in enumerate(zip(*columns, strict=True)):
+            row = dict(zip(batch.schema.names, values, strict=True))
             if len(texts) == 1 and records.inputs:
                 row["text"] = records.inputs[texts[0]][number].as_py()
             elif decode:
                 row["text"] = decode(row[INPUT_IDS])
             rows.append(row)
+            splits.append(records.split)
 
     ledger = Ledger(reject)
-    complete = _run(prepared, prepared.listing.files, ledger, write)
-    return Preview(rows, rejects, ledger.counts(), complete, decode)
+    complete = _run(prepared, sorted(prepared.listing.files, key=lambda file: file.split != "train"), ledger, write)
+    return Preview(rows, splits, rejects, ledger.counts(), complete, decode)
+
+
+def describe_reading(prepared: PreparedJob) -> list[str]:
+    """How the first few files of each kind are read."""
+    kinds = defaultdict(list)
+    for file in prepared.listing.files:
+        kinds[stem_and_suffix(file.name)[1]].append(file)
+
+    def look(file: SourceFile) -> list[str]:
+        content = prepared.open(file)
+        try:
+            with closing(
+                read_range(content, FileRange.whole(file), replace(prepared.recipe.request, sampling=True))
+            ) as items:
+                next(items, None)
+        except SourceError as error:
+            return [f"{file.name} not at all: {error}"]
+        return list(content.read_as)
+
+    files = [file for files in list(kinds.values())[:_SHARDS_SAMPLED] for file in files[:_FILES_DESCRIBED]]
+    return list(dict.fromkeys(how for file in files for how in look(file)))
 
 
 @dataclass(frozen=True)
@@ -106,6 +137,8 @@ def estimate(plan: Plan) -> Estimate:
     totals = sum((_extrapolate(replace(plan, recipe=unpacked), shard) for shard in chosen), np.zeros(3))
     covered = sum(span.file.size for shard in chosen for span in shard.ranges)
     rows, tokens, size = (round(total * plan.source_bytes / max(covered, 1)) for total in totals)
+    if (limit := plan.recipe.encode.max_tokens) and tokens > limit:
+        rows, tokens, size = (round(total * limit / tokens) for total in (rows, tokens, size))
     pack = plan.recipe.encode.pack
     return Estimate(-(-tokens // pack) if pack else rows, tokens, size)
 
@@ -113,7 +146,7 @@ def estimate(plan: Plan) -> Estimate:
 def _extrapolate(plan: Plan, shard: Shard) -> Array:
     """The rows, tokens and stored bytes of the whole of a shard's files."""
     batches: list[pa.RecordBatch] = []
-    read = 0
+    read = held = 0
 
     def check_wanted(_: object = None) -> None:
         nonlocal read
@@ -123,8 +156,12 @@ def _extrapolate(plan: Plan, shard: Shard) -> Array:
         read = ledger.source_bytes
 
     def write(batch: pa.RecordBatch, _: Records) -> None:
+        nonlocal read, held
         check_wanted()
         batches.append(batch)
+        if (held := held + batch.nbytes) > 64 * _BYTES_SAMPLED:  # a transform's output may be vast
+            read = min(read, ledger.tallies.read_bytes)
+            raise _Enough
 
     ledger, files = Ledger(check_wanted), [span.file for span in shard.ranges]
     scale = 1.0 if _run(plan, files, ledger, write) else sum(file.size for file in files) / max(read, 1)

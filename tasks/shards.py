@@ -9,8 +9,7 @@ import msgspec
 import xxhash
 
 from shardmill.format.receipt import SourceRange
-from shardmill.sources.detect import COMPRESSED
-from shardmill.sources.listing import SourceFile
+from shardmill.sources.files import COMPRESSED, SourceFile
 from shardmill.sources.read import FileRange
 
 _EXPANSION = 4  # about how much larger text is than its compressed form
@@ -20,6 +19,12 @@ _MOST_FILES = 4096
 class Shard(msgspec.Struct, frozen=True):
     key: str
     ranges: tuple[FileRange, ...]
+    token_limit: int | None = None
+
+    def limited(self, tokens: int) -> "Shard":
+        """The start of this shard, where less than --max-tokens is left for it."""
+        key = hashlib.sha256(f"{self.key} {tokens}".encode()).hexdigest()[:32]
+        return self if tokens == self.token_limit else Shard(key, self.ranges, tokens)
 
     @property
     def size(self) -> int:
@@ -86,4 +91,6 @@ def _divide(files: list[SourceFile], cuttable: Mapping[str, str], shard_size: in
 def _key(recipe: str, ranges: list[FileRange]) -> str:
     # Nothing shows that a file with no identity is unchanged, so it gets a new key every time.
     sources = [(r.file.url, r.file.size, r.file.identity or secrets.token_hex(8), r.start, r.end) for r in ranges]
-    return hashlib.sha256(msgspec.json.encode([recipe, ranges[0].file.split, sources])).hexdigest()[:32]
+    extras = [(r.file.constants, r.file.exclusions, r.file.may_hold_splits) for r in ranges]
+    described = [recipe, ranges[0].file.split, sources, *([extras] if any(map(any, extras)) else [])]
+    return hashlib.sha256(msgspec.json.encode(described)).hexdigest()[:32]

@@ -41,6 +41,7 @@ class Step(ABC, Generic[U, R]):
     def __init__(self, units: Sequence[U], requirements: Requirements, reporter: Reporter) -> None:
         self.units, self.requirements, self.reporter = units, requirements, reporter
         self.receipts: dict[str, R] = {}
+        self.failures: dict[str, BaseException] = {}
 
     @property
     def missing(self) -> list[U]:
@@ -54,6 +55,10 @@ class Step(ABC, Generic[U, R]):
         """The missing units, ready to run, in the order to start them."""
         return self.missing
 
+    def revise(self, running: set[str]) -> list[U] | None:
+        """After a unit has ended: those to start next, if its receipt changes that."""
+        return None
+
     @abstractmethod
     def work(self, unit: U) -> Work:
         """What a worker is sent. It must be safe to run twice, even at once."""
@@ -65,10 +70,8 @@ class Step(ABC, Generic[U, R]):
 def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> list[R]:
     """Run the units that have no receipt. Returns every unit's receipt, in order."""
     step.receipts |= step.find_receipts()
-    failures: list[tuple[U, BaseException]] = []
-    if units := {unit.key: unit for unit in step.prepare()}:
-        waiting = deque(units.values())
-        with executor.start(step.name, len(units), step.requirements) as pool:
+    if waiting := deque(step.prepare()):
+        with executor.start(step.name, len(waiting), step.requirements) as pool:
             started = time.monotonic()
             for task in _as_they_end(step, waiting, pool, executor.options.retries):
                 if task.outcome:
@@ -77,12 +80,12 @@ def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> list[R]:
                     for warning in task.outcome.warnings:
                         step.reporter.warn(warning)
                     continue
-                failures.append((units[task.unit.key], task.error))
+                step.failures[task.unit.key] = task.error
                 if not isinstance(task.error, SourceError | WorkerDied):
                     waiting.clear()  # they would fail the same way. Those that are running finish, and are kept.
             stats.seconds += time.monotonic() - started
-    if failures:
-        raise step.explain(failures)
+    if missing := step.missing:
+        raise step.explain([(unit, step.failures[unit.key]) for unit in missing if unit.key in step.failures])
     return [step.receipts[unit.key] for unit in step.units]
 
 
@@ -108,4 +111,7 @@ def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, retries: int) 
         if task.outcome:
             done, tokens = done + task.unit.size, tokens + task.outcome.tokens
         yield task
+        if (revised := step.revise({task.unit.key for task in running})) is not None:
+            waiting = deque(revised)
+            total = max(done + sum(unit.size for unit in waiting) + sum(task.unit.size for task in running), 1)
     step.reporter.progress(Progress(step.progress_name, done, total, tokens, final=True))

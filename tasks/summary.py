@@ -1,17 +1,19 @@
 """What a finished build says: its result, a summary for the terminal, and a report for Prefect's UI."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
-from shardmill.config import has_loss_mask
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipt
 from shardmill.format.rejects import describe_reject, read_rejects
 from shardmill.tasks.plan import Plan
 from shardmill.tasks.publish import Published
 from shardmill.tasks.step import Stats
-from shardmill.text import format_size, histogram, plural
+from shardmill.text import format_size, histogram, inert, plural
+
+_KINDS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Summary:
 
 def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: Stats) -> Summary:
     manifest, counts = published.manifest, published.manifest.counts
-    built = sum(shard.key in stats.keys for shard in plan.shards)
+    built = sum(receipt.key in stats.keys for receipt in receipts)
     result = BuildResult(
         output=plan.output.url,
         version=manifest.version,
@@ -51,19 +53,28 @@ def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: 
         rejected=counts.all_rejected,
         skipped=counts.all_skipped,
         shards_built=built,
-        shards_reused=len(plan.shards) - built,
+        shards_reused=len(receipts) - built,
         seconds=round(stats.seconds, 3),
         peak_worker_memory=stats.peak_memory,
     )
     heading = f"Published version {result.version}" if result.published else f"Up to date at version {result.version}"
     facts, code = _facts(result, manifest, stats), _reading_code(plan, manifest)
     summary = "\n".join([f"{heading}: {result.output}", *(f"  {name:<9} {value}" for name, value in facts.items())])
+    read_as = [
+        f"{plural(files, 'file')}: {inert(how)}"
+        for how, files in sum((Counter(r.read_as) for r in receipts), Counter[str]()).most_common(_KINDS_SHOWN)
+    ]
+    summary += "".join(f"\n  {'' if number else 'Read':<9} {line}" for number, line in enumerate(read_as))
     if result.rejected:
         summary += f"\nSee what was rejected with: shardmill inspect {result.output} --rejects"
     summary += f"\n\nRead it with:\n\n{code}"
 
     examples = "\n".join(map(describe_reject, islice(read_rejects(plan.output, receipts), 5)))
-    blocks = {"Rejected records": examples, "Documents by length, in tokens": histogram(manifest.lengths)}
+    blocks = {
+        "How the files were read": "\n".join(read_as),
+        "Rejected records": examples,
+        "Documents by length, in tokens": histogram(manifest.lengths),
+    }
     report = [f"## {heading}", _verbatim(result.output), "| | |\n|---|---|"]
     report[-1] += "".join(f"\n| {name} | {value} |" for name, value in facts.items())
     report += [f"### {title}\n\n{_verbatim(text)}" for title, text in (blocks | {"Read it with": code}).items() if text]
@@ -98,7 +109,7 @@ def _reading_code(plan: Plan, manifest: Manifest) -> str:
     if given := "".join(f", {key}={value!r}" for key, value in settings.items() if value):
         source = f"shardmill.Dataset({source}{given})"
     shape = f"batch_size={min(8, split.rows)}"
-    if manifest.tokenizer and not manifest.pack and not has_loss_mask(plan.job.encode):
+    if manifest.tokenizer and not manifest.pack and not plan.recipe.has_mask:
         batch = min(8, split.tokens)
         shape = f"batch_size={batch}, seq_len={min(2048, 1 << (split.tokens // batch).bit_length() - 1)}"
     return f"import shardmill\nstream = shardmill.Stream({source}, {shape})"

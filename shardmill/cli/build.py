@@ -1,5 +1,6 @@
 """shardmill build and shardmill preview."""
 
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -7,6 +8,7 @@ import click
 from shardmill.cli.options import JobCommand, job_from
 from shardmill.cli.rows import print_json, print_row
 from shardmill.config import Job
+from shardmill.errors import ShardmillError
 from shardmill.text import format_size, inert, plural
 
 
@@ -46,7 +48,7 @@ def _dry_run(job: Job, as_json: bool) -> None:
     plan = make_plan(job)
     reused = len(find_receipts(plan.output, [shard.key for shard in plan.shards]))
     guess, files = estimate(plan), len(plan.listing.files)
-    for line in [*plan.notes, *(f"warning: {warning}" for warning in plan.warnings)]:
+    for line in [*plan.notes, *(f"warning: {warning}" for warning in plan.listing.warnings + plan.warnings)]:
         click.echo(inert(line), err=True)
     if as_json:
         known = {"files": files, "source_bytes": plan.source_bytes, "shards": len(plan.shards), "shards_reused": reused}
@@ -65,18 +67,36 @@ def _dry_run(job: Job, as_json: bool) -> None:
 def preview(rows: int, as_json: bool, **values: Any) -> None:
     """Show the first rows that a build would store, and write nothing."""
     job = job_from(values)
+    from shardmill.format.manifest import latest_manifest
     from shardmill.format.rejects import describe_reject, no_rows, too_many_rejects
+    from shardmill.storage import Location
     from shardmill.tasks import sample
     from shardmill.tasks.plan import prepare
 
-    prepared = prepare(job, for_preview=True)
+    latest = None
+    with suppress(ShardmillError):  # its types hold for the next version, but a preview needs no output
+        latest = latest_manifest(Location(job.output, job.output_options)) if job.output else None
+    prepared = prepare(job, latest, for_preview=True)
     found = sample.preview(prepared, rows)
     kept = {column.name for column in prepared.recipe.kept}
-    for number, row in enumerate(found.rows):
+    listing = prepared.listing
+    for line in [
+        *listing.notes,
+        *(f"Read {how}" for how in sample.describe_reading(prepared)),
+        *(f"warning: {w}" for w in listing.warnings),
+    ]:
+        click.echo(inert(line), err=True)
+    has_splits = {*found.splits, *(file.split for file in listing.files)} != {"train"}
+    for number, (row, split) in enumerate(zip(found.rows, found.splits, strict=True)):
         if as_json:
-            print_json(row)
+            print_json({"split": split} | row if has_splits else row)
         else:
-            print_row(number, {name: row[name] for name in row if name != "text" or name in kept}, found.decode)
+            print_row(
+                number,
+                {name: row[name] for name in row if name != "text" or name in kept},
+                found.decode,
+                split if has_splits else None,
+            )
     if (found.complete or not found.rows) and found.counts.rejected_share > job.write.max_rejected:
         raise too_many_rejects(found.counts, job.write.max_rejected, found.rejects)
     if not found.rows:

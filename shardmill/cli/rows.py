@@ -28,14 +28,14 @@ def _jsonable(value: Any) -> Any:
         return base64.b64encode(value).decode()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    if hasattr(value, "tolist"):
+    if hasattr(value, "tolist") and value.dtype.kind not in "mM":
         return _jsonable(value.tolist())
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def print_row(number: int, row: dict[str, Any], decode: Decode | None) -> None:
+def print_row(number: int, row: dict[str, Any], decode: Decode | None, split: str | None = None) -> None:
     """Decoded tokens, with the part that is trained on between ⟦ and ⟧, then any other columns."""
-    row, heading, lines = dict(row), f"row {number}", []
+    row, heading, lines = dict(row), f"row {number}" + (f" ({split})" if split else ""), []
     if decode:
         ids, mask, lengths = row.pop("input_ids"), row.pop("loss_mask", None), row.pop("doc_lengths", None)
         heading += f": {plural(len(ids), 'token')}" + (f", {sum(mask):,} ⟦trained⟧" if mask else "")

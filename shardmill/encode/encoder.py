@@ -10,9 +10,10 @@ import psutil
 import pyarrow as pa
 
 from shardmill.budget import Budget
+from shardmill.encode.doubtful import doubtful_rows
 from shardmill.encode.engines import LEGACY, Gigatoken, Outline, Reference, outline
 from shardmill.encode.resolve import TokenizerSpec
-from shardmill.format.arrays import offsets
+from shardmill.format.arrays import byte_values, from_numpy, offsets
 from shardmill.memory import return_freed_memory
 from shardmill.text import KIB, MIB
 from shardmill.tokens import Tokens
@@ -74,20 +75,42 @@ class Encoder:
 
     @property
     def memory_per_byte(self) -> int:
-        """The most memory that encoding takes for each byte of one document."""
-        if self._fast:
-            return 20
+        """The most memory that encoding takes for each byte of ordinary text."""
+        return 20 if self._fast else self._reference_per_byte
+
+    @property
+    def _reference_per_byte(self) -> int:
         return 150 if LEGACY else 48 if self.engines.outline.model.byte_fallback else 24
+
+    def memory_for(self, text: pa.Array) -> int:
+        """What it takes to encode an array of one long document. `tokenizers` needs far more within a word."""
+        data = byte_values(text)
+        if self._fast and not len(doubtful_rows(text)):
+            return len(data) * self.memory_per_byte
+        has_space = np.array([32 in data[at : at + 64 * KIB] for at in range(0, len(data), 64 * KIB)])
+        longest_word = (np.diff(np.flatnonzero([True, *has_space, True])).max() - 1) * 64 * KIB
+        return int(
+            len(data) * self._reference_per_byte + longest_word * (24 if self.engines.outline.model.merges else 64)
+        )
 
     def encode(self, texts: pa.Array) -> Tokens:
         edges, parts, start = offsets(texts), [], 0
         while start < len(texts):
             fitting = int(np.searchsorted(edges, int(edges[start]) + self._batch_bytes, side="right")) - 1
             stop = max(fitting, start + 1)
-            batch = texts[start:stop]
-            parts.append(self._encode_fast(self._fast, batch) if self._fast else self.engines.reference.encode(batch))
+            parts.append(self._encode_batch(texts[start:stop]))
             start = stop
         return Tokens.join(parts) if parts else Tokens.of([])
+
+    def _encode_batch(self, texts: pa.Array) -> Tokens:
+        if self._fast is None:
+            return self.engines.reference.encode(texts)
+        if not len(doubtful := doubtful_rows(texts)):
+            return self._encode_fast(self._fast, texts)
+        sure = np.setdiff1d(np.arange(len(texts)), doubtful)
+        parts = [self._encode_fast(self._fast, texts.take(from_numpy(sure)))] if len(sure) else []
+        parts.append(self.engines.reference.encode(texts.take(from_numpy(doubtful))))
+        return Tokens.join(parts)[np.argsort(np.concatenate([sure, doubtful]))]
 
     def _encode_fast(self, fast: Gigatoken, texts: pa.Array) -> Tokens:
         before = self._process.memory_info().rss

@@ -12,6 +12,16 @@ from shardmill.threads import map_ahead
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 _REMEDY = "Pass --tokenizer a Hub name, a folder with a tokenizer.json, or that file."
+_SENTENCEPIECE = (
+    "To convert it, install transformers, sentencepiece and protobuf, and run "
+    'AutoTokenizer.from_pretrained(MODEL).save_pretrained("converted"), where MODEL is the Hub name, or the folder '
+    "with this file and the model's config. Then pass --tokenizer converted."
+)
+_TIKTOKEN = (
+    "The file lacks its pattern and special tokens, so load it as a tiktoken.Encoding, as the model's own code does. "
+    'To convert that, run transformers.integrations.tiktoken.convert_tiktoken_to_fast(encoding, "converted"). '
+    "Then pass --tokenizer converted."
+)
 
 
 def fetch_tokenizer(name: str, options: dict[str, Any]) -> dict[str, bytes]:
@@ -23,9 +33,24 @@ def fetch_tokenizer(name: str, options: dict[str, Any]) -> dict[str, bytes]:
         files = _from_hub(name)
     else:
         raise UsageError(f"the tokenizer {location} doesn't exist. {_REMEDY}")
+    if not location.is_local or Path(location.url).exists():
+        _refuse_other_forms(name, location, files.get("tokenizer.json"))
     if "tokenizer.json" not in files:
         raise UsageError(f"the tokenizer {name} has no tokenizer.json. {_REMEDY}")
     return files
+
+
+def _refuse_other_forms(name: str, location: Location, definition: bytes | None) -> None:
+    if definition is None and not location.is_web:
+        for other in sorted(location.walk()):
+            if other.endswith((".model", ".tiktoken", ".spm")):
+                _refuse_other_forms(name, location / other, (location / other).read())
+    elif definition and re.match(rb"(\S+ \d+\r?\n){3}", definition):
+        raise UsageError(f"the tokenizer {name} is a tiktoken file, and shardmill needs a tokenizer.json. {_TIKTOKEN}")
+    elif definition and re.match(rb"\n.\n", definition, re.DOTALL) and not definition.lstrip().startswith(b"{"):
+        raise UsageError(
+            f"the tokenizer {name} is a SentencePiece model, and shardmill needs a tokenizer.json. {_SENTENCEPIECE}"
+        )
 
 
 def _from_store(location: Location) -> dict[str, bytes]:
@@ -67,7 +92,8 @@ def _from_hub(name: str) -> dict[str, bytes]:
             if file == "tokenizer.json":
                 raise UsageError(
                     f"the tokenizer {name} is not a local path, and the Hub has no tokenizer.json under that "
-                    f"name that you may read. {_REMEDY} For a gated model, set HF_TOKEN."
+                    f"name that you may read. {_REMEDY} For a gated model, set HF_TOKEN. "
+                    f"It may have only a SentencePiece model. {_SENTENCEPIECE}"
                 ) from error
             return None
 

@@ -66,6 +66,28 @@ def to_numpy(array: pa.Array) -> Array:
     return _fixed_bytes(array).view(f"{kind}{array.type.byte_width}")
 
 
+def to_python(array: pa.Array) -> list[Any]:
+    """Python's times end at microseconds and in the year 9999, so others become NumPy's, in UTC."""
+    try:
+        return list(array.to_pylist())
+    except (ValueError, OverflowError):
+        return [_exact(value) for value in array]
+
+
+def _exact(value: pa.Scalar) -> Any:
+    if not value.is_valid:
+        return None
+    if isinstance(value, pa.TimestampScalar):
+        return np.datetime64(value.value, value.type.unit)
+    if isinstance(value, pa.DurationScalar | pa.Time64Scalar):
+        return np.timedelta64(value.value, value.type.unit)
+    if isinstance(value, pa.Date32Scalar):
+        return np.datetime64(value.value, "D")
+    if isinstance(value, pa.StructScalar):
+        return {name: _exact(item) for name, item in value.items()}
+    return list(map(_exact, value.values)) if isinstance(value, pa.ListScalar) else value.as_py()
+
+
 def compact(values: Array) -> Array:
     """A copy with no spare capacity. Most vocabularies fit 16 bits, which halves what is held and gathered from."""
     narrow = values.dtype == np.int32 and values.view(np.uint32).max(initial=0) < 1 << 16
@@ -88,9 +110,13 @@ def row_bytes(array: pa.Array) -> Array:
     if isinstance(array, pa.ExtensionArray):
         return row_bytes(array.storage)
     if pa.types.is_dictionary(kind):
-        return row_bytes(array.dictionary_decode())
-    if kind in (pa.string_view(), pa.binary_view()):
-        return row_bytes(array.cast(pa.large_binary()))
+        each: Array = np.append(
+            row_bytes(array.dictionary), 4
+        )  # decoding could take far more memory than the array does
+        return each.take(np.where(to_numpy(array.is_valid()), to_numpy(array.indices).astype(np.int64), -1))
+    if kind in (pa.string_view(), pa.binary_view()):  # each view is 16 bytes, and starts with the length
+        lengths = np.frombuffer(array.buffers()[1] or b"", np.int32)[4 * array.offset :: 4][: len(array)]
+        return np.where(to_numpy(array.is_valid()), lengths.astype(np.int64), 0) + 4
     if pa.types.is_struct(kind):
         return sum((row_bytes(child) for child in array.flatten()), np.zeros(len(array), np.int64))
     if not is_list(kind) and not is_bytes(kind):

@@ -33,7 +33,7 @@ class Counts(msgspec.Struct):
     """Where every record went. Always: read = accepted + skipped + rejected.
 
     A transform takes the accepted records, and then
-    transform_out = documents + transform_skipped + transform_rejected.
+    transform_out = documents + dropped + transform_skipped + transform_rejected.
     """
 
     read: int = 0
@@ -52,6 +52,7 @@ class Counts(msgspec.Struct):
     surrogates: int = 0  # lone surrogates that became U+FFFD
     read_bytes: int = 0
     rejected_bytes: int = 0
+    dropped: int = 0  # sound records that --sample or --max-tokens left out
 
     @property
     def all_skipped(self) -> int:
@@ -68,7 +69,12 @@ class Counts(msgspec.Struct):
         return min(1.0, max(records, self.rejected_bytes / max(self.read_bytes, 1)))
 
     def describe(self) -> str:
-        extras = {"truncated": self.truncated, "divided": self.divided, "lone surrogates replaced": self.surrogates}
+        extras = {
+            "dropped by --sample or --max-tokens": self.dropped,
+            "truncated": self.truncated,
+            "divided": self.divided,
+            "lone surrogates replaced": self.surrogates,
+        }
         parts = [f"{self.read:,} read", f"{self.all_skipped:,} skipped as blank", f"{self.all_rejected:,} rejected"]
         parts += [f"{self.transform_in:,} transformed into {self.transform_out:,}"] if self.transform_in else []
         return ", ".join(parts + [f"{count:,} {what}" for what, count in extras.items() if count])
@@ -96,6 +102,10 @@ class Receipt(msgspec.Struct):
     rejects: StoredFile | None
     counts: Counts
     lengths: list[int]  # entry i counts the documents of 2**i to 2**(i+1) - 1 tokens
+    # The index leaves out the rest.
+    revision: int = 1  # of the code that built the shard, or found that it would build the same
+    read_as: dict[str, int] = msgspec.field(default_factory=dict)  # files, by how they were read
+    is_cut_short: bool = False  # by --max-tokens
 
     @property
     def stored(self) -> list[StoredFile]:

@@ -36,7 +36,8 @@ def too_many_rejects(counts: Counts, limit: float, examples: Iterable[Reject]) -
 
 
 def no_rows(counts: Counts) -> ShardmillError:
+    dropped = f", with {counts.dropped:,} dropped by --sample or --max-tokens" if counts.dropped else ""
     return ShardmillError(
         f"the sources give no rows: {plural(counts.read, 'record')} read, {counts.all_skipped:,} skipped as "
-        f"blank and {counts.all_rejected:,} rejected. Check the sources, the columns and any transform."
+        f"blank and {counts.all_rejected:,} rejected{dropped}. Check the sources, the columns and any transform."
     )

@@ -5,7 +5,7 @@ from typing import Union
 Value = Union[int, str, bytes, "Struct", list[int], list[str], list["Struct"]]
 Struct = dict[int, Value]  # values by field number, in rising order
 
-_STOP, _I32, _I64, _BINARY, _LIST, _STRUCT = 0, 5, 6, 8, 9, 12
+_STOP, _TRUE, _FALSE, _I32, _I64, _BINARY, _LIST, _STRUCT = 0, 1, 2, 5, 6, 8, 9, 12
 
 
 class Long(int):
@@ -42,20 +42,23 @@ def encode(value: Value) -> bytes:
 
 
 def decode_numbers(data: memoryview, at: int) -> tuple[list[int], int]:
-    """The numbers of a struct that holds only i32s and such structs, in order, and where it ends."""
+    """The numbers of a page header and of the structs in it, in order, and where it ends."""
     numbers, depth = [], 1
     while depth:
         kind, at = data[at] & 0x0F, at + 1
-        if kind == _I32:
+        if kind in (_I32, _I64, _BINARY):
             number = 0
-            for shift in range(0, 35, 7):
+            for shift in range(0, 70, 7):
                 number, at = number | (data[at] & 0x7F) << shift, at + 1
                 if data[at - 1] < 0x80:
                     break
-            numbers.append(number >> 1 ^ -(number & 1))
+            if kind == _BINARY:  # of statistics
+                at += number
+            else:
+                numbers.append(number >> 1 ^ -(number & 1))
         elif kind in (_STRUCT, _STOP):
             depth += 1 if kind == _STRUCT else -1
-        else:
+        elif kind not in (_TRUE, _FALSE):
             raise ValueError("a page header has an unknown field")
     return numbers, at
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DatasetError, UsageError
-from shardmill.format.arrays import Array, compact, is_list, is_numeric, offsets, to_numpy
+from shardmill.format.arrays import Array, compact, is_list, is_numeric, offsets, to_numpy, to_python
 from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
 from shardmill.format.token_parquet import TokenColumn
 from shardmill.reader.catalog import Catalog
@@ -198,7 +198,7 @@ def _common_specs(catalogs: list[Catalog]) -> dict[str, ArraySpec]:
 
 def _as_numpy(array: pa.Array, spec: ArraySpec) -> Array:
     if spec.dtype.kind == "O":
-        return np.fromiter(array.to_pylist(), object, len(array))
+        return np.fromiter(to_python(array), object, len(array))
     if spec.dtype.kind not in "biuf" or array.null_count:
         return np.asarray(array.to_numpy(zero_copy_only=False))
     return compact(to_numpy(array))  # the copy lets Arrow use its own buffer again, while that is in cache

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import UsageError
-from shardmill.format.arrays import Array, running_total
+from shardmill.format.arrays import Array, running_total, to_python
 from shardmill.format.manifest import read_manifest
 from shardmill.reader.catalog import Catalog, catalog_of_parquet, catalog_of_version
 from shardmill.reader.groups import GroupReader
@@ -82,7 +82,7 @@ class Dataset:
         return {
             name: self._catalog.stack(group, name, values[row : row + 1])[0].copy()
             if name in self._catalog.tensors
-            else values[row].as_py()
+            else to_python(values[row : row + 1])[0]
             for name, values in self._last_group[1].items()
         }
 

@@ -1,6 +1,6 @@
 """Cut chunks of bytes into blocks of whole lines, passing over any line too long to hold."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -124,8 +124,38 @@ def _after_first_line(
             return
 
 
+def accounted(
+    chunks: Iterable[bytes], url: str, cut: Callable[[Iterator[bytes]], Iterator[Block | Reject]]
+) -> Iterator[Block | Reject]:
+    """What `cut` makes of the chunks. Every byte must come out again, in a block or a reject."""
+    taken = given = 0
+
+    def counted() -> Iterator[bytes]:
+        nonlocal taken
+        for chunk in chunks:
+            taken += len(chunk)
+            yield chunk
+
+    source = counted()
+    for item in cut(source):
+        given += len(item.data) if isinstance(item, Block) else item.size
+        yield item
+    if any(source) or not taken <= given <= taken + 1:  # a last line is given its line end
+        raise unread(url, given)
+
+
+def unread(url: str, reached: int) -> SourceError:
+    return SourceError({url: f"was not read to its end, but only for {reached:,} bytes. Check it, and its --format."})
+
+
 def cut_lines(
     chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes = b"\n"
+) -> Iterator[Block | Reject]:
+    return accounted(chunks, url, lambda counted: _cut_lines(counted, url, unit, position, limit, newline))
+
+
+def _cut_lines(
+    chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes
 ) -> Iterator[Block | Reject]:
     held: list[bytes] = []  # the unfinished line; just its start once it is over the limit
     size = 0

@@ -1,7 +1,9 @@
 """What Parquet and Arrow sources share: from Arrow batches to records."""
 
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +23,12 @@ def damage_reported(url: str, format_name: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (pa.ArrowException, OSError) as error:  # storage faults are StorageErrors, and pass through
+    except (
+        pa.ArrowException,
+        OSError,
+        struct.error,
+        IndexError,
+    ) as error:  # storage faults are StorageErrors, and pass through
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise SourceError({url: f"is not valid {format_name}, or is cut off: {cause}. Copy it again."}) from error
 
@@ -54,13 +61,16 @@ class Selection:
         columns = {name: _pick(batch, path) for name, path in self.paths.items()}
         sizes = sum(map(row_bytes, columns.values()), np.zeros(batch.num_rows, np.int64))
         records = Records(Origins.in_file(self._url, unit, first + np.arange(batch.num_rows), sizes), columns)
-        over = np.flatnonzero(sizes > self._limit).tolist()
-        records, rejects = records.without({row: too_large(int(sizes[row]), self._limit) for row in over})
-        yield from rejects
-        total, start = running_total(records.origins.sizes), 0
+        total, start = running_total(sizes), 0
         while start < len(records):
             stop = min(int(np.searchsorted(total, total[start] + CHUNK)), len(records))
-            part = records[start:stop]
+            over = np.flatnonzero(sizes[start:stop] > self._limit).tolist()
+            part, rejects = records[start:stop].without(
+                {r: too_large(int(sizes[start + r]), self._limit) for r in over}
+            )
+            yield from rejects
+            # Only a slice is decoded, since a dictionary's values may be many times their stored size.
+            part = replace(part, columns={name: _decoded(values) for name, values in part.columns.items()})
             part, rejects = part.without(_invalid_rows(part))
             yield from rejects
             yield part
@@ -71,12 +81,16 @@ def _pick(batch: pa.RecordBatch, path: tuple[str, ...]) -> pa.Array:
     values = batch[path[0]]
     for step in path[1:]:
         values = values.flatten()[values.type.get_field_index(step)]
-    if isinstance(values, pa.FixedShapeTensorArray):
-        return values
-    while isinstance(values, pa.ExtensionArray):
+    while isinstance(values, pa.ExtensionArray) and not isinstance(values, pa.FixedShapeTensorArray):
         values = values.storage
-    if values.type.num_fields or values.type in (pa.large_string(), pa.large_binary()):
-        return values  # a whole batch of these may not fit the narrow type; its slices will
+    return values
+
+
+def _decoded(values: pa.Array) -> pa.Array:
+    if isinstance(values, pa.FixedShapeTensorArray) or values.type.num_fields:
+        return values
+    if values.type in (pa.large_string(), pa.large_binary()):
+        values = pa.concat_arrays([values])  # a slice's offsets may not fit the narrow type
     return values.cast(plain_type(values.type))
 
 

@@ -1,6 +1,7 @@
 """What a format's reader is asked for, and how the columns asked for are found in a file."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -31,24 +32,23 @@ class ReadRequest:
     wanted: tuple[ColumnRequest, ...] | None  # None asks for every column, as it is
     closed: bool = False  # whether the wanted columns should be all there are, so that leaving one out would lose data
     header_hints: tuple[str, ...] = ()  # column names that help to find a header row
+    sampling: bool = False  # whether the start of the file is enough
 
     @cached_property
     def record_limit(self) -> int:
         return parse_size(self.options.max_record_size)
 
 
-def match_name(name: str, names: Iterable[str]) -> str | None:
+def match_name(name: str, names: Collection[str]) -> str | None:
     """The name itself, or else the only one that equals it but for case and outer spaces."""
-    names = list(names)
     if name in names:
         return name
     close = [other for other in names if other.strip().casefold() == name.strip().casefold()]
     return close[0] if len(close) == 1 else None
 
 
-def match_path(name: str, names: Iterable[str]) -> tuple[str, ...] | None:
+def match_path(name: str, names: Collection[str]) -> tuple[str, ...] | None:
     """A top-level column and the nested fields below it. A column with dots in its name comes first."""
-    names = list(names)
     if (whole := match_name(name, names)) is not None:
         return (whole,)
     first, *rest = name.split(".")
@@ -61,15 +61,18 @@ def no_column(wanted: ColumnRequest, names: Iterable[str]) -> str:
     names = list(names)
     likely = [name for name in names if any(w in name.casefold() for w in (wanted.name.casefold(), "content", "body"))]
     example = listed(likely[:1] or (names if len(names) == 1 else ["NAME"]))
-    return f'has no column "{wanted.name}". Its columns: {listed(names)}.\nPass {wanted.flag} {example}.'
+    return f'has no column "{wanted.name}". Its columns: {listed(names)}.' + (
+        f"\nPass {wanted.flag} {example}." if wanted.flag else ""
+    )
 
 
 def unexpected_columns(extra: Iterable[str]) -> str:
     return f"has columns that the first records lack ({listed(extra)}); list the columns to store with --keep"
 
 
-def select_columns(url: str, request: ReadRequest, names: list[str]) -> dict[str, tuple[str, ...]]:
+def select_columns(url: str, request: ReadRequest, header: list[str]) -> dict[str, tuple[str, ...]]:
     """Where each requested column is in a file with a header or a schema."""
+    names = Counter(header)
     if request.wanted is None:
         paths: dict[str, tuple[str, ...]] = {name: (name,) for name in names}
     else:
@@ -82,6 +85,6 @@ def select_columns(url: str, request: ReadRequest, names: list[str]) -> dict[str
     used = {path[0] for path in paths.values()}
     if request.closed and (extra := [name for name in names if name not in used]):
         raise SourceError({url: unexpected_columns(extra) + "."})
-    if doubled := [name for name in used if names.count(name) > 1]:
+    if doubled := [name for name in used if names[name] > 1]:
         raise SourceError({url: f'has two columns named "{listed(doubled[:1])}". Rename one.'})
     return paths

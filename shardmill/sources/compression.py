@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardmill.budget import WINDOW_SHARE, Budget
-from shardmill.errors import SourceError
+from shardmill.errors import SourceError, TooLargeError
 from shardmill.text import MIB, format_size, size_flag
 
 if sys.version_info >= (3, 14):
@@ -20,6 +20,7 @@ else:
     from backports import zstd
 
 _MOST_AT_ONCE = MIB
+_SLICE = MIB // 8
 
 
 class _Gzip:
@@ -53,8 +54,27 @@ def _zstd_window(frame: bytes) -> int:
 
 def decompress(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
     """The content of every member, in order."""
+    parts, size = [], 0
+    for part in _parts(chunks, codec, url, budget):
+        parts.append(part)
+        size += len(part)
+        if size >= _MOST_AT_ONCE or (size and not part):
+            yield b"".join(parts)
+            parts, size = [], 0
+
+
+def _in_slices(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """What follows a member is copied, and a crawl has a member for each page. An empty slice ends each chunk."""
+    for chunk in chunks:
+        yield from (chunk[at : at + _SLICE] for at in range(0, len(chunk), _SLICE))
+        yield b""
+
+
+def _parts(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
     member, window, produced = None, 0, 0
-    for data in chunks:
+    for data in _in_slices(chunks):
+        if not data:
+            yield data
         while data or (member is not None and not member.needs_input):
             try:
                 if member is None:
@@ -69,7 +89,7 @@ def decompress(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) ->
             if not budget.fits(min(window, produced), WINDOW_SHARE):
                 cause = f"was compressed with a long window, {format_size(window)}, which must fit in memory. "
                 remedy = f"Pass --worker-memory {size_flag(window * WINDOW_SHARE)}, or compress it without --long."
-                raise SourceError({url: cause + remedy})
+                raise TooLargeError({url: cause + remedy})
             if member.eof:
                 data, member = member.unused_data, None
             if out:

@@ -2,16 +2,18 @@
 
 import codecs
 import io
-from collections.abc import Iterable, Iterator
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from shardmill.budget import PAGE_SHARE, WHOLE_FILE_SHARE, Budget
-from shardmill.errors import SourceError
+from shardmill.budget import WHOLE_FILE_SHARE, Budget
+from shardmill.errors import SourceError, TooLargeError
 from shardmill.sources.compression import decompress
-from shardmill.sources.listing import SourceFile
+from shardmill.sources.files import SourceFile
 from shardmill.storage import Location
-from shardmill.storage.location import RandomAccessFile
 from shardmill.text import KIB, MIB, format_size, size_flag
 from shardmill.threads import map_ahead
 
@@ -41,6 +43,7 @@ class Dialect:
     newline: bytes = b"\n"
     bom: int = 0  # the bytes to pass over at the start of UTF-8
     header: Header | None = None
+    otherwise: str = ""  # for json-table: the format if it turns out to hold plain records
 
 
 class SourceBytes:
@@ -49,6 +52,8 @@ class SourceBytes:
         self.file, self.url, self.budget, self._bulk = file, file.url, budget, bulk
         self.location = Location(file.url, options)
         self.consumed = 0  # the stored bytes handed out so far, for progress
+        self.reached = 0  # the end of the last chunk handed out
+        self.read_as: Counter[str] = Counter()  # how the file, or each of its members, was read
         self._head: bytes | None = None
 
     def load_head(self) -> "SourceBytes":
@@ -68,25 +73,39 @@ class SourceBytes:
         chunk, request = (scale if self._bulk else 1) * CHUNK, scale * _REQUEST
         requests: Iterator[bytes]
         if not self.file.seekable:
-            requests = self.location.stream(chunk)
+            requests = self.stream(chunk)
         elif self.location.is_local or end - start <= chunk:
             requests = (self.read(at, min(at + chunk, end)) for at in range(start, end, chunk))
         else:
             requests = map_ahead(lambda at: self.read(at, min(at + request, end)), range(start, end, request), scale)
+        self.reached = start
         for data in requests:
             for at in range(0, len(data), chunk):
                 self.consumed += min(chunk, len(data) - at)
+                self.reached += min(chunk, len(data) - at)
                 yield data[at : at + chunk]
+
+    def stream(self, block: int) -> Iterator[bytes]:
+        """A file that can't be read in ranges, from its start."""
+        return self.location.stream(block)
 
     def peek(self, start: int = 0) -> Iterator[bytes]:
         """Chunks that start small and are fetched only when asked for."""
         if not self.file.seekable:
-            yield from self.location.stream(HEAD)
+            yield from self.stream(HEAD)
             return
         step = HEAD
         while start < self.file.size:
             yield self.read(start, min(start + step, self.file.size))
             start, step = start + step, min(step * 4, CHUNK)
+
+    @cached_property
+    def kind(self) -> str:
+        suffixes = re.search(r"(\.[a-z]\w{0,7})?(\.(gz|gzip|zstd?|bz2|xz))?(?=$|\?)", self.file.name.lower())
+        return (suffixes and suffixes[0]) or "no suffix"
+
+    def describe(self, how: str) -> None:
+        self.read_as = Counter([f"{self.kind} as {how}"])
 
     def decompressed(self, chunks: Iterator[bytes], compression: str | None) -> Iterator[bytes]:
         return decompress(chunks, compression, self.url, self.budget) if compression else chunks
@@ -103,27 +122,32 @@ class SourceBytes:
         except UnicodeError as error:
             raise SourceError({self.url: f"is not {dialect.charset}: {error}. Pass the right --encoding."}) from error
 
-    def random_access(self, compression: str | None) -> io.IOBase:
-        """The file for a format that is read from its footer."""
+    def random_access(self, compression: str | None) -> tuple[int, Callable[[int, int], bytes]]:
+        """For a format that is read from its footer: its size, and a function that takes an offset and a size."""
         if self.file.seekable and not compression:
-            return RandomAccessFile(self.file.size, self._read_page)
-        whole = io.BytesIO()
+            return self.file.size, self._read_page
+        buffer = io.BytesIO()
         for chunk in self.decompressed(self.chunks(), compression):
-            if whole.write(chunk) and not self.budget.fits(whole.tell(), WHOLE_FILE_SHARE):
-                remedy = "Decompress it" if compression else "Its server sends no ranges: copy it to a disk or S3"
-                raise SourceError({self.url: f"must be read from its end, and is too large to hold. {remedy}."})
-        return whole
+            if buffer.write(chunk) and not self.budget.fits(buffer.tell(), WHOLE_FILE_SHARE):
+                remedy = "Copy it to a disk or S3" if self.location.is_web and not compression else "Unpack it"
+                if not compression and self.file.size:
+                    remedy += f", or pass --worker-memory {size_flag(self.file.size * WHOLE_FILE_SHARE)}"
+                raise TooLargeError({self.url: f"must be read from its end, and is too large to hold. {remedy}."})
+        whole = buffer.getvalue()
+        return len(whole), lambda at, size: whole[at : at + size]
 
     def _read_page(self, at: int, size: int) -> bytes:
-        self.check_fits(size)
+        self.check_fits("a batch or page", size, size, "save it in smaller batches")
         self.consumed += size
         return self.read(at, at + size)
 
-    def check_fits(self, size: int) -> None:
-        if not self.budget.fits(size, PAGE_SHARE):
-            cause = f"has a batch or page of {format_size(size)}, which must be read whole. "
-            remedy = f"Pass --worker-memory {size_flag(size * PAGE_SHARE)}, or save it in smaller batches."
-            raise SourceError({self.url: cause + remedy})
+    def check_fits(self, what: str, size: int, memory: int, remedy: str) -> None:
+        """Refuse a part of the file that must be read whole, before it is."""
+        if not self.budget.has_room(memory):
+            cause = f"has {what} of {format_size(size)}, which must be read whole."
+            raise TooLargeError(
+                {self.url: f"{cause} Pass --worker-memory {size_flag(self.budget.needed(memory))}, or {remedy}."}
+            )
 
 
 def take(chunks: Iterable[bytes], size: int) -> bytes:
@@ -142,17 +166,43 @@ def drop(chunks: Iterable[bytes], size: int) -> Iterator[bytes]:
 
 
 class ChunkFile(io.RawIOBase):
-    """Chunks as a file that is read once from start to end."""
+    """Chunks as a file that is read once from start to end. It can seek only forwards."""
 
-    def __init__(self, content: SourceBytes, chunks: Iterator[bytes]) -> None:
-        self._content, self._chunks, self._rest = content, chunks, memoryview(b"")
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest, self._at = filter(None, chunks), memoryview(b""), 0
+        self.last_read = b""
 
     def readable(self) -> bool:
         return True
 
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        offset += self._at if whence else 0
+        while self._at < offset and self.read(min(offset - self._at, CHUNK)):
+            pass
+        return self._at
+
+    def at_end(self) -> bool:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        return not self._rest
+
     def read(self, size: int = -1) -> bytes:
-        self._content.check_fits(size)
-        out = io.BytesIO()
-        while out.tell() < size and (rest := self._rest or memoryview(next(self._chunks, b""))):
-            self._rest = rest[out.write(rest[: size - out.tell()]) :]
-        return out.getvalue()
+        if (
+            size
+            and not self.at_end()
+            and isinstance(whole := self._rest.obj, bytes)
+            and len(whole) == len(self._rest) == size
+        ):
+            data, self._rest = whole, memoryview(b"")
+        else:
+            out = io.BytesIO()
+            while out.tell() < size and not self.at_end():
+                self._rest = self._rest[out.write(self._rest[: size - out.tell()]) :]
+            data = out.getvalue()
+        self._at, self.last_read = self._at + len(data), data
+        return data

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,13 @@ import pyarrow.compute as pc
 
 from shardmill.errors import UsageError
 from shardmill.format import tensors
-from shardmill.format.arrays import is_list, to_numpy
+from shardmill.format.arrays import is_list, is_numeric, to_numpy
 from shardmill.format.manifest import StoredColumn, Tensor
+from shardmill.records import as_list
 from shardmill.text import inert
 
-_FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError)
+_FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError)
+_DEEPEST = 32  # lists that nest deeper are stored as JSON text; Parquet's readers give up at about 100 levels
 _ALIASES = {"int": "int64", "float": "float64", "str": "string", "bytes": "binary", "json": "string"}
 
 
@@ -26,13 +29,16 @@ class TypedColumn:
     tensor: Tensor | None = None
     json: bool = False  # stored as JSON text: the one lossless form for objects whose fields vary
     strict: bool = False  # only text will do; a number isn't turned into its digits
+    declared: bool = False  # whether the user gave the type. If not, only values that it holds unchanged fit.
+    is_json_text: bool = False  # for `json`: whether the source has it as JSON text already
+    source: str = ""  # where an undeclared type came from
 
     def describe(self) -> StoredColumn:
         return StoredColumn(self.name, "json" if self.json else str(self.type).replace("item: ", ""), self.tensor)
 
 
 def named_column(name: str, type_name: str) -> TypedColumn:
-    return TypedColumn(name, _parse_type(type_name), json=type_name == "json")
+    return TypedColumn(name, _parse_type(type_name), json=type_name == "json", declared=True)
 
 
 def _parse_type(text: str) -> pa.DataType:
@@ -80,15 +86,25 @@ def infer_column(name: str, samples: list[Any]) -> TypedColumn:
             tensor = Tensor(row.dtype.name, row.shape[1:])
             return TypedColumn(name, tensors.stored_type(tensor), tensor)
     try:
-        kinds = [plain_type(_to_arrow(values).type) for values in samples]
+        arrays = [_to_arrow(values) for values in samples]
+        kinds = [plain_type(array.type) for array in arrays]
+        if pa.uint64() in kinds and all(map(pa.types.is_integer, set(kinds) - {pa.null()})):
+            kinds = [array.cast(pa.uint64()).type for array in arrays]
         schemas = [pa.schema({name: kind}) for kind in kinds or [pa.null()]]
         kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     except _FAILURES:
         scalars = all(not isinstance(v, list | dict) for s in samples if isinstance(s, list) for v in s)
+        scalars &= all(isinstance(s, list) or not s.type.num_fields for s in samples)
         return TypedColumn(name, pa.string(), json=not scalars)
-    if "struct<" in str(kind) and any(isinstance(values, list) for values in samples):
+    if ("struct<" in str(kind) or str(kind).count("<") > _DEEPEST) and any(
+        isinstance(values, list) for values in samples
+    ):
         return TypedColumn(name, pa.string(), json=True)
-    return TypedColumn(name, _without_null(kind))
+    column = TypedColumn(name, _without_null(kind))
+    # Long integers beside fractions, for one, have no numeric type in common.
+    return (
+        TypedColumn(name, pa.string()) if is_numeric(kind) and any(conform(s, column)[1] for s in samples) else column
+    )
 
 
 def _without_null(kind: pa.DataType) -> pa.DataType:
@@ -119,8 +135,9 @@ def _reason(column: TypedColumn, error: Exception) -> str:
         return f'tensor "{column.name}" {inert(str(error), 200)}'
     if column.strict:
         return f'"{column.name}" is not text'
-    remedy = f"set its type with --keep {column.name}:TYPE"
-    return f'"{column.name}" is not {column.describe().type} ({inert(str(error), 200)}); {remedy}'
+    remedy = f"set its type with --keep {column.name}:TYPE, such as --keep {column.name}:string"
+    source = f", as it is in {column.source}" if column.source else ""
+    return f'"{column.name}" is not {column.describe().type}{source} ({inert(str(error), 100)}); {remedy}'
 
 
 def _to_arrow(values: Any) -> pa.Array:
@@ -128,16 +145,27 @@ def _to_arrow(values: Any) -> pa.Array:
         return values
     if len({type(value) is bool for value in values if value is not None}) > 1:
         raise TypeError("booleans among other values")  # Arrow would make numbers of them
-    return pa.array([v.tolist() if isinstance(v, np.ndarray) and v.ndim != 1 else v for v in values])
+    values = [v.tolist() if isinstance(v, np.ndarray) and v.ndim != 1 else v for v in values]
+    if exact := next((value for value in values if getattr(value, "nanosecond", 0)), None):  # one of pandas' Timestamps
+        return pa.array(values, pa.timestamp("ns", exact.tzinfo))
+    try:
+        return pa.array(values)
+    except OverflowError:
+        if not all(isinstance(value, int | None) for value in values):
+            raise
+        return pa.array(values, pa.uint64())
 
 
 def _convert(values: Any, column: TypedColumn) -> pa.Array:
     if len(values) == 0:
         return pa.nulls(0, column.type)
     if column.json:
-        items = values if isinstance(values, list) else values.to_pylist()
-        texts = [None if item is None else json.dumps(item, ensure_ascii=False) for item in items]
-        return pa.array(texts, pa.string())
+        as_is = str | None if column.is_json_text else NoneType
+        return pa.array(
+            [v if isinstance(v, as_is) else json.dumps(v, ensure_ascii=False) for v in as_list(values)], pa.string()
+        )
+    if column.type == pa.string() and not column.strict and isinstance(values, list):
+        values = [json.dumps(v) if type(v) in (int, float, bool) else v for v in values]  # as JSON spells them
     if column.tensor and isinstance(values, list) and all(isinstance(value, np.ndarray) for value in values):
         values = [value.reshape(-1) if value.shape == column.tensor.shape else value for value in values]
     array = _to_arrow(values)
@@ -154,10 +182,35 @@ def _convert(values: Any, column: TypedColumn) -> pa.Array:
     if array.type == pa.string() and column.type != pa.binary():  # an empty CSV cell has no value
         array = pc.if_else(pc.equal(array, ""), None, array)
     cast = array.cast(column.type)
+    before, after = _innermost(array), _innermost(cast)
+    is_text = plain_type(before.type) == pa.string()
+    if is_text and pa.types.is_integer(after.type) and pc.any(pc.match_substring_regex(before, "[xX]")).as_py():
+        raise ValueError("found a number that is not decimal")
+    if not column.declared and not _is_unchanged(before, after):
+        raise ValueError(f"{as_list(array)[0]!r} would change")
     numeric = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
     if numeric and column.type == pa.bool_() and not np.isin(to_numpy(array.drop_null()), (0, 1)).all():
         raise ValueError("found a number other than 0 and 1")
     return cast
+
+
+def _innermost(array: pa.Array) -> pa.Array:
+    return _innermost(array.flatten()) if is_list(array.type) else array
+
+
+def _is_unchanged(before: pa.Array, after: pa.Array) -> bool:
+    if before.null_count == len(before) or plain_type(before.type) == after.type or after.type == pa.string():
+        return True
+    if pa.types.is_struct(before.type):
+        return all(
+            _is_unchanged(_innermost(before.field(f.name)), _innermost(after.field(f.name))) for f in before.type
+        )
+    if bool(getattr(before.type, "tz", None)) != bool(getattr(after.type, "tz", None)):
+        return False
+    old, new = before.drop_null(), after.drop_null().cast(before.type)
+    return (
+        np.array_equal(to_numpy(old), to_numpy(new), equal_nan=True) if is_numeric(old.type) else bool(old.equals(new))
+    )
 
 
 def _loses_fields(found: pa.DataType, wanted: pa.DataType) -> bool:

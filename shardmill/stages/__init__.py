@@ -1,15 +1,31 @@
 """One module for each stage. This list is a record's whole way, from its source to Parquet."""
 
-from shardmill.stages import blanks, encode, lengths, pack, read, split, transform, types, write
+from shardmill.stages import (
+    blanks,
+    encode,
+    lengths,
+    limit,
+    pack,
+    read,
+    sample,
+    split,
+    tokenized,
+    transform,
+    types,
+    write,
+)
 from shardmill.stages.stage import Stage
 
 STAGES: list[type[Stage]] = [
     read.Read,  # parse the source files, and reject what isn't a record
     transform.Transform,  # run --transform
     types.Types,  # bring each column to its type, and reject what doesn't fit
+    tokenized.Tokenized,  # take the tokens of a source that has them
     blanks.Blanks,  # skip records with no text
+    sample.Sample,  # keep the --sample share
     encode.Encode,  # tokenize
     lengths.Lengths,  # truncate or reject what is too long
+    limit.Limit,  # stop at --max-tokens
     split.Split,  # move --validation-fraction of train to validation
     pack.Pack,  # join documents into rows of --pack tokens
     write.Write,  # hand the rows to the Parquet writer

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.budget import document_memory, tokenizer_memory
+from shardmill.budget import Budget, tokenizer_memory
 from shardmill.config import has_loss_mask
 from shardmill.encode.encoder import Encoder, borrow_engines
 from shardmill.encode.masked import MaskedEncoder
-from shardmill.errors import SourceError
-from shardmill.format.arrays import Array, row_bytes
+from shardmill.errors import TooLargeError
+from shardmill.format.arrays import row_bytes
 from shardmill.format.layout import INPUT_IDS, LOSS_MASK
 from shardmill.format.manifest import StoredColumn
-from shardmill.records import Origins, as_list
+from shardmill.records import Records, Values, as_list
 from shardmill.sources.columns import ColumnRequest
 from shardmill.stages.stage import Account, Batches, Context, Stage
 from shardmill.text import MIB, format_size, size_flag
@@ -21,14 +21,14 @@ from shardmill.text import MIB, format_size, size_flag
 
 class Encode(Stage):
     def applies(self) -> bool:
-        return not self.recipe.encode.no_tokenize
+        return self.recipe.tokenizer is not None and not self.recipe.tokenized
 
     def needs(self) -> list[ColumnRequest]:
         tools = ColumnRequest(self.recipe.encode.tools_column, "--tools-column", need="none")
         return self.recipe.text_columns + ([tools] if self.recipe.encode.messages_column else [])
 
     def adds(self) -> list[StoredColumn]:
-        mask = [StoredColumn(LOSS_MASK, "list<bool>")] if has_loss_mask(self.recipe.encode) else []
+        mask = [StoredColumn(LOSS_MASK, "list<bool>")] if self.recipe.has_mask else []
         return [StoredColumn(INPUT_IDS, "list<int32>"), *mask]
 
     def key(self) -> dict[str, Any]:
@@ -48,8 +48,7 @@ class Encode(Stage):
             masked = MaskedEncoder(encoder, spec, options.parse_special_tokens) if has_loss_mask(options) else None
             for records in batches:
                 inputs = [records.inputs[column.name] for column in self.needs()]
-                sizes = records.origins.sizes if options.messages_column else sum(map(row_bytes, inputs))
-                _check_fits(records.origins, np.asarray(sizes), encoder, context.budget.total)
+                _check_fits(records, inputs, encoder, context.budget)
                 if masked:
                     encode = masked.conversations if options.messages_column else masked.pairs
                     tokens, reasons = encode(zip(*map(as_list, inputs), strict=True))
@@ -59,12 +58,20 @@ class Encode(Stage):
                 yield replace(records, tokens=tokens)
 
 
-def _check_fits(origins: Origins, sizes: Array, encoder: Encoder, memory: int) -> None:
-    row, size = int(sizes.argmax()), int(sizes.max())
-    if size > MIB // 2 and (needed := document_memory(size, encoder.memory_per_byte)) > memory:
-        cause = (
-            f"has a document of {format_size(size)} at {origins.place(row)}, which needs about {format_size(needed)} "
-            f"to tokenize. Pass --worker-memory {size_flag(needed)}, or reject such records with a lower "
-            "--max-record-size."
+def _check_fits(records: Records, inputs: list[Values], encoder: Encoder, budget: Budget) -> None:
+    origins, is_chat = records.origins, isinstance(inputs[0], list)
+    sizes = origins.sizes if is_chat else np.sum([row_bytes(texts) for texts in inputs], axis=0)
+    for row in np.flatnonzero(sizes > MIB // 2).tolist():
+        memory = (
+            sizes[row] * encoder.memory_per_byte
+            if is_chat
+            else sum(encoder.memory_for(t[row : row + 1]) for t in inputs)
         )
-        raise SourceError({origins.url(row): cause})
+        if not budget.has_room(memory):
+            needed = budget.needed(memory)
+            cause = (
+                f"has a document of {format_size(sizes[row])} at {origins.place(row)}, which needs about "
+                f"{format_size(needed)} to tokenize. Pass --worker-memory {size_flag(needed)}, or reject such records "
+                "with a lower --max-record-size."
+            )
+            raise TooLargeError({origins.url(row): cause})

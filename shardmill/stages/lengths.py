@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardmill.config import has_loss_mask
 from shardmill.format.arrays import running_total
 from shardmill.ledger import LENGTH_BINS
 from shardmill.stages.stage import Account, Batches, Context, Stage
@@ -12,12 +11,12 @@ from shardmill.stages.stage import Account, Batches, Context, Stage
 
 class Lengths(Stage):
     def applies(self) -> bool:
-        return not self.recipe.encode.no_tokenize
+        return self.recipe.tokenizer is not None
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         options, overflow = self.recipe.encode, self.recipe.encode.pack_overflow
         if overflow == "auto":
-            overflow = "reject" if has_loss_mask(options) else "split"
+            overflow = "reject" if self.recipe.has_mask else "split"
         most = min(options.max_length or 2**31, options.pack if options.pack and overflow == "truncate" else 2**31)
         closing = len(self.recipe.tokenizer.suffix) if self.recipe.tokenizer and not options.messages_column else 0
         for records in batches:

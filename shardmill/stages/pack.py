@@ -29,6 +29,7 @@ class Pack(Stage):
         for records in batches:
             assert records.tokens is not None
             tokens, parts = _divide(records.tokens, length)
+            context.ledger.tallies.documents += len(records)
             account.added += len(tokens) - len(records)
             context.ledger.tallies.divided += int(np.count_nonzero(parts > 1))
             if records.split not in packers:

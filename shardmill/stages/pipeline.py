@@ -14,8 +14,17 @@ from shardmill.stages import STAGES
 from shardmill.stages.stage import Batches, Context, Stage
 from shardmill.text import parse_size
 
-REVISION = 1  # raise this whenever a fix changes what a shard holds, so that no older shard is reused
-_NOT_AS_WRITTEN = {"exclude", "shard_size", "keep", "tensor", "transform", "eos", "chat_template", "template_date"}
+_NOT_AS_WRITTEN = {
+    "exclude",
+    "subset",
+    "shard_size",
+    "keep",
+    "tensor",
+    "transform",
+    "eos",
+    "chat_template",
+    "template_date",
+}
 """Options that enter a key through what they lead to: the ranges, the schema or a stage's own key."""
 
 
@@ -25,11 +34,17 @@ def stages_of(recipe: Recipe) -> list[Stage]:
 
 def run_stages(recipe: Recipe, context: Context) -> None:
     batches: Batches = iter(())
+    context = replace(context, budget=replace(context.budget, held=held_memory(recipe)))
     with ExitStack() as stack:  # when one stage fails, those before it let go of what they hold
         for stage in stages_of(recipe):
             name, run = type(stage).__name__.lower(), partial(stage.run, context=context)
             batches = stack.enter_context(closing(context.ledger.track(name, run, batches)))
         deque(batches, maxlen=0)
+    context.ledger.check()
+
+
+def held_memory(recipe: Recipe) -> int:
+    return sum(stage.memory() for stage in stages_of(recipe))
 
 
 def with_columns(recipe: Recipe) -> Recipe:
@@ -41,7 +56,7 @@ def with_columns(recipe: Recipe) -> Recipe:
 
 def describe(recipe: Recipe) -> dict[str, Any]:
     """As the manifest records it. Options left at their defaults are absent, so a new one changes no key."""
-    described: dict[str, Any] = {"revision": REVISION}
+    described: dict[str, Any] = {"revision": 1}  # as first released; receipts now carry the revision
     for options in (recipe.read, recipe.encode):
         described |= options.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_AS_WRITTEN)
     described |= {

@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from shardmill.format.arrays import Array
+from shardmill.recipe import Recipe
 from shardmill.records import Records, as_list
 from shardmill.sources.columns import match_name
 from shardmill.stages.stage import Account, Batches, Context, Stage
@@ -19,19 +20,26 @@ class Split(Stage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         for records in batches:
             if records.split == "train":
-                held_out = self._hashes(records) < np.uint64(int(self.recipe.read.validation_fraction * 2**64))
+                held_out = content_hashes(self.recipe, records) < np.uint64(
+                    int(self.recipe.read.validation_fraction * 2**64)
+                )
                 yield records.where(~held_out)
                 yield replace(records.where(held_out), split="validation")
             else:
                 yield records
 
-    def _hashes(self, records: Records) -> Array:
-        columns = [records.inputs[column.name] for column in self.recipe.text_columns]
+
+def content_hashes(recipe: Recipe, records: Records, seed: int = 0) -> Array:
+    """Of each record's text, so that its fate depends on no other record, and copies of a text share theirs."""
+    if recipe.tokenized and records.tokens is not None:
+        contents = (records.tokens.document(row).tobytes() for row in range(len(records)))
+    else:
+        columns = [records.inputs[column.name] for column in recipe.text_columns]
         if not columns:
-            text = match_name(self.recipe.read.text_column, records.columns)
+            text = match_name(recipe.read.text_column, records.columns)
             columns = [records.columns[text]] if text else list(records.columns.values())
-        rows = zip(*map(as_list, columns), strict=True)
-        return np.fromiter((xxhash.xxh3_64_intdigest(_identify(row)) for row in rows), np.uint64, len(records))
+        contents = (_identify(row) for row in zip(*map(as_list, columns), strict=True))
+    return np.fromiter((xxhash.xxh3_64_intdigest(content, seed) for content in contents), np.uint64, len(records))
 
 
 def _identify(values: tuple[object, ...]) -> bytes:

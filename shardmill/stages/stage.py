@@ -20,7 +20,7 @@ __all__ = ["Account", "Batches", "Context", "Stage"]
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """One run of the stages. Only `ranges` decides the rows."""
+    """One run of the stages. Only `ranges` and `token_limit` decide the rows."""
 
     ranges: Iterable[FileRange]
     source_options: dict[str, Any]
@@ -28,8 +28,9 @@ class Context:
     ledger: Ledger
     read_tokenizer: Callable[[], bytes]
     write: Callable[[pa.RecordBatch, Records], None]  # takes rows, and the records that they hold
+    token_limit: int | None = None
     on_progress: Callable[[], None] = lambda: None
-    bulk: bool = False  # Read in larger chunks. Not for a caller whose result depends on where they end.
+    sampling: bool = False  # whether the caller takes only the first rows
     fast: bool = False  # Use gigatoken, if the tokenizer allows. Loading it takes longer than it saves on a sample.
 
 

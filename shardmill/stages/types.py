@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import pyarrow as pa
+
 from shardmill.records import as_list
 from shardmill.sources.types import TypedColumn, conform
 from shardmill.stages.stage import Account, Batches, Context, Stage
@@ -9,12 +11,16 @@ from shardmill.stages.stage import Account, Batches, Context, Stage
 
 class Types(Stage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        inputs = [TypedColumn(c.name, c.type, strict=True) for c in self.recipe.inputs if c.type]
+        inputs = [
+            TypedColumn(c.name, c.type, strict=c.type == pa.string(), declared=True)
+            for c in self.recipe.inputs
+            if c.type
+        ]
         untyped = [column.name for column in self.recipe.inputs if not column.type]
         columns = [*inputs, *self.recipe.kept]
         for records in batches:
             while True:
-                typed = [conform(records.columns[column.name], column) for column in columns]
+                typed = [conform(records.columns.get(column.name, [None] * len(records)), column) for column in columns]
                 reasons = {row: why for _, found in reversed(typed) for row, why in found.items()}
                 if not reasons:
                     break

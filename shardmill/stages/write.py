@@ -16,6 +16,7 @@ class Write(Stage):
             rows = pa.record_batch({column.name: columns[column.name] for column in self.recipe.schema})
             context.ledger.tallies.rows += rows.num_rows
             context.ledger.tallies.tokens += 0 if records.tokens is None else len(records.tokens.ids)
+            context.ledger.tallies.documents += rows.num_rows if records.row_edges is None else 0  # or Pack has
             context.write(rows, records)
             yield records
 

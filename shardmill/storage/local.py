@@ -91,8 +91,8 @@ def identity(status: os.stat_result) -> str:
     return f"{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def walk(folder: str, above: frozenset[int] = frozenset()) -> Iterator[tuple[str, os.stat_result]]:
-    """Every file below a folder, by relative path. Links are followed; a dangling one is listed itself."""
+def walk(folder: str, above: frozenset[int] = frozenset()) -> Iterator[tuple[str, os.stat_result, bool]]:
+    """Every file below a folder, and whether a link leads there. A dangling link is listed itself."""
     try:
         inode = os.stat(folder).st_ino
         entries = [] if inode in above else list(os.scandir(folder))
@@ -104,9 +104,10 @@ def walk(folder: str, above: frozenset[int] = frozenset()) -> Iterator[tuple[str
         except FileNotFoundError:
             continue  # removed since the folder was read
         if stat.S_ISDIR(status.st_mode):
-            yield from ((f"{entry.name}/{name}", s) for name, s in walk(entry.path, above | {inode}))
+            for name, below, is_link in walk(entry.path, above | {inode}):
+                yield f"{entry.name}/{name}", below, is_link or entry.is_symlink()
         else:
-            yield entry.name, status
+            yield entry.name, status, entry.is_symlink()
 
 
 def file_system(path: str) -> tuple[str, int]:

@@ -25,6 +25,14 @@ class Entry(msgspec.Struct, frozen=True, gc=False):
     size: int  # 0 if a web server doesn't say
     identity: str | None
     seekable: bool = True
+    inode: tuple[int, ...] | None = None  # the same for all local paths that lead to one file
+    is_link: bool = False  # whether the path goes through a symbolic link
+
+
+def _local_entry(status: os.stat_result, is_link: bool) -> Entry:
+    # Some network mounts number their files badly, or not at all, so the size and time must agree too.
+    inode = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns) if status.st_ino else None
+    return Entry(status.st_size, local.identity(status), inode=inode, is_link=is_link)
 
 
 class RandomAccessFile(io.RawIOBase):
@@ -36,12 +44,22 @@ class RandomAccessFile(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read_buffer(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
     def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+        if (at := offset + (0, self._at, self._size)[whence]) < 0:
+            raise OSError("an offset lies before the start")
+        self._at = at
+        return at
 
     def read_buffer(self, size: int) -> bytes | memoryview:
-        data = self._read(self._at, min(size, self._size - self._at))
+        data = self._read(self._at, max(min(size, self._size - self._at), 0))
         self._at += len(data)
         return data
 
@@ -121,7 +139,7 @@ class Location:
             with suppress(NotADirectoryError):
                 status = os.stat(self.url)
                 if stat.S_ISREG(status.st_mode):
-                    return Entry(status.st_size, local.identity(status))
+                    return _local_entry(status, os.path.islink(self.url))
                 if not stat.S_ISDIR(status.st_mode):
                     raise UsageError(f"{self} is a pipe or a device, which can't be read twice. Name a file.")
             return None
@@ -138,7 +156,7 @@ class Location:
 
     def _walk(self, prefix: str) -> dict[str, Entry]:
         if self.is_local:
-            return {name: Entry(s.st_size, local.identity(s)) for name, s in local.walk(self.url)}
+            return {name: _local_entry(status, is_link) for name, status, is_link in local.walk(self.url)}
         if self.is_web:
             raise UsageError(f"{self} can't be listed: HTTP has no folders. Name each file's URL.")
         root = self.path.rstrip("/") + "/"

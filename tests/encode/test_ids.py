@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from shardmill.encode.engines import Gigatoken
 from shardmill.errors import ShardmillError, UsageError
@@ -145,3 +146,18 @@ def test_the_word_cache_is_dropped_when_it_outgrows_its_share(tmp_path, gpt2):
 def test_a_document_that_cannot_fit_names_the_memory_needed(tmp_path, gpt2):
     with pytest.raises(ShardmillError, match=r"19\.1 MiB at line 2.*--worker-memory"):
         build(write(tmp_path / "in.jsonl", ["a", "word " * 4_000_000]), tmp_path / "out", gpt2, worker_memory="420MiB")
+
+
+def test_a_long_word_needs_more_memory_than_as_much_prose(tmp_path):
+    source = write(tmp_path / "in.jsonl", ["x" * 5_000_000])
+    with pytest.raises(ShardmillError, match=r"4\.8 MiB at line 1.*--worker-memory"):
+        build(source, tmp_path / "out", "google-t5/t5-small", worker_memory="600MiB")
+
+
+@pytest.mark.parametrize("given", ["file", "folder"])
+@pytest.mark.parametrize("kind", ["SentencePiece", "tiktoken"])
+def test_a_tokenizer_in_another_form_gets_the_way_to_convert_it(tmp_path, kind, given):
+    spiece = Path(hf_hub_download("google-t5/t5-small", "spiece.model")).read_bytes()
+    file = write(tmp_path / "t/tokenizer.model", spiece if kind == "SentencePiece" else "IQ== 0\nIg== 1\nIw== 2\n")
+    with pytest.raises(UsageError, match=f"is a {kind} .*To convert"):
+        build(write(tmp_path / "in.jsonl", ["a"]), tmp_path / "out", file if given == "file" else file.parent)

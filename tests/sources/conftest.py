@@ -20,3 +20,18 @@ def read(tmp_path):
         )
 
     return read
+
+
+@pytest.fixture
+def splits(tmp_path):
+    """Write a folder, pass it through untokenized, and give back each split's texts. A text is its file's name."""
+
+    def splits(files, source="", folder=None, **options):
+        folder = folder or tmp_path / "in"
+        for name, data in (files if isinstance(files, dict) else dict.fromkeys(files)).items():
+            building.write(folder / name, data or ([name] if ".json" in name else name))
+        options = {"keep": ["text:string"], "replace": True} | options
+        built = splits.built = building.build([] if source is None else folder / source, tmp_path / "out", **options)
+        return {name: building.column(tmp_path / "out", "text", split=name) for name in built.manifest.splits}
+
+    return splits

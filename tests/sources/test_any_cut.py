@@ -4,16 +4,20 @@ import csv
 import io
 import json
 import tempfile
+from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardmill.errors import SourceError
 from shardmill.records import Records, as_list
 from shardmill.sources import content
 from shardmill.sources.read import read_range
 from shardmill.tasks.plan import cut_csv_shards, make_plan
+from tests.sources import fuzz
 from tests.support.building import job, write
 
 texts = st.lists(st.text('ab ,;"\\\n\r\t{}[]é\u2028😀\ufeff', max_size=12), min_size=1, max_size=12)
@@ -73,3 +77,17 @@ def test_even_broken_csv_reads_the_same_in_parts(body, shard_size, block_size):
 def test_text_lines(texts, shard_size, block_size):
     data = "first\n" + "\n".join(texts) + "\n"
     assert read("a.txt", data, shard_size, block_size, format="text") == data.replace("\r\n", "\n").split("\n")[:-1]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+def test_a_reader_that_ends_before_its_range_does_fails(name, monkeypatch):
+    real = content.SourceBytes.chunks
+    monkeypatch.setattr(content.SourceBytes, "chunks", lambda *arguments: islice(real(*arguments), 2))
+    with pytest.raises(SourceError, match="not read to its end"):
+        read(name, "text\n" + '{"text": "a"}\n' * 9, 1000, 20)
+
+
+@pytest.mark.parametrize("name", fuzz.FORMATS)
+def test_mutated_files_read_the_same_in_parts(name):
+    for seed in range(100):
+        fuzz.check(name, seed)

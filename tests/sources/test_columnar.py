@@ -80,3 +80,7 @@ def test_a_row_of_the_wrong_shape_is_rejected(read):
     found = read("a.jsonl", [{"x": [1, 2]}, {"x": [1]}, {"x": None}, {"x": [300, 1]}], keep=[], tensor=["x:uint8:2"])
     assert found.rows == [{"x": [1, 2]}]
     assert [reject.position for reject in found.rejects] == ["line 2", "line 3", "line 4"]
+
+
+def test_arrow_streams_that_were_joined_are_all_read(read):
+    assert read("a.arrow", b"".join(arrow(pa.table({"text": [text]})) for text in "ab")).texts == ["a", "b"]

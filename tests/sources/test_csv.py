@@ -1,11 +1,13 @@
 import csv
 import io
 import re
+from unittest.mock import Mock
 
 import pytest
 
-from shardmill.errors import ShardmillError, UsageError
+from shardmill.errors import ShardmillError, SourceError, UsageError
 from shardmill.sources.content import CHUNK
+from tests.support.building import build, column, write
 
 TEXTS = ["NA", "null", "007", "a, b; c", 'say "hi"', "two\nlines", "cr\r\nlf", "é\u2028\u0085\x0c", "text"]
 
@@ -93,3 +95,47 @@ def test_cells_stay_text_unless_a_type_is_given(read):
 def test_a_cell_that_reads_text_is_not_taken_for_the_header(read):
     with pytest.raises(UsageError, match=r"Its columns: kind, full_text\.\nPass --keep full_text"):
         read("a.csv", "kind,full_text\nimage,a\ntext,b\n")
+
+
+@pytest.mark.parametrize("shard_size", ["128MiB", "1MB"])
+@pytest.mark.parametrize("ending", ["", '9,a "later" quote\n'])
+def test_a_stray_quote_before_more_than_a_record_may_hold_fails_with_its_line(read, shard_size, ending):
+    data = 'id,text\n1,fine\n2,"stray\n' + f"3,{'x' * 1000}\n" * 4000 + ending
+    with pytest.raises(ShardmillError, match="past line 3, where a quote"):
+        read("a.csv", data, max_record_size=10_000, shard_size=shard_size)
+
+
+def test_a_resumed_build_whose_scan_for_cuts_fails_reads_no_row_twice(tmp_path, monkeypatch):
+    texts = [f"row {number}" for number in range(100)]
+    source, options = write(tmp_path / "a.csv", table(texts)), {"shard_size": 400, "keep": ["text:string"]}
+    build(source, tmp_path / "out", **options)
+    for receipt in sorted((tmp_path / "out/receipts").iterdir())[:2]:
+        receipt.unlink()
+    with monkeypatch.context() as broken:
+        broken.setattr("shardmill.tasks.plan.find_cuts", Mock(side_effect=SourceError({str(source): "is unreadable."})))
+        with pytest.raises(ShardmillError, match=r"a.csv is unreadable"):
+            build(source, tmp_path / "out", **options)
+    assert build(source, tmp_path / "out", **options).built == 2
+    assert column(tmp_path / "out", "text") == texts
+
+
+@pytest.mark.parametrize("header", [",kind", ",,kind", ",0"])
+@pytest.mark.parametrize("index", ["012", "abc"])
+def test_a_header_over_pandas_index_is_no_title(read, header, index):
+    lines = [f"{key}," * header.count(",") + kind for key, kind in zip(index, ["text", "image", "sound"], strict=True)]
+    found = read("a.csv", "\n".join([header, *lines]), keep=[])
+    assert [row[header.strip(",")] for row in found.rows] == ["text", "image", "sound"]
+
+
+@pytest.mark.parametrize("data", ["1,one\n2,two\n", "1;one\n2;two\n", "a\tThe mill turns.\nb\tThe river runs.\n"])
+def test_a_file_with_no_header_needs_columns(read, data):
+    for keep in ([], ["text:string"]):
+        with pytest.raises(UsageError, match="--columns"):
+            read("a.csv", data, keep=keep)
+    texts = [re.split("[,;\t]", line)[1] for line in data.splitlines()]
+    assert read("a.csv", data, columns=["id,text"], shard_size=5).texts == texts
+    assert read("a.txt", f"ID{data[1]}text\n{data}", columns=["id", "text"]).texts == texts
+
+
+def test_years_may_name_columns(read):
+    assert read("a.csv", "land,2019,2020\nde,1,2\n", keep=[]).rows == [{"land": "de", "2019": "1", "2020": "2"}]

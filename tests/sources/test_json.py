@@ -105,3 +105,44 @@ def test_a_misspelt_column_lists_the_real_ones(tmp_path, numbers, options):
     source = write(tmp_path / "a.jsonl", [{"url": "u", "meta": {"body": "1"}}])
     with pytest.raises(UsageError, match=r"Its columns: url, meta, meta\.body"):
         build(source, tmp_path / "out", numbers, **options)
+
+
+BY_COLUMN = {name: {str(number): record[name] for number, record in enumerate(RECORDS)} for name in RECORDS[0]}
+TABLES = {
+    "columns": BY_COLUMN,
+    "named rows": {name: {f"r{key}": value for key, value in cells.items()} for name, cells in BY_COLUMN.items()},
+    "index": dict(enumerate(RECORDS)),
+    "named index": {f"r{number}": record for number, record in enumerate(RECORDS)},
+    "split": {"columns": ["id", "text"], "index": list(range(7)), "data": [list(r.values()) for r in RECORDS]},
+    "table": {"schema": {"fields": [{"name": "id"}, {"name": "text"}]}, "data": RECORDS},
+    "lists": {name: list(cells.values()) for name, cells in BY_COLUMN.items()},
+    "wrapped": {"version": 1, "links": [{"to": "x"}], "posts": RECORDS, "after": "x" * 70_000},
+    "wrapped late": {"before": ["x"] * 70_000, "data": RECORDS},
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_table_in_one_object(read, name, indent):
+    assert read("a.json", json.dumps(TABLES[name], indent=indent), keep=[]).rows == RECORDS
+
+
+@pytest.mark.parametrize(
+    "record", [{"text": "a", "data": [{"b": 1}]}, {"messages": [{"role": "user"}]}, {"x": [1] * 70_000}]
+)
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_record_with_a_list_in_it_stays_a_record(read, record, copies):
+    assert [list(row) for row in read("a.json", [record] * copies, keep=[]).rows] == [list(record)] * copies
+
+
+def test_records_under_two_keys_are_refused(read):
+    with pytest.raises(ShardmillError, match="under both train and test"):
+        read("a.json", json.dumps({"train": RECORDS, "test": RECORDS}))
+
+
+def test_a_transform_gets_the_whole_object_unless_told_otherwise(read, tmp_path):
+    code = write(tmp_path / "t.py", "f = lambda b: {'text': [','.join(b)]}")
+    assert read("a.json", json.dumps({"data": RECORDS}), transform=f"{code}:f").texts == ["data"]
+    assert read("a.json", json.dumps({"data": RECORDS}), transform=f"{code}:f", format="json-table").texts == [
+        "id,text"
+    ]

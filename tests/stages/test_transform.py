@@ -70,3 +70,21 @@ def test_a_module_is_found_from_the_working_folder(tmp_path, monkeypatch):
     assert column("out", "text") == ["a!"]
     with pytest.raises(UsageError, match="can't find"):
         build("in.jsonl", "out", transform="my_steps.absent:f")
+
+
+def test_the_batch_size_can_be_set(run, tmp_path):
+    run('return {"size": [len(batch["a"])]}', tokenizer=None, transform_batch_size=700)
+    assert column(tmp_path / "out", "size") == [700, 700, 700, 400]
+
+
+@pytest.mark.parametrize("indent", ["", "    "], ids=["at the top", "when called"])
+def test_a_new_version_reloads_edited_helpers_in_a_process_that_lives_on(tmp_path, indent):
+    outer, inner = f"outer{len(indent)}", f"inner{len(indent)}"
+    write(tmp_path / f"{outer}.py", f"from {inner} import MARK")
+    lines = ["def f(batch):", "    return {'text': [MARK]}"]
+    lines.insert(bool(indent), f"{indent}from {outer} import MARK")
+    code, source = write(tmp_path / "t.py", "\n".join(lines)), write(tmp_path / "in.jsonl", ["a"])
+    for version in "12":
+        write(tmp_path / f"{inner}.py", f"MARK = '{version}'")
+        build(source, tmp_path / "out", transform=f"{code}:f", transform_version=version)
+        assert column(tmp_path / "out", "text") == [version]

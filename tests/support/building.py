@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 
 def job(sources, output, tokenizer=None, **options):
     """Options are given flat, and sorted into their groups here."""
-    options["no_tokenize"] = tokenizer is None
+    options.setdefault("no_tokenize", tokenizer is None)
     groups = {g: {k: options.pop(k) for k in list(options) if k in m.model_fields} for g, m in GROUPS.items()}
     sources = [str(source) for source in (sources if isinstance(sources, list) else [sources])]
     return make_job({"sources": sources, "output": str(output), "tokenizer": tokenizer, **groups, **options})

@@ -8,11 +8,12 @@ import shardmill
 from shardmill.budget import Budget
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.format import writer
-from shardmill.sources.listing import SourceFile
+from shardmill.sources.files import SourceFile
 from shardmill.tasks.build_shard import BuildShard
 from shardmill.tasks.plan import make_plan
 from shardmill.tasks.publish import store_tokenizer
 from shardmill.tasks.shards import plan_shards
+from shardmill.tokens import Tokens
 from tests.support import tokenizers
 from tests.support.building import build, column, counting, job, jsonl, number_ids, parquet_files, write
 
@@ -146,3 +147,15 @@ def test_one_dominant_compressed_file_gets_a_warning(tmp_path, numbers):
     built = build(write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(TEXTS))), tmp_path / "out", numbers, shard_size=99)
     assert "one worker" in built.warnings[0]
     assert len(parquet_files(tmp_path / "out")) == 1
+
+
+def test_shards_from_before_a_fix_are_built_again_and_kept_if_it_changed_nothing(run, place, monkeypatch):
+    real = Tokens.wrapped
+    with monkeypatch.context() as earlier:
+        earlier.setattr("shardmill.tasks.build_shard.REVISION", 1)
+        earlier.setattr(Tokens, "wrapped", lambda self, *ends: self if self.ids[0] == 1 else real(self, *ends))
+        run()
+    mended = run()
+    assert (mended.built, mended.manifest.version, column(place / "out")) == (1, 2, number_ids(TEXTS))
+    assert len((place / "out/data").walk()) == 5
+    assert "0 to build" in run().notes[-1]

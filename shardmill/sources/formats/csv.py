@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell is text. Arrow parses regular blocks, and Python's `csv` the others."""
 
 import csv
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from shardmill.errors import ColumnError
+from shardmill.errors import ColumnError, SourceError
 from shardmill.format.arrays import one_array
 from shardmill.format.receipt import Reject
 from shardmill.records import Records
-from shardmill.sources.blocks import NOT_UTF8, Block
+from shardmill.sources.blocks import NOT_UTF8, Block, accounted
 from shardmill.sources.columns import Parsed, ReadRequest, no_column, select_columns
 from shardmill.sources.content import Dialect, Header, SourceBytes, drop
-from shardmill.sources.csv_blocks import CsvCutter
+from shardmill.sources.formats.csv_cutter import CsvCutter
 from shardmill.text import plural
 
 
@@ -23,11 +24,16 @@ def read_csv(content: SourceBytes, dialect: Dialect, request: ReadRequest, start
     """The records from `start` to `end`, which must be cuts that `find_cuts` gave."""
     header = dialect.header
     assert header is not None
-    paths = select_columns(content.url, request, list(header.names))
+    try:
+        paths = select_columns(content.url, request, list(header.names))
+    except ColumnError as error:
+        hint = "" if request.options.columns else " If its first row is a record, name the columns with --columns A,B."
+        raise ColumnError({url: cause + hint for url, cause in error.causes.items()}) from None
     for wanted in request.wanted or ():
         if len(paths.get(wanted.name, ())) > 1:
             raise ColumnError({content.url: no_column(wanted, header.names)})
-    places = {name: header.names.index(path[0]) for name, path in paths.items()}
+    numbers = {name: number for number, name in enumerate(header.names)}
+    places = {name: numbers[path[0]] for name, path in paths.items()}
     quoted = not request.options.no_quotes
     for block in _blocks(content, dialect, request, start, end, "byte" if start else "line"):
         if isinstance(block, Reject):
@@ -45,9 +51,13 @@ def find_cuts(content: SourceBytes, dialect: Dialect, request: ReadRequest, offs
     This reads the whole file: whether a byte is within quotes can't be told from the bytes near it.
     """
     cuts = [0] * offsets.count(0)
-    for block in _blocks(content, dialect, request, 0, content.file.size, "byte"):
-        while isinstance(block, Block) and len(cuts) < len(offsets) and block.positions[-1] >= offsets[len(cuts)]:
-            cuts.append(int(block.positions[np.searchsorted(block.positions, offsets[len(cuts)])]))
+    try:
+        for block in _blocks(content, dialect, request, 0, content.file.size, "byte"):
+            while isinstance(block, Block) and len(cuts) < len(offsets) and block.positions[-1] >= offsets[len(cuts)]:
+                cuts.append(int(block.positions[np.searchsorted(block.positions, offsets[len(cuts)])]))
+    except SourceError:  # it fails again, and names the line rather than the byte
+        deque(_blocks(content, dialect, request, 0, content.file.size, "line"), maxlen=0)
+        raise
     return cuts + [content.file.size] * (len(offsets) - len(cuts))
 
 
@@ -64,7 +74,7 @@ def _blocks(
     cutter = CsvCutter(
         content.url, delimiter, quoted, header.spaced, request.record_limit, unit, position, dialect.newline
     )
-    return cutter.blocks(chunks)
+    return accounted(chunks, content.url, cutter.blocks)
 
 
 def _parse_at_once(block: Block, header: Header, places: dict[str, int], quoted: bool) -> Records | None:

@@ -13,18 +13,22 @@ from shardmill.sources.formats.jsonl import parse_blocks
 _QUOTE, _BACKSLASH, _COMMA, _NEWLINE, _SPACE = b'"\\,\n '
 
 
+class UnbalancedError(SourceError):
+    """Its brackets or quotes don't pair up."""
+
+
 def read_json(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
-    lines = _as_lines(content.text(dialect), content.url)
+    lines = as_lines(content.text(dialect), content.url)
     return parse_blocks(cut_lines(lines, content.url, "record", 1, request.record_limit), request)
 
 
-def _as_lines(chunks: Iterable[bytes], url: str) -> Iterator[bytes]:
+def as_lines(chunks: Iterable[bytes], url: str) -> Iterator[bytes]:
     """Each element of a top-level array, or each top-level object, on a line of its own."""
     scanner = _Scanner(url)
     for chunk in chunks:
         yield scanner.rewrite(chunk)
     if scanner.depth or scanner.in_string:
-        raise SourceError({url: "is cut off or has an unbalanced quote: its JSON never closes. Copy or mend it."})
+        raise UnbalancedError({url: "is cut off or has an unbalanced quote: its JSON never closes. Copy or mend it."})
 
 
 class _Scanner:
@@ -56,7 +60,7 @@ class _Scanner:
         if len(marks) == 0:
             return out.tobytes()
         if depths.min() < 0:
-            raise SourceError({self._url: "is not valid JSON: it closes a bracket that it never opened. Mend it."})
+            raise UnbalancedError({self._url: "is not valid JSON: it closes a bracket that it never opened. Mend it."})
 
         opens, closes = (depths == 1) & (change == 1), (depths == 0) & (change == -1)
         in_array = np.concatenate([[self._in_array], view[marks[opens]] == ord("[")])[np.cumsum(opens)]

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from shardmill.format.arrays import one_array
+from shardmill.budget import BYTES_PER_VALUE
+from shardmill.format.arrays import one_array, to_numpy
 from shardmill.format.receipt import Reject
 from shardmill.records import Records
 from shardmill.sources.blocks import NOT_UTF8, Block, read_lines
@@ -25,7 +26,6 @@ _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ARROW_TYPES = (pa.string(), pa.int64(), pa.float64(), pa.bool_())
 _SHALLOW = 500  # a line with fewer brackets than this can't nest too deeply for Python
-_BYTES_PER_VALUE = 100
 _ABSENT = object()
 
 
@@ -60,7 +60,7 @@ class _Parser:
         if not self._flat or len(block.data) > 4 * MIB or not _is_plain(block):
             return None
         try:
-            names = list(_FIELDS.decode(block.data[: block.edges[1]]))
+            names = _FIELDS.decode(block.data[: block.edges[1]])
             paths = [match_path(wanted.name, names) or (wanted.name,) for wanted in self._wanted]
             if any(len(path) > 1 for path in paths):
                 return None
@@ -77,6 +77,9 @@ class _Parser:
             return None
         # Arrow gives null for a missing field too, and that may be an error or spelled another way.
         if table.num_rows != len(block) or any(column.null_count for column in table.columns):
+            return None
+        # It rounds a long integer to a float without a word.
+        if any(c.type == pa.float64() and (abs(to_numpy(one_array(c))) >= 2**53).any() for c in table.columns):
             return None
         return block.records({w.name: one_array(table[p[0]]) for p, w in zip(paths, self._wanted, strict=True)})
 
@@ -143,7 +146,7 @@ class _Parser:
 
     def _check_fits(self, text: bytes) -> None:
         """Millions of tiny values take far more memory as objects than as text."""
-        if len(text) > MIB and text.count(b",") * _BYTES_PER_VALUE > 10 * self._request.record_limit:
+        if len(text) > MIB and text.count(b",") * BYTES_PER_VALUE > 10 * self._request.record_limit:
             raise _BadRecord("holds too many values for --max-record-size")
 
     def _mend(self, value: Any) -> Any:

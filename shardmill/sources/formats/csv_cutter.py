@@ -100,7 +100,7 @@ class CsvCutter:
             scan = self._scan(data, final)
             if skipped and len(scan.ends):
                 if 0 in scan.bad:
-                    raise SourceError({self.url: f"can't be read past {self._place}: {BAD_QUOTE}."})
+                    raise self._runaway()
                 size = skipped + int(scan.ends[0])
                 yield raw_reject(self.url, self._place, too_large(size, self.limit), shown, size)
                 lines = skipped_lines + data.count(self.newline, 0, scan.ends[0])
@@ -116,6 +116,13 @@ class CsvCutter:
                 skipped_lines += held.count(self.newline)
                 skipped, held = skipped + len(held) - len(resume), resume
                 check_skip(self.url, self._place, skipped, self.limit)
+        if skipped:
+            raise self._runaway()
+
+    def _runaway(self) -> SourceError:
+        """The lines after a stray quote were let go as one oversized record, so they can't be read again."""
+        cause = f"can't be read past {self._place}, where a quote opens a cell that isn't closed properly."
+        return SourceError({self.url: f"{cause} Mend that, or pass --no-quotes if quotes are ordinary text here."})
 
     @property
     def _place(self) -> str:

@@ -1,0 +1,95 @@
+import datetime
+import gzip
+import io
+import tarfile
+import zipfile
+
+import openpyxl
+import pyarrow as pa
+import pytest
+
+from shardmill.errors import ShardmillError
+from tests.support.building import build, column, jsonl, write
+from tests.support.files import parquet
+
+
+def zipped(members):
+    sink = io.BytesIO()
+    with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return sink.getvalue()
+
+
+def tarred(members):
+    sink = io.BytesIO()
+    with tarfile.open(fileobj=sink, mode="w") as archive:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(f"./{name}")
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return sink.getvalue()
+
+
+KINDS = {"zip": zipped, "tar": tarred, "tar.gz": lambda members: gzip.compress(tarred(members))}
+LONG = [f"text {number} " * 40 for number in range(4000)]
+MEMBERS = {
+    "a.jsonl": jsonl(LONG),
+    "b/c.csv.gz": gzip.compress(b"text,n\nc,1\n"),
+    "d.parquet": parquet(pa.table({"text": ["d"]})),
+    "e.tar": tarred({"e.json": b'{"data": [{"text": "e"}]}'}),
+    "LICENSE": b"Use it.",
+    "__MACOSX/._a.jsonl": bytes(9),
+    "skip.jsonl": jsonl(["skipped"]),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_members_are_read_as_a_folder_would_be(place, tmp_path, kind):
+    built = build(write(place / f"a.{kind}", KINDS[kind](MEMBERS)), tmp_path / "out", keep=["text"], exclude=["skip*"])
+    assert column(tmp_path / "out", "text") == [*LONG, "c", "d", "e"]
+    assert f"1 file: .parquet in .{kind} as Parquet" in built.summary
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_members_names_give_splits_and_rejects_name_the_member(splits, read, kind):
+    data = KINDS[kind]({"test.jsonl": jsonl(["held"]), "train.jsonl": jsonl(["taught"]) + b"oops\n"})
+    assert splits({f"a.{kind}": data}, max_rejected=1) == {"test": ["held"], "train": ["taught"]}
+    assert [(r.file.endswith(f"a.{kind}/train.jsonl"), r.position) for r in read(f"a.{kind}", data).rejects] == [
+        (True, "line 2")
+    ]
+
+
+TWO = {"a.jsonl": jsonl(["a"]), "b.jsonl": jsonl(LONG[:9])}
+DAMAGED = {
+    "cut.zip": zipped(TWO)[:-30],
+    "flipped.zip": zipped(TWO).replace(zipped(TWO)[40:42], b"zz", 1),
+    "cut in a member.tar": tarred(TWO)[:3000],
+    "cut between members.tar": tarred(TWO)[:1024],
+    "bad header.tar": tarred(TWO).replace(b"b.jsonl", b"B.jsonl"),
+    "joined.tar": tarred(TWO) * 2,
+}
+
+
+@pytest.mark.parametrize("name", DAMAGED)
+def test_a_damaged_archive_fails_the_build(read, name):
+    with pytest.raises(ShardmillError, match=f"{name} can't be read as an archive"):
+        read(name, DAMAGED[name])
+
+
+def test_a_word_document_is_not_read_as_its_xml(read):
+    with pytest.raises(ShardmillError, match="office document"):
+        read("a.docx", zipped({"[Content_Types].xml": "<a/>", "word/document.xml": "<b/>"}))
+
+
+def test_a_workbooks_sheets_are_read_as_csv_is(read):
+    book, sink = openpyxl.Workbook(), io.BytesIO()
+    for row in (["Export"], [], ["text", "n", "day"], ['a, "b"\nc', 7, datetime.date(2024, 1, 2)], [], ["007", 0.5]):
+        book.active.append(row)
+    book.create_sheet("Empty")
+    book.create_sheet("Notes").append(["nothing", "of use"])
+    book.save(sink)
+    with pytest.raises(ShardmillError, match=r"a\.xlsx/Notes has no column"):
+        read("a.xlsx", sink.getvalue())
+    found = read("a.xlsx", sink.getvalue(), keep=[], exclude=["Notes"])
+    assert found.rows == [{"text": 'a, "b"\nc', "n": "7", "day": "2024-01-02"}, {"text": "007", "n": "0.5", "day": ""}]
