@@ -28,16 +28,23 @@ DOUBTFUL = [point for edges in _EDGES for point in range(edges[0], edges[-1] + 1
 _UTF8 = np.sort([int.from_bytes(chr(point).encode().ljust(4, b"\0")) for point in DOUBTFUL])
 _STARTS = np.zeros(1 << 16, np.bool_)
 _STARTS[_UTF8 >> 16] = True
-_STEP = 1 << 18  # what stays in the processor's cache
+_LEADS = sorted(set((_UTF8 >> 24).tolist()))
+_SYMBOL_LEADS = (0xE2, 0xE3, 0xEF)
+"""Common punctuation starts with these bytes too, so they are slow to check. The listed characters that do are symbols
+and kana, on which the engines differ only if the tokenizer's pattern names symbols, as DeepSeek's does."""
+_STEP = 1 << 17  # what stays in the processor's cache
 
 
-def doubtful_rows(texts: pa.Array) -> Array:
+def doubtful_rows(texts: pa.Array, *, symbols: bool) -> Array:
     """The numbers of the texts that hold such a character."""
     data, found = byte_values(texts), [np.empty(0, np.int64)]
+    leads = [lead for lead in _LEADS if symbols or lead not in _SYMBOL_LEADS]
     for start in range(0, len(data), _STEP):
         part = data[start : start + _STEP]
-        # Few characters of most texts start with these bytes: not Latin, Cyrillic or Chinese letters.
-        at = np.flatnonzero((part - np.uint8(0xDF) < 5) | (part >= 0xEA) | (part == 0xCA)) + start
+        searchable = part.tobytes()  # bytes are searched several times as fast, and most texts have no such byte
+        if not (present := [lead for lead in leads if lead in searchable]):
+            continue
+        at = np.concatenate([np.flatnonzero(part == lead) for lead in present]) + start
         at = at[_STARTS[data[at].astype(np.int32) << 8 | data[at + 1]]]
         if len(at):
             code = data.take(at[:, None] + np.arange(4), mode="clip").view(">u4")[:, 0].astype(np.int64)

@@ -70,6 +70,7 @@ class Encoder:
         self.engines = engines
         self._fast = engines.fast if fast else None
         self._cache_limit, self._batch_bytes = budget.word_cache, budget.encode_batch(self.memory_per_byte)
+        self._symbols = engines.outline.cuts_at_symbols
         self._unchecked = _FIRST_SAMPLES * _SAMPLE_EVERY
         self._process = psutil.Process()
 
@@ -85,7 +86,7 @@ class Encoder:
     def memory_for(self, text: pa.Array) -> int:
         """What it takes to encode an array of one long document. `tokenizers` needs far more within a word."""
         data = byte_values(text)
-        if self._fast and not len(doubtful_rows(text)):
+        if self._fast and not len(doubtful_rows(text, symbols=self._symbols)):
             return len(data) * self.memory_per_byte
         has_space = np.array([32 in data[at : at + 64 * KIB] for at in range(0, len(data), 64 * KIB)])
         longest_word = (np.diff(np.flatnonzero([True, *has_space, True])).max() - 1) * 64 * KIB
@@ -105,7 +106,7 @@ class Encoder:
     def _encode_batch(self, texts: pa.Array) -> Tokens:
         if self._fast is None:
             return self.engines.reference.encode(texts)
-        if not len(doubtful := doubtful_rows(texts)):
+        if not len(doubtful := doubtful_rows(texts, symbols=self._symbols)):
             return self._encode_fast(self._fast, texts)
         sure = np.setdiff1d(np.arange(len(texts)), doubtful)
         parts = [self._encode_fast(self._fast, texts.take(from_numpy(sure)))] if len(sure) else []

@@ -26,6 +26,11 @@ class Outline(msgspec.Struct):
 
     model: _Model
     added_tokens: list[dict[str, Any]] = []
+    pre_tokenizer: Any = None
+
+    @property
+    def cuts_at_symbols(self) -> bool:
+        return "p{S" in str(self.pre_tokenizer)
 
 
 def outline(definition: bytes) -> Outline:

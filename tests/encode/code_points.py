@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardmill.encode.doubtful import DOUBTFUL
-from shardmill.encode.engines import Gigatoken, Reference, string_array
+from shardmill.encode.doubtful import doubtful_rows
+from shardmill.encode.engines import Gigatoken, Reference, outline, string_array
 from tests.support.tokenizers import llama_style
 
 CONTEXTS = [
@@ -91,12 +91,18 @@ def differing(tokenizer, points):
     return found
 
 
+def unnoticed(tokenizer, points):
+    """Those of the code points whose text would go to gigatoken."""
+    rows = doubtful_rows(string_array(list(map(chr, points))), symbols=outline(tokenizer).cuts_at_symbols)
+    return set(points) - {points[row] for row in rows}
+
+
 EVERY = [point for point in range(0x110000) if not 0xD800 <= point < 0xE000]
 
 if __name__ == "__main__":
     unlisted = set()
     for family in sys.argv[1:] or FAMILIES:
         found = differing(definition(family), EVERY)
-        unlisted |= set(found) - set(DOUBTFUL)
+        unlisted |= unnoticed(definition(family), found)
         print(f"{family}: {len(found):,} code points differ", flush=True)
     sys.exit("Add to doubtful.py: " + " ".join(f"{point:X}" for point in sorted(unlisted)) if unlisted else 0)

@@ -18,17 +18,17 @@ def test_the_engines_differ_only_on_listed_code_points(family):
         *range(0x400),
         *chance.sample(code_points.EVERY[:0x20000], 2500),
         *chance.sample(code_points.EVERY, 500),
-        0xA7CE,
+        *(0xA7CE, 0x20C1, 0x2B96, 0x3097, 0xFBC3),
     ]
     found = code_points.differing(code_points.definition(family), points)
-    assert set(found) <= set(DOUBTFUL)
+    assert code_points.unnoticed(code_points.definition(family), found) == set()
     assert (0xA7CE in found) == (family != "sentencepiece")
 
 
 def test_exactly_the_listed_code_points_are_found():
     points = code_points.EVERY[:0x40000]
     texts = string_array(["\ua7ce", *(f"é{chr(point)}" for point in points)])[1:]
-    assert [points[row] for row in doubtful_rows(texts)] == sorted(set(DOUBTFUL))
+    assert [points[row] for row in doubtful_rows(texts, symbols=True)] == sorted(set(DOUBTFUL))
 
 
 def test_a_rare_letter_among_other_texts_gets_the_ids_of_tokenizers(tmp_path, gpt2):

@@ -89,5 +89,5 @@ def test_a_reader_that_ends_before_its_range_does_fails(name, monkeypatch):
 
 @pytest.mark.parametrize("name", fuzz.FORMATS)
 def test_mutated_files_read_the_same_in_parts(name):
-    for seed in range(100):
+    for seed in [*range(100), 270]:
         fuzz.check(name, seed)

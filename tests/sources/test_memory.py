@@ -50,12 +50,16 @@ def test_a_part_that_must_be_read_whole_is_refused_with_a_memory_that_suffices(t
     assert build(tmp_path / name, tmp_path / "out", worker_memory=memory).counts.read_bytes > 30 * len(LONG)
 
 
-@pytest.mark.parametrize("form", ["dictionary pages", "dictionary type", "prefixes"])
+@pytest.mark.parametrize("form", ["dictionary pages", "dictionary type", "prefixes", "small pages"])
 def test_a_small_file_of_long_repeated_values_is_decoded_a_little_at_a_time(tmp_path, form):
     values = pa.DictionaryArray.from_arrays(pa.array([0] * 20_000 + [1] * 500, pa.int32()), ["short", LONG])
     options = {"store_schema": form == "dictionary type"}
     if form == "prefixes":
         values, options = values.dictionary_decode(), {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    if form == "small pages":
+        values = pa.chunked_array([pa.array(["short"] * 1_000_000), values[20_000:].dictionary_decode()])
+        options = {"use_dictionary": False, "write_batch_size": 2, "row_group_size": len(values)}
+    count = len(values)
     pq.write_table(pa.table({"text": values}), tmp_path / "a.parquet", **options)
     del values
     code = write(
@@ -64,4 +68,4 @@ def test_a_small_file_of_long_repeated_values_is_decoded_a_little_at_a_time(tmp_
     before = pa.total_allocated_bytes()
     build(tmp_path / "a.parquet", tmp_path / "out", transform=f"{code}:f", keep=["held:int"], worker_memory="512MiB")
     held = column(tmp_path / "out", "held")
-    assert (len(held), max(held) - before < 100 * MIB) == (20_500, True)
+    assert (len(held), max(held) - before < 100 * MIB) == (count, True)

@@ -41,7 +41,7 @@ class _Scanner:
 
     def rewrite(self, chunk: bytes) -> bytes:
         # With each escape blanked out, every quote that remains opens or closes a string.
-        masked = b"_" + chunk[1:] if self._escaped else chunk
+        masked = b"_" + chunk[1:] if self._escaped and chunk[:1] in b'"\\' else chunk
         masked = masked.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         self._escaped = masked.endswith(b"\\")
         view = np.frombuffer(masked, np.uint8)
