@@ -70,7 +70,7 @@ class Counts(msgspec.Struct):
 
     def describe(self) -> str:
         extras = {
-            "dropped by --sample or --max-tokens": self.dropped,
+            "dropped": self.dropped,
             "truncated": self.truncated,
             "divided": self.divided,
             "lone surrogates replaced": self.surrogates,
