@@ -2,9 +2,9 @@
 
 import logging
 import os
+import signal
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,13 +18,15 @@ from distributed.system import memory_limit
 
 from shardmill.budget import Budget
 from shardmill.config import RunOptions
-from shardmill.errors import ShardmillError, UsageError
+from shardmill.errors import ShardmillError, Stalled, UsageError
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.worker import check, code_version
 from shardmill.tasks.executor import Requirements
 from shardmill.text import MIB, format_size
+from shardmill.threads import unless_stalled
 
 _CONNECT_SECONDS = 15
+_CHECK_SECONDS = 120
 
 _WORKER_ENVIRONMENT = {
     # Dask's default gives every freed batch back to the kernel, only to fault it in again.
@@ -73,9 +75,11 @@ def connect(
             client = stack.enter_context(_start_local(run, budget, tasks))
             needs = Requirements([], memory=needs.memory)  # these workers reach what this process does
         with suppress(KeyError):  # a scheduler may have no dashboard
-            reporter.link(client.dashboard_link, "Dask dashboard")
-        _wait_for_a_worker(client, reporter)
-        _check_workers(client, needs)
+            stack.enter_context(reporter.linked(client.dashboard_link, "Dask dashboard"))
+        if not workers_of(client):  # an adaptive cluster grows only once it has tasks
+            reporter.note("Waiting for a Dask worker to join.")
+        with suppress(Stalled):  # one that doesn't answer is dealt with when it has a task
+            unless_stalled(lambda: _check_workers(client, needs), min(run.stall_timeout, _CHECK_SECONDS))
         if run.report:
             os.makedirs(os.path.dirname(os.path.abspath(run.report)), exist_ok=True)
             stack.enter_context(client.as_current())
@@ -155,15 +159,13 @@ def _own_spawning() -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
 
 
-def _wait_for_a_worker(client: Client, reporter: PrefectReporter) -> None:
-    said = 0.0
-    while not workers_of(client):
-        if client.status != "running":
-            raise ShardmillError("the Dask scheduler went away before any worker joined. Start it, and try again.")
-        if time.monotonic() - said > 60:
-            said = time.monotonic()
-            reporter.note("Waiting for a Dask worker to join.")
-        time.sleep(0.5)
+def replace_worker(client: Client, address: str) -> bool:
+    """Kill one of our own workers, which its nanny then starts again. Those of other clusters are not ours to kill."""
+    for nanny in client.cluster.workers.values() if client.cluster else ():
+        if nanny.worker_address == address and nanny.pid:
+            with suppress(ProcessLookupError):
+                os.kill(nanny.pid, signal.SIGKILL)
+    return client.cluster is not None
 
 
 def _check_workers(client: Client, needs: Requirements) -> None:

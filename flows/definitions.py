@@ -1,20 +1,39 @@
 """The flows as Prefect sees them: their names and parameters."""
 
 import copy
+import re
 import sys
 from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from concurrent.futures import Future
+from contextlib import closing
+from contextvars import ContextVar
+from functools import cache, wraps
+from importlib import resources
+from typing import Any, ParamSpec, TypeVar, cast
 
+import httpx
+from fastapi.encoders import jsonable_encoder
 from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.states import Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from shardmill.config import EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job, refuse_secrets
-from shardmill.errors import UsageError
+from shardmill.config import (
+    EncodeOptions,
+    Job,
+    ReadOptions,
+    RunOptions,
+    WriteOptions,
+    make_job,
+    refuse_secrets,
+    with_field_names,
+)
+from shardmill.errors import ShardmillError, UsageError
 from shardmill.flows.executor import MOST_IN_FLIGHT, DaskExecutor
+from shardmill.flows.orphans import label_this_process
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.jobs import refuse_relative_paths
 from shardmill.storage import Location
@@ -27,11 +46,28 @@ from shardmill.tasks.verify import VerifyResult, verify
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_outcome: ContextVar[Future[Any]] = ContextVar("outcome")
 
-class _DiscreetFlow(Flow[P, R]):
-    """Prefect records the parameters before the flow can refuse a secret among them."""
+
+class _Flow(Flow[P, R]):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The caller gets what the work came to, even if the server was lost before it could be told."""
+        outcome: Future[Any] = Future()
+        token = _outcome.set(outcome)
+        try:
+            with temporary_settings(set_defaults={PREFECT_CLIENT_MAX_RETRIES: 2}):
+                return super().__call__(*args, **kwargs)
+        except (httpx.HTTPError, OSError) as error:
+            if not outcome.done():
+                raise
+            if error is not outcome.exception():
+                print(f"warning: Prefect's server wasn't told that the run has ended: {error}", file=sys.stderr)
+            return outcome.result()
+        finally:
+            _outcome.reset(token)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Prefect records the parameters before the flow can refuse a secret among them."""
         return super().serialize_parameters({name: _recordable(value) for name, value in parameters.items()})
 
 
@@ -44,7 +80,9 @@ def _recordable(value: Any) -> Any:
 
 def _flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     def run_name() -> str:
-        output = str(_recordable(flow_run.parameters.get("output"))).rstrip("/")
+        if _is_deployed() and not _is_generated(flow_run.name or ""):
+            return str(flow_run.name)
+        output = str(_recordable(flow_run.parameters.get("output"))).strip().rstrip("/")
         return output.rpartition("/")[2] or name
 
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
@@ -53,7 +91,7 @@ def _flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, 
         names = [key for key in function.__annotations__ if key != "return"]
         summary = function.__doc__
         function.__doc__ = f"{summary}\n\nArgs:\n" + "".join(f"    {key}: {described[key]}\n" for key in names)
-        return _DiscreetFlow(
+        return _Flow(
             function,
             name=name,
             description=summary,
@@ -81,10 +119,15 @@ def build_dataset(
     run: RunOptions = RunOptions(),  # noqa: B008
 ) -> BuildResult:
     """Tokenize the sources into Parquet shards, building only what is missing, and publish a version."""
-    job = make_job(locals())
-    if _is_deployed():
-        refuse_relative_paths(job.model_dump())
-    return run_build(job).result
+    parameters = dict(locals())
+
+    def body(reporter: PrefectReporter) -> BuildResult:
+        job = make_job(parameters)
+        if _is_deployed():
+            refuse_relative_paths(job.model_dump())
+        return run_build(job, reporter).result
+
+    return _reported(body)
 
 
 @_flow("verify-dataset", version="The version to check. The latest if unset.")
@@ -96,35 +139,74 @@ def verify_dataset(
     run: RunOptions = RunOptions(),  # noqa: B008
 ) -> VerifyResult:
     """Check the size, checksum and counts of every file of a version. Fails if any is bad."""
-    refuse_secrets([output, output_options])
-    if _is_deployed():
-        refuse_relative_paths({"output": output})
-    return run_verify(Location(output, output_options), version, RunOptions.model_validate(run or {}))
+
+    def body(reporter: PrefectReporter) -> VerifyResult:
+        refuse_secrets([output, output_options])
+        if _is_deployed():
+            refuse_relative_paths({"output": str(output).strip()})
+        return run_verify(
+            Location(str(output).strip(), output_options), version, RunOptions.model_validate(run or {}), reporter
+        )
+
+    return _reported(body)
 
 
-def run_build(job: Job, terminal: Reporter | None = None, plan: Plan | None = None) -> Summary:
-    reporter = PrefectReporter(terminal)
+def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None) -> Summary:
     summary = build(job, DaskExecutor(job.run, reporter), reporter, plan)
     reporter.announce(summary)
     return summary
 
 
-def run_verify(root: Location, version: int | None, run: RunOptions, terminal: Reporter | None = None) -> VerifyResult:
-    reporter = PrefectReporter(terminal)
+def run_verify(root: Location, version: int | None, run: RunOptions, reporter: PrefectReporter) -> VerifyResult:
     result = verify(root, version, DaskExecutor(run, reporter), reporter)
     reporter.logger.info(str(result))
     return result
 
 
-def run_as(flow: Flow[..., Any], parameters: dict[str, Any], body: Callable[[], R]) -> R:
+def run_as(
+    flow: Flow[..., Any], parameters: dict[str, Any], terminal: Reporter, body: Callable[[PrefectReporter], R]
+) -> R:
     """Run `body` as a run of the flow. That is how a command passes what is no parameter: its terminal and plan."""
     bound: Any = copy.copy(flow)
-    bound.fn = wraps(flow.fn)(lambda *_, **__: body())
+    bound.fn = wraps(flow.fn)(lambda *_, **__: _reported(body, terminal))
     try:
-        result: R = bound(**parameters)
+        return cast(R, bound(**parameters))
     except TerminationSignal:
         sys.exit(143)
-    return result
+
+
+def _reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = None) -> R:
+    """The body of either flow."""
+    outcome = _outcome.get(None) or Future()
+    with closing(PrefectReporter(terminal)) as reporter:
+        if _is_deployed():
+            reporter.send("the run's process", label_this_process)
+            # The server stored them before this process had a say.
+            recorded = flow_run.parameters
+            if (scrubbed := {name: _recordable(value) for name, value in recorded.items()}) != recorded:
+                reporter.update_run(
+                    "the removal of a secret from the parameters", parameters=jsonable_encoder(scrubbed)
+                )
+        try:
+            outcome.set_result(body(reporter))
+        except BaseException as error:
+            outcome.set_exception(error)
+            if not isinstance(error, ShardmillError):
+                raise
+            # Raised, it would be logged several times over, with tracebacks. A caller still gets it as an exception.
+            return cast(R, Failed(message=with_field_names(str(error)) if _is_deployed() else str(error), data=error))
+    return cast(R, outcome.result())
+
+
+def _is_generated(name: str) -> bool:
+    """Whether Prefect made up a run's name, which it does from an adjective and an animal."""
+    return bool(re.fullmatch(r"[a-z]+-[a-z]+", name)) and name.partition("-")[2] in _animals()
+
+
+@cache
+def _animals() -> set[str]:
+    lists = [file for file in resources.files("coolname.data").iterdir() if file.name.startswith("animal")]
+    return {word for file in lists for word in file.read_text().split()}
 
 
 def _is_deployed() -> bool:

@@ -1,7 +1,9 @@
 """Register jobs as Prefect deployments: served by this process, or run by a work pool."""
 
 import asyncio
+import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any
 
 from prefect import Flow, get_client
@@ -15,6 +17,7 @@ from prefect.types.entrypoint import EntrypointType
 from shardmill.config import make_job
 from shardmill.errors import UsageError
 from shardmill.flows.definitions import build_dataset, verify_dataset
+from shardmill.flows.orphans import watch_for_orphans
 from shardmill.flows.server import check_healthy
 from shardmill.jobs import JobFile
 
@@ -44,10 +47,14 @@ def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str], st
     """Run these and the on-demand deployments until interrupted."""
     deployments = [_deployment(build_dataset, MANUAL), _deployment(verify_dataset, MANUAL), *deployments]
     runner = Runner("shardmill", query_seconds=2, prefetch_seconds=2, pause_on_shutdown=True)
-    for deployment in deployments:
-        runner.add_deployment(deployment)
+    ids: list[Any] = [runner.add_deployment(deployment) for deployment in deployments]
+    stopped = threading.Event()
+    threading.Thread(target=copy_context().run, args=(watch_for_orphans, ids, stopped), daemon=True).start()
     on_ready([deployment.full_name for deployment in deployments], get_current_settings().api.url)
-    asyncio.run(runner.start())
+    try:
+        asyncio.run(runner.start())
+    finally:
+        stopped.set()
 
 
 def deploy(job: JobFile, pool: str) -> str:

@@ -4,31 +4,35 @@ prefect-dask's task runner costs five times the CPU a task, starts a Prefect ser
 leaves a task Running for ever when its worker dies.
 """
 
+import math
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import closing, contextmanager
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 import prefect
 from distributed import Client, KilledWorker
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.runtime import task_run
+from prefect.states import Cancelled, Failed
 
 from shardmill.budget import Budget
 from shardmill.config import RunOptions
 from shardmill.errors import ShardmillError, TransientError, WorkerDied
 from shardmill.flows import cluster, worker
 from shardmill.flows.reporter import PrefectReporter
-from shardmill.tasks.executor import Executor, Outcome, Pool, Requirements, Task
+from shardmill.tasks.executor import Executor, Outcome, Pool, Requirements, Task, stalled
+from shardmill.tasks.publish import PlanAgain
 from shardmill.text import inert
 
 T = TypeVar("T")
 MOST_IN_FLIGHT = 1024
+_START_SECONDS = 20  # for a worker to start, on top of --stall-timeout
 _LOST = "the Dask scheduler was lost. Run the same command again: finished shards are kept."
 
 
@@ -39,38 +43,63 @@ class DaskExecutor(Executor):
 
     def call(self, name: str, function: Callable[[], T]) -> T:
         """As a Prefect task, but with its result, which may be large, kept out of Prefect's hands."""
-        results: list[T] = []
-        task = prefect.task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
-        task(lambda: results.append(function()))()
-        return results[0]
+        outcome: Future[T] = Future()
+
+        @prefect.task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+        def run() -> Any:
+            try:
+                return outcome.set_result(super(DaskExecutor, self).call(name, function))
+            except (ShardmillError, PlanAgain) as error:  # Prefect would log it, with a traceback
+                outcome.set_exception(error)
+                return Failed(message="The flow run says why.")
+
+        state = run(return_state=True)
+        return outcome.result() if outcome.done() else cast(T, state.result())
 
     @contextmanager
     def start(self, name: str, tasks: int, requirements: Requirements) -> Iterator[Pool]:
         with (
             cluster.connect(self.options, self.budget, tasks, requirements, self._reporter) as client,
-            closing(_DaskPool(client, name, self.options.retries, self.budget)) as pool,
+            closing(_DaskPool(client, name, self.budget, self.options)) as pool,
         ):
             yield pool
 
 
+@dataclass
+class _Try:
+    task: Task
+    moved: float
+    worker: str | None = None  # once it has started
+
+
 class _DaskPool(Pool):
-    def __init__(self, client: Client, name: str, retries: int, budget: Budget) -> None:
-        super().__init__(budget)
+    def __init__(self, client: Client, name: str, budget: Budget, options: RunOptions) -> None:
+        super().__init__(budget, options)
         self._client, self._name = client, name
         self._running: dict[str, tuple[Task, Any]] = {}
+        self._tries: dict[str, _Try] = {}  # by token
+        self._moved: dict[str | None, float] = {}  # when each worker last reported, and under None, when any did
+        self._avoided: set[str] = set()  # stalled workers that are not ours to replace
         self._capacity, self._counted = 0, 0.0
         self._topic = f"shardmill-{secrets.token_hex(6)}"
         client.subscribe_topic(self._topic, lambda event: self._report(*event[1]))
 
-        def run_on_dask(task: Task) -> None:  # Prefect neither walks nor stores an object of a class it doesn't know
-            task.try_once(self._call)
+        def run_on_dask(task: Task) -> Any:  # Prefect neither walks nor stores an object of a class it doesn't know
+            try:
+                return task.try_once(self._call)
+            except ShardmillError as error:
+                if task.may_retry:
+                    raise
+                return (
+                    Cancelled(message="The run was stopped.") if task.cancelled.is_set() else Failed(message=str(error))
+                )
 
         run_name: Any = lambda parameters: inert(parameters["task"].unit.label)  # noqa: E731
         self._prefect_task = prefect.Task(
             run_on_dask,
             name=name,
             task_run_name=run_name,
-            retries=retries,
+            retries=options.retries,
             retry_condition_fn=lambda *_, **__: task_run.parameters["task"].may_retry,
             cache_policy=NO_CACHE,
             persist_result=False,
@@ -103,20 +132,47 @@ class _DaskPool(Pool):
         for _, future in running:
             future.wait(timeout=5)
 
-    def _report(self, key: str, size: int, tokens: int) -> None:
-        if found := self._running.get(key):  # a report may arrive after the result
-            found[0].report(size, tokens)
+    def _report(self, token: str, address: str, size: int, tokens: int) -> None:
+        if found := self._tries.get(token):  # a report may arrive after the result
+            found.task.report(size, tokens)
+            found.worker = address
+            found.moved = self._moved[address] = self._moved[None] = time.monotonic()
+
+    def _check_moving(self, current: _Try, future: Any) -> None:
+        now, limit, address = time.monotonic(), self.options.stall_timeout, current.worker
+        if address is None:  # it is waiting, which is well for as long as the work before it moves
+            limit += _START_SECONDS
+        if now - current.moved < limit:
+            return
+        if address is None:
+            address = next((worker for worker, keys in self._client.processing().items() if future.key in keys), None)
+            if now - self._moved.get(address, -math.inf) < limit:
+                current.moved = self._moved[address]
+                return
+            if not cluster.workers_of(self._client):
+                raise ShardmillError(
+                    f"Dask had no worker for {limit:g} s. Start one, or raise --stall-timeout to wait longer."
+                )
+        future.cancel()
+        if address and cluster.replace_worker(self._client, address):
+            for other in list(self._tries.values()):  # those that waited there are not to blame
+                other.moved = other.moved if other.worker else now
+        elif address:
+            self._avoided.add(address)
+        raise stalled(current.task.unit.label, self.options.stall_timeout)
 
     def _call(self, task: Task) -> Outcome[Any]:
-        client, done = self._client, threading.Event()
+        client, done, token = self._client, threading.Event(), secrets.token_hex(6)
         if client.status != "running":  # retries on a closed client would all fail at once
             raise ShardmillError(_LOST)
-        assignment = worker.Assignment(task.work, replace(self.budget, deaths=task.deaths), self._topic, task.unit.key)
-        future = client.submit(worker.run, assignment, key=(self._name, task.unit.label, secrets.token_hex(4)))
+        assignment = worker.Assignment(task.work, replace(self.budget, deaths=task.deaths), self._topic, token)
+        others = list(cluster.workers_of(client).keys() - self._avoided) if self._avoided else []
+        current = self._tries[token] = _Try(task, time.monotonic())
+        future = client.submit(worker.run, assignment, key=(self._name, task.unit.label, token), workers=others or None)
         try:
             future.add_done_callback(lambda _: done.set())
             while not (task.cancelled.is_set() or done.wait(0.5) or future.done()) and client.status == "running":
-                pass
+                self._check_moving(current, future)
             if not future.done():
                 task.check_wanted()
                 raise ShardmillError(_LOST)
@@ -129,4 +185,5 @@ class _DaskPool(Pool):
                 raise ShardmillError(_LOST) from None
             raise TransientError("Dask cancelled its task.") from None
         finally:
+            del self._tries[token]
             future.release()

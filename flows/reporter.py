@@ -1,26 +1,39 @@
-"""Report to Prefect's log, artifacts and events, and to the terminal if the command started the run."""
+"""Report to Prefect's log, artifacts and events, and to the terminal if the command started the run.
 
+Reporting never decides a build. Requests to the server are made on a thread, and whatever fails is named at the end.
+"""
+
+import queue
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any
 
-from prefect import artifacts, get_run_logger
-from prefect.events import emit_event
+from prefect import artifacts, get_client, get_run_logger
+from prefect.events import Event
+from prefect.runtime import flow_run
 
 from shardmill.tasks.reporter import Progress, Reporter
 from shardmill.tasks.summary import Summary
-from shardmill.text import format_size
+from shardmill.text import format_size, listed
 
 PUBLISHED_EVENT = "shardmill.dataset.published"
 _ARTIFACT_EVERY = 5.0
-_LOG_EVERY = 30.0
+_LOG_EVERY = (3.0, 30.0)  # at first, and later
+_CLOSING_SECONDS = 20.0
 
 
 class PrefectReporter(Reporter):
     def __init__(self, terminal: Reporter | None) -> None:
         self.logger, self._terminal = get_run_logger(), terminal or Reporter()
-        self._artifact: Any = None
-        self._artifact_at = self._logged_at = 0.0
+        self._requests: queue.SimpleQueue[tuple[str, Callable[[], object]] | None] = queue.SimpleQueue()
+        self._unsent: list[str] = []
+        self._sender = threading.Thread(target=copy_context().run, args=(self._send_all,), daemon=True)
+        self._sender.start()
+        self._bars: dict[str, Any] = {}
+        self._started = self._shown_at = self._logged_at = time.monotonic()
 
     def note(self, text: str) -> None:
         self.logger.info(text)
@@ -30,33 +43,81 @@ class PrefectReporter(Reporter):
         self.logger.warning(text)
         self._terminal.warn(text)
 
-    def link(self, url: str, text: str) -> None:
+    @contextmanager
+    def linked(self, url: str, text: str) -> Iterator[None]:
+        """A link for as long as it leads to this run's work."""
+        made: list[Any] = []
         self.note(f"{text}: {url}")
-        artifacts.create_link_artifact(url, text, description=text)
+        self.send(
+            "the dashboard's link", lambda: made.append(artifacts.create_link_artifact(url, text, description=text))
+        )
+        try:
+            yield
+        finally:
+            self.send("the dashboard's link", lambda: made and _request("DELETE", f"/artifacts/{made[0]}"))
 
     def progress(self, progress: Progress) -> None:
         self._terminal.progress(progress)
-        now, tokens = time.monotonic(), f", {progress.tokens:,} tokens" if progress.tokens else ""
+        now, percent = time.monotonic(), round(100 * progress.done / progress.total)
+        tokens = f", {progress.tokens:,} tokens" if progress.tokens else ""
         text = f"{format_size(progress.done)} of {format_size(progress.total)} read{tokens}"
-        if self._artifact is None:
-            self._artifact = artifacts.create_progress_artifact(0, description=progress.what)
-            self._artifact_at = self._logged_at = now
-        if progress.final or now - self._artifact_at > _ARTIFACT_EVERY:
-            self._artifact_at = now
-            with suppress(Exception):  # a build doesn't fail for want of a progress bar
-                artifacts.update_progress_artifact(self._artifact, 100 * progress.done / progress.total, text)
-        if progress.final:
-            self._artifact = None
-        elif now - self._logged_at > _LOG_EVERY:
+
+        def show() -> None:
+            if progress.what in self._bars:
+                artifacts.update_progress_artifact(self._bars[progress.what], percent, text)
+            else:
+                self._bars[progress.what] = artifacts.create_progress_artifact(percent, description=progress.what)
+
+        is_due = not self._bars or now - self._shown_at > _ARTIFACT_EVERY
+        if progress.final or (is_due and "the progress" not in self._unsent):
+            self._shown_at = now
+            self.send("the progress", show)
+        if now - self._logged_at > _LOG_EVERY[now - self._started > 60]:
             self._logged_at = now
-            self.logger.info(text)
+            self.logger.info(f"{percent}%: {text}")
 
     def announce(self, summary: Summary) -> None:
         self.logger.info(summary.text)
-        artifacts.create_markdown_artifact(summary.markdown, description="Build report")
-        if (result := summary.result).published:
+        result, run, tags = summary.result, flow_run.id, flow_run.tags
+        if result.published:
             resource = {
                 "prefect.resource.id": f"shardmill.dataset.{result.output}",
                 "prefect.resource.name": result.output,
             }
-            emit_event(PUBLISHED_EVENT, resource, payload=vars(result).copy())
+            related = {"prefect.resource.id": f"prefect.flow-run.{run}", "prefect.resource.role": "flow-run"}
+            fields = {"event": PUBLISHED_EVENT, "resource": resource, "related": [related], "payload": vars(result)}
+            # `emit_event` only queues it, and the process may end first.
+            event = Event.model_validate(fields).model_dump(mode="json")
+            self.send(f"the event {PUBLISHED_EVENT}", lambda: _request("POST", "/events", [event]))
+        self.send(
+            "the report", lambda: artifacts.create_markdown_artifact(summary.markdown, description="Build report")
+        )
+        self.update_run("the run's tag", tags=[*tags, "published" if result.published else "up to date"])
+
+    def update_run(self, what: str, **fields: Any) -> None:
+        path = f"/flow_runs/{flow_run.id}"
+        self.send(what, lambda: _request("PATCH", path, fields))
+
+    def send(self, what: str, request: Callable[[], object]) -> None:
+        self._unsent.append(what)
+        self._requests.put((what, request))
+
+    def close(self) -> None:
+        self._requests.put(None)
+        self._sender.join(_CLOSING_SECONDS)
+        if self._unsent:
+            self.warn(f"Prefect's server didn't take {listed(dict.fromkeys(self._unsent))}.")
+
+    def _send_all(self) -> None:
+        while item := self._requests.get():
+            what, request = item
+            try:
+                request()
+                self._unsent.remove(what)
+            except Exception as error:
+                self.logger.debug(f"can't report {what}: {error!r}")
+
+
+def _request(method: Any, path: Any, body: Any = None) -> object:
+    with get_client(sync_client=True) as client:
+        return client.request(method, path, json=body).raise_for_status()

@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
@@ -44,7 +44,8 @@ def prefect_server(host: str = "127.0.0.1", port: int = 0, *, persistent: bool =
     environment.setdefault("PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT", "false")
     command = [sys.executable, "-P", "-m", __name__, str(listener.fileno()), str(persistent)]
     with tempfile.TemporaryFile() as log, open(settings.home / "shardmill.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # two servers that create one database at once break it
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(lock, fcntl.LOCK_EX)  # two servers that create one database at once break it
         with listener:
             output = sys.stderr if persistent else log
             process = subprocess.Popen(

@@ -24,6 +24,7 @@ from shardmill.errors import ShardmillError, WorkerDied
 from shardmill.memory import peak_memory
 from shardmill.tasks.executor import Outcome, Requirements, Work
 from shardmill.text import inert
+from shardmill.threads import on_beat
 
 T = TypeVar("T")
 
@@ -51,7 +52,7 @@ class Assignment:
     work: Work
     budget: Budget
     topic: str
-    key: str
+    token: str  # of this try
     code: str = field(default_factory=code_version)
 
 
@@ -70,7 +71,7 @@ def check(requirements: Requirements, code: str) -> None:
 
 def run(assignment: Assignment) -> Outcome[Any]:
     worker = get_worker()
-    key, reported = worker.get_current_task(), 0.0
+    key, reported, done = worker.get_current_task(), 0.0, (0, 0)
     limit = worker.memory_manager.memory_limit
     budget = replace(assignment.budget, total=min(assignment.budget.total, limit or assignment.budget.total))
 
@@ -79,16 +80,23 @@ def run(assignment: Assignment) -> Outcome[Any]:
         if task is None or task.state == "cancelled" or worker.status.name.startswith("clos"):
             raise Stopped
 
-    def progress(size: int, tokens: int) -> None:
+    def report() -> None:
         nonlocal reported
-        check_wanted()
         if time.monotonic() - reported > _REPORT_EVERY:
             reported = time.monotonic()
-            worker.log_event(assignment.topic, [assignment.key, size, tokens])
+            worker.log_event(assignment.topic, [assignment.token, worker.address, *done])
+
+    def progress(size: int, tokens: int) -> None:
+        nonlocal done
+        check_wanted()
+        done = (size, tokens)
+        report()
 
     _check_code(assignment.code)
     use_one_thread()
     with _reserved(budget.total, limit, check_wanted), _collected_warnings() as collected:
+        on_beat.set(report)
+        report()
         outcome = _plainly(lambda: assignment.work(budget, progress))
     for stage, seconds in outcome.seconds.items():
         context_meter.digest_metric(stage, seconds, "seconds")

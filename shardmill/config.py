@@ -7,7 +7,17 @@ import re
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qs, urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from shardmill.errors import UsageError
 from shardmill.text import parse_size
@@ -28,7 +38,10 @@ def _check_size(size: str) -> str:
 
 
 def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    """Forms and YAML leave spaces and line ends around a value."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.strip() if isinstance(value, str) else value
 
 
 def _as_list(value: Any) -> Any:
@@ -68,6 +81,13 @@ def option(default: Any, description: str, metavar: str | None = None, **limits:
 
 class _Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _trim(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name in ("delimiter", "eos", "transform_version"):  # white space may be meant
+            return value
+        return list(map(_as_text, value)) if isinstance(value, list) else _as_text(value)
 
 
 class ReadOptions(_Options):
@@ -181,7 +201,10 @@ class RunOptions(_Options):
 
     workers: int | None = option(None, "Local worker processes. If unset, as many cores as fit in memory.", "N", ge=1)
     worker_memory: Size = option("1GiB", "The memory for each worker.", "SIZE")
-    retries: int = option(3, "Further tries for a shard after a passing fault.", "N", ge=0)
+    retries: int = option(3, "Further tries for a shard after a transient fault.", "N", ge=0)
+    stall_timeout: float = option(
+        600.0, "The seconds without progress after which work is stopped and tried again.", "SECONDS", gt=0
+    )
     scheduler: str | None = option(None, "An existing Dask scheduler to use instead of local workers.", "ADDRESS")
     dashboard_address: str = option("127.0.0.1:8787", "Where the local Dask dashboard listens.", "HOST:PORT")
     report: Path | None = option(None, "Save Dask's performance report here.", "FILE.html")
@@ -190,10 +213,12 @@ class RunOptions(_Options):
 class Job(_Options):
     """One build: the parameters of the build-dataset flow."""
 
-    sources: Paths = option([], "Files, folders or globs, local or at any fsspec URL.")
-    output: Path = option("", "The dataset's folder or URL.", "URL")
+    sources: Paths = option(
+        [], "Files, folders or globs, local or at any fsspec URL. In a deployment, paths are absolute."
+    )
+    output: Path = option("", "The dataset's folder or URL. In a deployment, a path is absolute.", "URL")
     tokenizer: Path | None = option(
-        None, "A Hub name, a folder or a tokenizer.json. A tokenized source needs none.", "NAME_OR_PATH"
+        None, "A Hub name, a folder or a tokenizer.json. Needed, unless nothing is to be tokenized.", "NAME_OR_PATH"
     )
     splits: dict[str, Paths] = option({}, "Sources of further splits. Plain sources are train.", "NAME=SOURCE")
     source_options: StoreOptions = option({}, "Non-secret fsspec settings for the sources.", "KEY=VALUE")
@@ -223,6 +248,13 @@ GROUPS: dict[str, type[BaseModel]] = {
     "write": WriteOptions,
     "run": RunOptions,
 }
+
+
+def with_field_names(message: str) -> str:
+    """A message for someone who filled in a form or a job file, and has no flags."""
+    fields = {name: f"{group}.{name}" for group, model in GROUPS.items() for name in model.model_fields}
+    fields |= {name: name for name in Job.model_fields} | {"split": "splits"}
+    return re.sub(r"(?<![\w/-])--([a-z-]+)", lambda flag: fields.get(flag[1].replace("-", "_"), flag[0]), message)
 
 
 def make_job(parameters: dict[str, Any]) -> Job:

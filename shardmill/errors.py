@@ -47,6 +47,14 @@ class WorkerDied(TransientError):
     """The worker that ran a unit died, or ran out of memory."""
 
 
+class Stalled(TransientError):
+    """Work made no progress for --stall-timeout."""
+
+
+class DeniedError(StorageError):
+    """The credentials don't allow a request."""
+
+
 class MissingError(StorageError):
     """There is no such file."""
 

@@ -12,6 +12,7 @@ from shardmill.errors import ShardmillError
 from shardmill.format.arrays import Array
 from shardmill.format.receipt import Counts, Reject
 from shardmill.records import Batches, Records
+from shardmill.threads import beat
 
 LENGTH_BINS = 32
 
@@ -116,4 +117,5 @@ def _received(batches: Batches, account: Account) -> Batches:
 def _passed(batches: Batches, account: Account) -> Generator[Records, None, None]:
     for records in filter(len, _timed(batches, account, 1)):
         account.passed += len(records)
+        beat()
         yield records

@@ -1,10 +1,12 @@
 """The build protocol: plan, take a lease, build the shards that have no receipt, publish."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from shardmill.config import Job
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, Stalled
 from shardmill.format.lease import Lease, live_leases
 from shardmill.storage import Location
 from shardmill.tasks.disk_space import full_disk_explained
@@ -34,23 +36,34 @@ def build(job: Job, executor: Executor, reporter: Reporter, plan: Plan | None = 
 def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) -> Summary:
     lease = Lease(plan.output, "build")
     step = (BuildFirstTokens if plan.job.encode.max_tokens else BuildShards)(plan, lease, reporter)
-    with full_disk_explained(plan, lambda: step.missing), lease:
+    with full_disk_explained(plan, lambda: step.missing), _held(lease, executor):
         for note in plan.notes:
             reporter.note(note)
         for warning in plan.listing.warnings:
             reporter.warn(warning)
-        _wait_for_gc(plan.output, reporter)
-        store_tokenizer(plan)
+        _wait_for_gc(plan.output, executor, reporter)
+        executor.watch("storing the tokenizer", partial(store_tokenizer, plan))
         receipts = run_step(step, executor, stats)
         if not lease.unbroken:  # gc may have got in; publishing will see whether it took anything
-            with Lease(plan.output, "build"):
-                _wait_for_gc(plan.output, reporter)
+            with _held(Lease(plan.output, "build"), executor):
+                _wait_for_gc(plan.output, executor, reporter)
         published = executor.call("publish", partial(publish, plan, receipts))
-    return summarize(plan, published, receipts, stats)
+    return executor.watch("reading the rejects", partial(summarize, plan, published, receipts, stats))
 
 
-def _wait_for_gc(root: Location, reporter: Reporter) -> None:
-    if live_leases(root, "gc"):
+@contextmanager
+def _held(lease: Lease, executor: Executor) -> Iterator[None]:
+    executor.watch("taking a lease", lease.__enter__)
+    try:
+        yield
+    finally:
+        with suppress(Stalled):  # it expires by itself
+            executor.watch("giving up a lease", lease.__exit__)
+
+
+def _wait_for_gc(root: Location, executor: Executor, reporter: Reporter) -> None:
+    is_running = partial(executor.watch, "looking for leases", partial(live_leases, root, "gc"))
+    if is_running():
         reporter.note(f"Waiting for the garbage collection of {root} to end.")
-        while live_leases(root, "gc"):
+        while is_running():
             time.sleep(1)

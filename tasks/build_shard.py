@@ -1,5 +1,6 @@
 """Build one shard: stream its rows to the output under a fresh attempt id, then commit its receipt."""
 
+import itertools
 import secrets
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ from shardmill.errors import ShardmillError, SourceError, StorageError, Transien
 from shardmill.format import layout
 from shardmill.format.index import read_checked
 from shardmill.format.receipt import DataFile, Receipt, Reject, StoredFile
+from shardmill.format.rejects import is_hopeless, too_many_rejects
 from shardmill.format.writer import HashedUpload, SplitWriter
 from shardmill.ledger import Ledger
 from shardmill.recipe import Recipe
@@ -30,6 +32,8 @@ from shardmill.tasks.shards import Shard
 from shardmill.tasks.verify import check_file
 from shardmill.threads import map_ahead
 
+_HOPELESS_AFTER = 50_000  # rejects
+
 
 @dataclass(frozen=True)
 class BuildShard:
@@ -38,6 +42,7 @@ class BuildShard:
     root: Location
     source_options: dict[str, Any]
     repair: bool = False
+    max_rejected: float = 1.0  # for giving up early
 
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[Receipt]:
         root, shard = self.root, self.shard
@@ -73,7 +78,15 @@ class BuildShard:
 
     def _attempt(self, budget: Budget, on_progress: OnProgress, *, fast: bool) -> Outcome[Receipt]:
         files, spec = _AttemptFiles(self.root, self.shard.key, self.recipe), self.recipe.tokenizer
-        ledger = Ledger(files.reject)
+        first_rejects: list[Reject] = []
+
+        def reject(item: Reject) -> None:
+            files.reject(item)
+            first_rejects.extend([item][: 5 - len(first_rejects)])
+            if next(rejected) == _HOPELESS_AFTER and is_hopeless(ledger.counts(), self.max_rejected):
+                raise too_many_rejects(ledger.counts(), self.max_rejected, first_rejects, so_far=True)
+
+        ledger, rejected = Ledger(reject), itertools.count(1)
         context = Context(
             ranges=self.shard.ranges,
             source_options=self.source_options,

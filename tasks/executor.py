@@ -5,14 +5,16 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from shardmill.budget import Budget
 from shardmill.config import RunOptions
-from shardmill.errors import ShardmillError, TransientError, WorkerDied
+from shardmill.errors import ShardmillError, Stalled, TransientError, WorkerDied
 from shardmill.storage import Location
 from shardmill.tasks.reporter import Reporter
 from shardmill.text import inert, parse_size
+from shardmill.threads import unless_stalled
 
 T = TypeVar("T")
 FIRST_DELAY, _LONGEST_DELAY = 1.0, 60.0
@@ -87,20 +89,36 @@ class Task:
             raise ShardmillError("the run was stopped.")
 
 
+def watch(what: str, function: Callable[[], T], seconds: float) -> T:
+    """Run it in this process, for as long as it makes progress."""
+    try:
+        return unless_stalled(function, seconds)
+    except Stalled:
+        raise stalled(what, seconds) from None
+
+
+def stalled(what: str, seconds: float) -> Stalled:
+    return Stalled(
+        f"{inert(what)} made no progress for {seconds:g} s. A store, a worker, the transform or the chat "
+        "template may be stuck. If it is only slow, raise --stall-timeout."
+    )
+
+
 class Pool:
     """This one runs each task as it is submitted."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, options: RunOptions) -> None:
+        self.budget, self.options = budget, options
 
     def capacity(self) -> int:
         """How many tasks to have in flight."""
         return 1
 
     def submit(self, task: Task, on_end: Callable[[Task], None]) -> None:
+        work = partial(task.work, self.budget, task.report)
         while task.outcome is None and (task.tries == 0 or task.may_retry):
             with suppress(Exception):  # the task keeps it
-                task.try_once(lambda _: task.work(self.budget, task.report))
+                task.try_once(lambda _: watch(task.unit.label, work, self.options.stall_timeout))
         on_end(task)
 
 
@@ -111,9 +129,12 @@ class Executor:
         self.options, self.budget = options, Budget(parse_size(options.worker_memory))
 
     def call(self, name: str, function: Callable[[], T]) -> T:
-        """Run a part of the protocol that isn't spread over workers."""
-        return function()
+        """Run a main part of the protocol that isn't spread over workers."""
+        return self.watch(f"the {name} step", function)
+
+    def watch(self, what: str, function: Callable[[], T]) -> T:
+        return watch(what, function, self.options.stall_timeout)
 
     def start(self, name: str, tasks: int, requirements: Requirements) -> AbstractContextManager[Pool]:
         """Workers for one step. Leaving the block cancels what is still running."""
-        return nullcontext(Pool(self.budget))
+        return nullcontext(Pool(self.budget, self.options))

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from shardmill.errors import ShardmillError, UsageError
+from shardmill.errors import DatasetError, DeniedError, ShardmillError, TransientError, UsageError
 from shardmill.format import layout
 from shardmill.format.index import read_receipts
 from shardmill.format.lease import Lease, live_leases
@@ -21,6 +21,7 @@ class Garbage:
     versions: list[int]
     files: dict[str, int]  # sizes by path
     uploads: list[tuple[str, str]]
+    saw_uploads: bool  # whether the credentials allow looking for them
 
 
 def collect_garbage(root: Location, keep_versions: int | None = None, *, delete: bool = False) -> Garbage:
@@ -41,8 +42,21 @@ def collect_garbage(root: Location, keep_versions: int | None = None, *, delete:
 def _find(root: Location, keep_versions: int | None) -> Garbage:
     # Listed first, so that whatever appears later, such as a waiting build's lease, is never touched.
     found = {f"{folder}/{name}": entry.size for folder in _ORDER for name, entry in (root / folder).walk().items()}
-    uploads = [(path, upload) for path, upload in unfinished_uploads(root) if layout.is_ours(path)]
+    try:
+        uploads, saw_uploads = [upload for upload in unfinished_uploads(root) if layout.is_ours(upload[0])], True
+    except DeniedError:  # that permission is for a whole bucket, so few roles have it
+        uploads, saw_uploads = [], False
     versions = list_versions(root)
+    # A file is garbage only if the manifests say so. One that a listing left out would make its data look unused.
+    if not versions:
+        raise DatasetError(
+            f"{root} has files of a dataset but no manifest, so nothing shows which are unused, and none was removed. "
+            "Finish its build or restore manifests/. If none of it is wanted, delete the folder."
+        )
+    if (root / layout.manifest_path(versions[-1] + 1)).stat():
+        raise TransientError(
+            f"the listing of {root} lacks version {versions[-1] + 1}, so nothing was removed. Try again."
+        )
     kept = versions[-keep_versions:] if keep_versions else versions
     used = {*live_leases(root, "gc"), *live_leases(root, "build")}
     used |= {path for path in found if path.startswith("leases/.")}  # perhaps a build's, about to be named
@@ -53,7 +67,7 @@ def _find(root: Location, keep_versions: int | None) -> Garbage:
         for receipt in read_receipts(root, manifest):
             used |= {layout.receipt_path(receipt.key), *(file.path for file in receipt.stored)}
     files = {path: size for path, size in sorted(found.items()) if layout.is_ours(path) and path not in used}
-    return Garbage(versions[: len(versions) - len(kept)], files, uploads)
+    return Garbage(versions[: len(versions) - len(kept)], files, uploads, saw_uploads)
 
 
 def _delete(root: Location, garbage: Garbage, lease: Lease) -> None:

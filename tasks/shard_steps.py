@@ -1,11 +1,13 @@
 """The step that builds a plan's shards, and its form that stops at --max-tokens."""
 
+import math
 import secrets
 import shlex
 
 from shardmill.errors import DiskFullError, ShardmillError, SourceError, WorkerDied
 from shardmill.format.lease import Lease
-from shardmill.format.receipt import Receipt
+from shardmill.format.receipt import Counts, Receipt
+from shardmill.format.rejects import is_hopeless, read_rejects, too_many_rejects
 from shardmill.storage import Location
 from shardmill.tasks.build_shard import BuildShard
 from shardmill.tasks.disk_space import disk_space_warning
@@ -18,6 +20,8 @@ from shardmill.tasks.step import Step
 from shardmill.text import format_size, inert, plural, size_flag
 
 _USUAL_TOKENS_PER_BYTE = 0.2
+_FIRST_SHARDS = 3
+_PLAIN = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
 
 class BuildShards(Step[Shard, Receipt]):
@@ -30,6 +34,10 @@ class BuildShards(Step[Shard, Receipt]):
             plan.shards, Requirements([*firsts, plan.output / lease.path], probe, plan.budget.needed()), reporter
         )
         self._plan, self._repair = plan, plan.job.write.repair
+        self._counts, self._ended, self._weight = Counts(), 0, sum(shard.weight for shard in plan.shards)
+        # Only of plain text is the size of the records known beforehand. Another encoding may treble it.
+        is_plain = all(file.name.endswith(_PLAIN) for file in plan.listing.files) and not plan.job.encode.max_tokens
+        self._most_bytes = 3 * plan.source_bytes if is_plain else math.inf
 
     def find_receipts(self) -> dict[str, Receipt]:
         """A repair sends every shard to a worker, which checks its files first."""
@@ -50,8 +58,22 @@ class BuildShards(Step[Shard, Receipt]):
         # The heaviest go first, so that no worker is left with a long one at the end.
         return sorted(cut_csv_shards(plan, missing), key=lambda shard: -shard.weight)
 
+    def check(self, receipt: Receipt) -> None:
+        """Publishing has the last word on rejects. This stops a build that is sure to fail there, or all but sure."""
+        counts = self._counts = self._counts + receipt.counts
+        self._ended += 1
+        limit, is_last = self._plan.job.write.max_rejected, len(self.receipts) >= len(self.units)
+        is_sure = counts.rejected_bytes > limit * self._most_bytes
+        is_all_bad = self._ended == len(self.receipts) >= _FIRST_SHARDS and is_hopeless(counts, limit)
+        if (is_sure or is_all_bad) and not is_last:
+            raise too_many_rejects(counts, limit, read_rejects(self._plan.output, self.receipts.values()), so_far=True)
+
     def work(self, unit: Shard) -> Work:
-        return BuildShard(unit, self._plan.recipe, self._plan.output, self._plan.job.source_options, self._repair)
+        plan, limit = self._plan, self._plan.job.write.max_rejected
+        is_large_part = unit.weight > 2 * limit * self._weight  # if it is all bad, so much fails the build
+        return BuildShard(
+            unit, plan.recipe, plan.output, plan.job.source_options, self._repair, limit if is_large_part else 1
+        )
 
     def explain(self, failures: list[tuple[Shard, BaseException]]) -> BaseException:
         corrupt: dict[str, str] = {}
@@ -62,9 +84,11 @@ class BuildShards(Step[Shard, Receipt]):
                 corrupt |= error.causes
             elif isinstance(error, WorkerDied):
                 more = f" and the {len(shard.ranges) - 1:,} files after it" if len(shard.ranges) > 1 else ""
+                memory = self._plan.budget.total
+                smaller = ", or a lower --transform-batch-size" if self._plan.recipe.transform else ""
                 lines.append(
-                    f"workers kept dying on {shard.ranges[0].file.url}{more}, even with smaller batches. If they ran "
-                    f"out of memory, pass --worker-memory {size_flag(2 * self._plan.budget.total)}."
+                    f"workers kept dying on {shard.ranges[0].file.url}{more}. If they needed more than their "
+                    f"{format_size(memory)} of memory, pass --worker-memory {size_flag(2 * memory)}{smaller}."
                 )
             elif isinstance(error, DiskFullError) or not isinstance(error, ShardmillError):
                 return error

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from shardmill.errors import SourceError, WorkerDied
@@ -37,6 +38,7 @@ class Stats:
 class Step(ABC, Generic[U, R]):
     name: str
     progress_name: str
+    own_faults: tuple[type[Exception], ...] = (SourceError, WorkerDied)  # errors that say nothing of the other units
 
     def __init__(self, units: Sequence[U], requirements: Requirements, reporter: Reporter) -> None:
         self.units, self.requirements, self.reporter = units, requirements, reporter
@@ -55,6 +57,10 @@ class Step(ABC, Generic[U, R]):
         """The missing units, ready to run, in the order to start them."""
         return self.missing
 
+    def check(self, receipt: R) -> None:
+        """Raise if a new receipt shows that going on is of no use."""
+        return
+
     def revise(self, running: set[str]) -> list[U] | None:
         """After a unit has ended: those to start next, if its receipt changes that."""
         return None
@@ -69,19 +75,20 @@ class Step(ABC, Generic[U, R]):
 
 def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> list[R]:
     """Run the units that have no receipt. Returns every unit's receipt, in order."""
-    step.receipts |= step.find_receipts()
-    if waiting := deque(step.prepare()):
+    step.receipts |= executor.watch("looking for receipts", step.find_receipts)
+    if waiting := deque(executor.watch("preparing the work", step.prepare)):
         with executor.start(step.name, len(waiting), step.requirements) as pool:
             started = time.monotonic()
-            for task in _as_they_end(step, waiting, pool, executor.options.retries):
+            for task in _as_they_end(step, waiting, pool, executor):
                 if task.outcome:
                     step.receipts[task.unit.key] = task.outcome.receipt
+                    step.check(task.outcome.receipt)
                     stats.add(task.unit, task.outcome)
                     for warning in task.outcome.warnings:
                         step.reporter.warn(warning)
                     continue
                 step.failures[task.unit.key] = task.error
-                if not isinstance(task.error, SourceError | WorkerDied):
+                if not isinstance(task.error, step.own_faults):
                     waiting.clear()  # they would fail the same way. Those that are running finish, and are kept.
             stats.seconds += time.monotonic() - started
     if missing := step.missing:
@@ -89,7 +96,7 @@ def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> list[R]:
     return [step.receipts[unit.key] for unit in step.units]
 
 
-def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, retries: int) -> Iterator[Task]:
+def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, executor: Executor) -> Iterator[Task]:
     running: set[Task] = set()
     ended: queue.SimpleQueue[Task] = queue.SimpleQueue()
     total, done, tokens = max(sum(unit.size for unit in waiting), 1), 0, 0
@@ -97,7 +104,7 @@ def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, retries: int) 
     while waiting or running:
         while waiting and len(running) < pool.capacity():
             unit = waiting.popleft()
-            running.add(task := Task(unit, step.work(unit), retries, step.reporter))
+            running.add(task := Task(unit, step.work(unit), executor.options.retries, step.reporter))
             pool.submit(task, ended.put)
         if time.monotonic() - shown > 0.2:
             shown = time.monotonic()
@@ -111,7 +118,11 @@ def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, retries: int) 
         if task.outcome:
             done, tokens = done + task.unit.size, tokens + task.outcome.tokens
         yield task
-        if (revised := step.revise({task.unit.key for task in running})) is not None:
+        if (
+            revised := executor.watch(
+                "choosing the next work", partial(step.revise, {task.unit.key for task in running})
+            )
+        ) is not None:
             waiting = deque(revised)
             total = max(done + sum(unit.size for unit in waiting) + sum(task.unit.size for task in running), 1)
     step.reporter.progress(Progress(step.progress_name, done, total, tokens, final=True))

@@ -2,9 +2,11 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
+from shardmill.errors import StorageError
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipt
 from shardmill.format.rejects import describe_reject, read_rejects
@@ -14,6 +16,7 @@ from shardmill.tasks.step import Stats
 from shardmill.text import format_size, histogram, inert, plural
 
 _KINDS_SHOWN = 20
+_REJECTS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,13 @@ def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: 
         summary += f"\nSee what was rejected with: shardmill inspect {result.output} --rejects"
     summary += f"\n\nRead it with:\n\n{code}"
 
-    examples = "\n".join(map(describe_reject, islice(read_rejects(plan.output, receipts), 5)))
+    examples = ""
+    with suppress(StorageError):  # the version is published, whatever becomes of its report
+        examples = "\n".join(map(describe_reject, islice(read_rejects(plan.output, receipts), _REJECTS_SHOWN)))
+    some = f", {_REJECTS_SHOWN} of {result.rejected:,}" if result.rejected > _REJECTS_SHOWN else ""
     blocks = {
         "How the files were read": "\n".join(read_as),
-        "Rejected records": examples,
+        f"Rejected records{some}": examples,
         "Documents by length, in tokens": histogram(manifest.lengths),
     }
     report = [f"## {heading}", _verbatim(result.output), "| | |\n|---|---|"]

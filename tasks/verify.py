@@ -68,10 +68,14 @@ class _FileGroup:
     size: int = 0
 
 
-class _VerifyFiles(Step[_FileGroup, list[str]]):
-    """A unit's receipt is what is wrong with its files. None is stored: a later run must look for itself."""
+class _BadFiles(DatasetError):
+    """Its message has a line for each."""
 
-    name, progress_name = "verify-files", "Stored bytes checked"
+
+class _VerifyFiles(Step[_FileGroup, None]):
+    """No receipt is stored, since a later run must look for itself."""
+
+    name, progress_name, own_faults = "verify-files", "Stored bytes checked", (_BadFiles,)
 
     def __init__(self, root: Location, version: int, files: list[StoredFile], reporter: Reporter) -> None:
         groups: list[_FileGroup] = []
@@ -86,25 +90,36 @@ class _VerifyFiles(Step[_FileGroup, list[str]]):
     def work(self, unit: _FileGroup) -> Work:
         return partial(_check_files, self._root, unit.files)
 
+    def explain(self, failures: list[tuple[_FileGroup, BaseException]]) -> BaseException:
+        errors = [error for _, error in failures]
+        return next((e for e in errors if not isinstance(e, _BadFiles)), _BadFiles("\n".join(map(str, errors))))
 
-def _check_files(root: Location, files: list[StoredFile], _: Budget, on_progress: OnProgress) -> Outcome[list[str]]:
+
+def _check_files(root: Location, files: list[StoredFile], _: Budget, on_progress: OnProgress) -> Outcome[None]:
     problems, size = [], 0
     for file, problem in zip(files, map_ahead(partial(check_file, root), files, 8), strict=True):
         problems += [problem] if problem else []
         on_progress(size := size + file.size, 0)
-    return Outcome(problems)
+    if problems:
+        raise _BadFiles("\n".join(problems))
+    return Outcome(None)
 
 
 def verify(
     root: Location, version: int | None = None, executor: Executor | None = None, reporter: Reporter | None = None
 ) -> VerifyResult:
     """Raises a DatasetError that names every bad file."""
-    manifest = read_manifest(root, version)
-    receipts = list(read_receipts(root, manifest))
+    executor = executor or Executor(RunOptions())
+    manifest = executor.watch("reading the manifest", partial(read_manifest, root, version))
+    receipts = executor.watch("reading the index", lambda: list(read_receipts(root, manifest)))
     files = [file for receipt in receipts for file in receipt.stored]
     files += manifest.tokenizer.files if manifest.tokenizer else []
     step = _VerifyFiles(root, manifest.version, files, reporter or Reporter())
-    problems = [problem for found in run_step(step, executor or Executor(RunOptions()), Stats()) for problem in found]
+    try:
+        run_step(step, executor, Stats())
+        problems = []
+    except _BadFiles as error:
+        problems = str(error).split("\n")
     splits = summarize_splits(file for receipt in receipts for file in receipt.files)
     if splits != manifest.splits or sum((receipt.counts for receipt in receipts), Counts()) != manifest.counts:
         problems.append(f"{root / manifest_path(manifest.version)} has other totals than its index")

@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from shardmill.storage import Location, faults
 from shardmill.tasks import executor
-from tests.support import environment, servers, tokenizers
+from tests.support import environment, servers, stores, tokenizers
 
 environment.isolate()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -80,3 +80,10 @@ def gpt2(tmp_path_factory):
 def quick_retries(monkeypatch):
     monkeypatch.setattr(faults, "FIRST_DELAY", 0.001)
     monkeypatch.setattr(executor, "FIRST_DELAY", 0.001)
+
+
+@pytest.fixture
+def hdfs(tmp_path):
+    """An empty folder at hdfs://."""
+    with stores.hdfs():
+        yield Location(f"hdfs://{tmp_path}/hdfs")

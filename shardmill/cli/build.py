@@ -27,14 +27,15 @@ def build(as_json: bool, dry_run: bool, **values: Any) -> None:
         return
     from shardmill.cli.terminal import terminal_run
     from shardmill.tasks.disk_space import check_writable
+    from shardmill.tasks.executor import watch
     from shardmill.tasks.plan import make_plan
 
-    plan = make_plan(job)
-    check_writable(plan)
+    plan = watch("the plan step", lambda: make_plan(job), job.run.stall_timeout)
+    watch("taking a lease", lambda: check_writable(plan), job.run.stall_timeout)
     with terminal_run() as terminal:
         from shardmill.flows.definitions import build_dataset, run_as, run_build
 
-        summary = run_as(build_dataset, dict(job), lambda: run_build(job, terminal, plan))
+        summary = run_as(build_dataset, dict(job), terminal, lambda reporter: run_build(job, reporter, plan))
     click.echo(summary.text, err=as_json)
     if as_json:
         print_json(vars(summary.result))

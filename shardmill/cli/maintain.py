@@ -30,7 +30,7 @@ def verify(url: str, version: int | None, workers: int | None, scheduler: str | 
     with terminal_run() as terminal:
         from shardmill.flows.definitions import run_as, run_verify, verify_dataset
 
-        result = run_as(verify_dataset, parameters, lambda: run_verify(root, version, run, terminal))
+        result = run_as(verify_dataset, parameters, terminal, lambda reporter: run_verify(root, version, run, reporter))
     click.echo(result)
 
 
@@ -45,6 +45,8 @@ def gc(url: str, keep_versions: int | None, yes: bool, storage: tuple[str, ...])
     from shardmill.tasks.gc import collect_garbage
 
     garbage = collect_garbage(Location(url, store_options(storage)), keep_versions, delete=yes)
+    if not garbage.saw_uploads:
+        click.echo("These credentials may not list unfinished uploads. Let a lifecycle rule remove those.", err=True)
     if not garbage.files and not garbage.uploads:
         click.echo("There is nothing to remove.")
         return

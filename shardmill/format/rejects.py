@@ -26,10 +26,23 @@ def describe_reject(reject: Reject) -> str:
     )
 
 
-def too_many_rejects(counts: Counts, limit: float, examples: Iterable[Reject]) -> ShardmillError:
+def is_hopeless(counts: Counts, limit: float) -> bool:
+    """Whether a build's first records are all bad, and the user doesn't expect most to be."""
+    return (
+        limit < 0.5
+        and counts.all_rejected > 0
+        and not counts.tokens + counts.rows + counts.dropped
+        and counts.rejected_share > 0.9
+    )
+
+
+def too_many_rejects(
+    counts: Counts, limit: float, examples: Iterable[Reject], *, so_far: bool = False
+) -> ShardmillError:
+    read = f"the first {counts.read:,}" if so_far else f"{counts.read:,}"
     shown = "\n".join(f"  {describe_reject(reject)}" for reject in islice(examples, 5))
     return ShardmillError(
-        f"{plural(counts.all_rejected, 'record')} of {counts.read:,} can't be used: {counts.rejected_share:.2%} "
+        f"{plural(counts.all_rejected, 'record')} of {read} can't be used: {counts.rejected_share:.2%} "
         f"of the records or their bytes, which is over --max-rejected {limit:g}. The first:\n{shown}\n"
         "Mend them, or raise --max-rejected to publish without them."
     )

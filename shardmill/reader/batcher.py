@@ -27,6 +27,7 @@ class RankSettings:
     batch_size: int
     columns: Sequence[str] | None
     memory_limit: int | None
+    timeout: float
 
 
 class Batcher:
@@ -85,7 +86,7 @@ class Batcher:
 
     def _open_feeds(self, cursor: Cursor) -> Iterator[Feed]:
         for part, drawn, limit in zip(self.parts, self.drawn(cursor.step), self._limits, strict=True):
-            yield Feed(part, min(drawn), cursor.stop if len(self.parts) == 1 else None, limit)
+            yield Feed(part, min(drawn), cursor.stop if len(self.parts) == 1 else None, limit, self.local.timeout)
 
     def _draw(self, feeds: list[Feed], cursor: Cursor, batches: int) -> Samples:
         """The samples of the next batch, or of up to `batches` from a single dataset."""

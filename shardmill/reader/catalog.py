@@ -110,7 +110,7 @@ def catalog_of_parquet(
     for pattern in patterns:
         folder, entries = expand(pattern)
         names = [n for n in sorted(entries) if not any(part.startswith((".", "_")) for part in n.split("/"))]
-        names = [name for name in names if not name.lower().endswith((".md", ".json", ".txt", ".crc"))]
+        names = [name for name in names if not name.lower().endswith((".md", ".json", ".txt", ".crc", "_$folder$"))]
         if not names:
             raise UsageError(f"{pattern} matches no Parquet file. Check the path.")
         found += [(folder / name if name else folder, entries[name].size) for name in names]

@@ -1,15 +1,16 @@
 """One rank's samples from one dataset, with row groups fetched and decoded a window ahead."""
 
+import logging
 import math
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.errors import UsageError
+from shardmill.errors import TransientError, UsageError
 from shardmill.format.arrays import Array, running_total
 from shardmill.reader.batches import Collator
 from shardmill.reader.catalog import Catalog
@@ -17,6 +18,9 @@ from shardmill.reader.groups import GroupReader, ReadStats
 from shardmill.reader.order import EpochOrder, OrderSettings
 from shardmill.reader.samples import Group, Samples
 from shardmill.text import MIB, format_size
+
+_LOG_EVERY = 30.0
+_log = logging.getLogger("shardmill")
 
 
 class Part:
@@ -75,9 +79,10 @@ def _window(part: Part, step: int) -> _Window:
 class Feed:
     """Lives for one loop over a stream, from step `first` up to `stop`."""
 
-    def __init__(self, part: Part, first: int, stop: int | None, memory: int | None) -> None:
+    def __init__(self, part: Part, first: int, stop: int | None, memory: int | None, timeout: float) -> None:
+        self._timeout, self._is_stuck = timeout, False
         self._part, self._stop, self._memory, self._stats = part, stop, memory, part.stats
-        self._reader = GroupReader(part.catalog, part.stats)
+        self._reader = GroupReader(part.catalog, part.stats, math.inf)  # it is `_wait` that gives up
         self._sizes = part.catalog.sizes
         self._columns = part.collator.columns_to_read(part.catalog)
         # Threads mostly wait on a remote store. For a local one, more than two only fight for the GIL.
@@ -92,7 +97,7 @@ class Feed:
 
     def close(self) -> None:
         self._reader.abandon()
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(wait=not self._is_stuck, cancel_futures=True)
         self._futures.clear()
         self._ready.clear()
         self._spent.clear()
@@ -154,12 +159,31 @@ class Feed:
         return self._part.collator.decode(self._part.catalog, group, self._reader.read_for_stream(group, self._columns))
 
     def _wait(self, group: int) -> Group:
-        start = time.perf_counter()
+        start, future, read = time.perf_counter(), self._submit(group), self._stats.bytes_read
+        moved = start
         try:
-            self._ready[group] = self._submit(group).result()
+            while not (future.done() or wait([future], min(self._timeout / 4, _LOG_EVERY)).done):
+                if self._stats.bytes_read > read:  # it is behind other groups, and they are coming
+                    moved, read = time.perf_counter(), self._stats.bytes_read
+                else:
+                    self._keep_waiting(group, time.perf_counter() - moved)
+            self._ready[group] = future.result()
         finally:
             self._stats.wait_seconds += time.perf_counter() - start
         return self._ready[group]
+
+    def _keep_waiting(self, group: int, seconds: float) -> None:
+        file, cause = (
+            self._part.catalog.locate(group)[0].location,
+            self._stats.last_fault or "The store doesn't answer.",
+        )
+        if seconds < self._timeout:
+            _log.warning("Waited %.0f s for %s, of at most %.0f. %s", seconds, file, self._timeout, cause)
+            return
+        self._is_stuck = True
+        raise TransientError(
+            f"no data came for {seconds:.0f} s, waiting for {file}. {cause} To wait longer, raise timeout."
+        )
 
 
 def too_little_memory(limit: int, needed: int) -> UsageError:

@@ -1,7 +1,9 @@
 """Fetch, decode and check one row group. Safe to call from several threads."""
 
 import hashlib
+import math
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -16,13 +18,13 @@ import pyarrow.parquet as pq
 from shardmill.errors import DatasetError, MissingError, StorageError, TransientError
 from shardmill.format.arrays import checksum, one_array
 from shardmill.format.index import REPAIR
+from shardmill.format.layout import manifest_path
 from shardmill.format.token_parquet import CHUNKS_KEY, TokenColumn
 from shardmill.format.writer import CHECKSUMS_KEY
 from shardmill.reader.catalog import Catalog, ParquetFile
 from shardmill.storage.location import RandomAccessFile
 from shardmill.text import KIB, MIB
 
-_ATTEMPTS = 9  # about half a minute of back-off: a training run is worth waiting for
 _FOOTER_BYTES = 4 * MIB  # Of stored footers to keep. Parsed, they are about ten times that.
 _GAP = 64 * KIB
 
@@ -32,6 +34,7 @@ class ReadStats:
     wait_seconds: float = 0.0
     bytes_read: int = 0
     retries: int = 0
+    last_fault: str = ""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class _Footer:
 
 
 class GroupReader:
-    def __init__(self, catalog: Catalog, stats: ReadStats | None = None) -> None:
+    def __init__(self, catalog: Catalog, stats: ReadStats | None = None, timeout: float = 30.0) -> None:
+        """`timeout` is how long a read is tried again for."""
+        self._timeout = timeout
         self._catalog, self._stats = catalog, stats or ReadStats()
         self._abandoned = False
         self._footers: OrderedDict[ParquetFile, _Footer] = OrderedDict()
@@ -109,15 +114,26 @@ class GroupReader:
         return spans, dict(zip(leaves, chunks, strict=True))
 
     def _fetch(self, file: ParquetFile, start: int, end: int) -> bytes:
-        def on_retry() -> None:
+        started = time.monotonic()
+
+        def on_retry(error: StorageError) -> None:
             if self._abandoned:
                 raise CancelledError
+            self._stats.last_fault = str(error)
+            if time.monotonic() - started > self._timeout:
+                raise error
             with self._lock:
                 self._stats.retries += 1
 
         try:
-            data = file.location.read_range(start, end, attempts=_ATTEMPTS, on_retry=on_retry)
+            data = file.location.read_range(start, end, attempts=math.inf, on_retry=on_retry)
         except MissingError:
+            root, version = self._catalog.root, self._catalog.version
+            if version and not (root / manifest_path(version)).stat():
+                raise DatasetError(
+                    f"version {version} of {root} was removed by gc, and with it {file.location}. Start again on a "
+                    "newer version, and give gc a --keep-versions that outlasts your longest training run."
+                ) from None
             raise self.damaged(file, "it is missing") from None
         except StorageError as error:
             if isinstance(error, TransientError) or (entry := file.location.stat()) is None or entry.size == file.size:

@@ -42,6 +42,7 @@ class Stream:
         drop_last: If False, the last batch of an epoch is filled up, and "sample_mask" marks what is real.
         shuffle_window: The decoded bytes to shuffle together. It changes the order.
         memory_limit: The most decoded bytes to hold. By default, two windows. It never changes the order.
+        timeout: The seconds to wait for a store that fails or is silent. The wait is logged.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Stream:
         drop_last: bool = True,
         shuffle_window: int | str = 256 * MIB,
         memory_limit: int | str | None = None,
+        timeout: float = 600.0,
     ) -> None:
         rank = int(os.environ.get("RANK", 0)) if rank is None else rank
         world_size = int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
@@ -69,6 +71,8 @@ class Stream:
                 raise UsageError(f"{name} is {count!r}. It must be a whole number, at least 1.")
         if not 0 <= rank < world_size:
             raise UsageError(f"rank {rank} is not within world_size {world_size}. Ranks count from 0.")
+        if not timeout > 0:
+            raise UsageError(f"timeout is {timeout!r}. It must be a positive number of seconds.")
         catalogs, weights = map(list, zip(*parts_of(dataset), strict=True))
         if len(catalogs) > 1 and not drop_last:
             raise UsageError("a Mix has no last batch to fill, since its parts start over. Leave out drop_last.")
@@ -77,7 +81,7 @@ class Stream:
         global_batch = int(global_batch_size or batch_size * world_size)
         settings = Settings(int(seed), bool(shuffle), parse_size(shuffle_window), length, bool(drop_last), global_batch)
         self._fixed_global_batch = global_batch_size
-        self._local = RankSettings(rank, world_size, int(batch_size), columns, memory)
+        self._local = RankSettings(rank, world_size, int(batch_size), columns, memory, timeout)
         self._batcher = Batcher(catalogs, weights, settings, self._local, step=0)
         self._cursor = Cursor(epochs, self._batcher.epoch_steps)
         for part in self._batcher.parts:
@@ -161,7 +165,7 @@ def _as_saved(catalog: Catalog, saved: PartState) -> Catalog:
     which = f"version {saved.version} of a dataset" if saved.version else "Parquet files"
     raise UsageError(
         f"this state is from other data: {which} with the content digest {saved.digest[:12]}, which "
-        f"{catalog.root} doesn't hold. Open the same dataset and split, or restore that version."
+        f"{catalog.root} doesn't hold. Open the same dataset and split, or restore that version if gc removed it."
     )
 
 

@@ -15,7 +15,7 @@ from shardmill.sources.compression import decompress
 from shardmill.sources.files import SourceFile
 from shardmill.storage import Location
 from shardmill.text import KIB, MIB, format_size, size_flag
-from shardmill.threads import map_ahead
+from shardmill.threads import beat, map_ahead
 
 CHUNK = MIB
 HEAD = 64 * KIB
@@ -83,6 +83,7 @@ class SourceBytes:
             for at in range(0, len(data), chunk):
                 self.consumed += min(chunk, len(data) - at)
                 self.reached += min(chunk, len(data) - at)
+                beat()
                 yield data[at : at + chunk]
 
     def stream(self, block: int) -> Iterator[bytes]:

@@ -6,37 +6,76 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from shardmill.errors import DiskFullError, MissingError, ShardmillError, StorageError, TransientError
-from shardmill.storage import local
+from shardmill.errors import DeniedError, DiskFullError, MissingError, ShardmillError, StorageError, TransientError
+from shardmill.storage import local, remote
 from shardmill.text import format_size
+from shardmill.threads import beat
 
 T = TypeVar("T")
 
 FIRST_DELAY = 0.2
 _LONGEST_DELAY = 10.0
+_LONGEST_RETRY_AFTER = 300.0
+_CREDENTIAL_FAULTS = {
+    "NoCredentialsError",
+    "CredentialRetrievalError",
+    "MetadataRetrievalError",
+    "ExpiredToken",
+    "TokenRefreshRequired",
+}
 _TRANSIENT_STATUS = {408, 409, 429}
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "IncompleteBody", "XAmzContentSHA256Mismatch", "BadDigest"}
 _TRANSIENT_ERRNO = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
 
 
 def with_retries(
-    call: Callable[[], T], action: str, url: str, attempts: int = 5, on_retry: Callable[[], None] | None = None
+    call: Callable[[], T],
+    action: str,
+    url: str,
+    attempts: float = 5,
+    on_retry: Callable[[StorageError], None] | None = None,
 ) -> T:
     """Make one storage call, retrying transient faults with back-off. Failures become StorageErrors."""
     failures = 0
     while True:
         try:
-            return call()
+            result = call()
         except Exception as cause:
             if isinstance(cause, ShardmillError | MemoryError):
                 raise
+            if _lacks_credentials(cause):  # a client that found none would never look again
+                remote.forget(url)
             error = _explain(cause, action, url)
             failures += 1
             if not isinstance(error, TransientError) or failures >= attempts:
                 raise error from cause
+            delay = min(FIRST_DELAY * 2 ** min(failures - 1, 20), _LONGEST_DELAY) * random.uniform(0.5, 1.0)
+            delay = max(delay, min(_retry_after(cause), _LONGEST_RETRY_AFTER))
+        else:
+            beat()
+            return result
         if on_retry:
-            on_retry()
-        time.sleep(min(FIRST_DELAY * 2 ** (failures - 1), _LONGEST_DELAY) * random.uniform(0.5, 1.0))
+            on_retry(error)
+        time.sleep(delay)
+
+
+def _retry_after(error: BaseException) -> float:
+    for cause in _causes(error):
+        headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
+        if headers and str(seconds := headers.get("Retry-After", "")).isdigit():
+            return float(seconds)
+    return 0
+
+
+def _codes(error: BaseException) -> set[str]:
+    responses = [getattr(cause, "response", None) for cause in _causes(error)]
+    return {r.get("Error", {}).get("Code") for r in responses if isinstance(r, dict)}
+
+
+def _lacks_credentials(error: BaseException) -> bool:
+    """A role's credentials come from a service, which may fail for a moment, and they expire."""
+    names = {type(cause).__name__ for cause in _causes(error)}
+    return bool((names | _codes(error)) & _CREDENTIAL_FAULTS)
 
 
 def http_status(error: BaseException) -> int | None:
@@ -63,23 +102,25 @@ def _explain(error: Exception, action: str, url: str) -> StorageError:
     what = f"can't {action} {url}: {detail}."
     status = http_status(error)
     number = getattr(error, "errno", None)
-    remote = "://" in url
-    if not remote and number in (errno.ENOSPC, errno.EDQUOT):
+    is_remote = "://" in url
+    if not is_remote and number in (errno.ENOSPC, errno.EDQUOT):
         mount, free = local.file_system(url)
         return DiskFullError(f"{what} Its file system, {mount}, has {format_size(free)} free.")
-    if _is_transient(error, status) if remote else number in _TRANSIENT_ERRNO:
+    if _lacks_credentials(error):
+        return TransientError(f"{what} Check the credentials for it.")
+    if _is_transient(error, status) if is_remote else number in _TRANSIENT_ERRNO:
         return TransientError(f"{what} Check that the store is up and reachable, then try again.")
     if isinstance(error, PermissionError) or status in (401, 403) or "credentials" in detail:
-        return StorageError(f"{what} Check the {'credentials and ' if remote else ''}permissions for it.")
+        return DeniedError(f"{what} Check the {'credentials and ' if is_remote else ''}permissions for it.")
     kind = MissingError if isinstance(error, FileNotFoundError) or status == 404 else StorageError
     return kind(f"{what} Check the path.")
 
 
 def _is_transient(error: Exception, status: int | None) -> bool:
     if status is not None and status >= 300:
-        responses = [getattr(cause, "response", None) for cause in _causes(error)]
-        codes = {r.get("Error", {}).get("Code") for r in responses if isinstance(r, dict)}
-        return (status >= 500 and status != 501) or status in _TRANSIENT_STATUS or bool(codes & _TRANSIENT_CODES)
+        return (
+            (status >= 500 and status != 501) or status in _TRANSIENT_STATUS or bool(_codes(error) & _TRANSIENT_CODES)
+        )
     # With no answer from the server, anything but a plain refusal is a broken or slow connection.
     refusals = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ValueError, TypeError)
     name = type(error).__name__

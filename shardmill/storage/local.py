@@ -8,7 +8,10 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-_NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)
+from shardmill.threads import beat
+
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)  # on macOS the first two differ
+_NO_HARD_LINKS = (errno.EPERM, *_UNSUPPORTED)
 _WRITE_BEHIND = 4 << 20
 
 
@@ -35,7 +38,7 @@ class StagedFile:
         """Name the file. Returns False, and changes nothing, if the name is taken."""
         try:
             self._file.flush()
-            os.fsync(self._file.fileno())
+            _sync(self._file.fileno())
             if replace:
                 os.replace(self._hidden, self._path)
             elif not self._link():
@@ -98,16 +101,28 @@ def walk(folder: str, above: frozenset[int] = frozenset()) -> Iterator[tuple[str
         entries = [] if inode in above else list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return
+    beat()
     for entry in entries:
         try:
-            status = entry.stat() if os.path.exists(entry.path) else entry.stat(follow_symlinks=False)
-        except FileNotFoundError:
-            continue  # removed since the folder was read
+            status = entry.stat()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ELOOP):
+                raise
+            if not entry.is_symlink():
+                continue  # removed since the folder was read
+            status = entry.stat(follow_symlinks=False)
         if stat.S_ISDIR(status.st_mode):
             for name, below, is_link in walk(entry.path, above | {inode}):
                 yield f"{entry.name}/{name}", below, is_link or entry.is_symlink()
         else:
             yield entry.name, status, entry.is_symlink()
+
+
+def names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def file_system(path: str) -> tuple[str, int]:
@@ -131,9 +146,14 @@ def _make_folder(folder: str) -> None:
 def _sync_folder(folder: str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # some network mounts can't sync a folder
-            raise
+        _sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, *_UNSUPPORTED):  # some network mounts can't sync
+            raise

@@ -2,6 +2,7 @@
 
 import io
 import os
+import secrets
 import stat
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from shardmill.errors import MissingError, UsageError
+from shardmill.errors import DeniedError, MissingError, UsageError
 from shardmill.storage import faults, local, remote
 from shardmill.text import MIB
 from shardmill.threads import map_ahead
@@ -95,7 +96,12 @@ class Location:
 
     def call(self, action: str, function: Callable[[], T], **retry: Any) -> T:
         """Run one request about this location, with the retries and errors that all requests have."""
-        return faults.with_retries(function, action, self.url, **retry)
+        try:
+            return faults.with_retries(function, action, self.url, **retry)
+        except DeniedError:
+            if self.is_s3 and action == "read" and self._is_absent_from_s3():
+                raise MissingError(f"can't read {self}: there is no such file. Check the path.") from None
+            raise
 
     def read(self) -> bytes:
         if self.is_local:
@@ -124,7 +130,14 @@ class Location:
     def stream(self, block: int) -> Generator[bytes, None, None]:
         """The whole file over one connection, for servers that can't send ranges."""
         with self.call("read", lambda: self.fs.open(self.path, "rb", block_size=0)) as file:
-            while data := self.call("read", lambda: file.read(block), attempts=1):
+
+            def read_block() -> bytes:  # a whole one, so that a trickle of bytes doesn't count as progress
+                data = bytearray()
+                while len(data) < block and (more := file.read(block - len(data))):
+                    data += more
+                return bytes(data)
+
+            while data := self.call("read", read_block, attempts=1):
                 yield data
 
     def stat(self) -> Entry | None:
@@ -146,6 +159,10 @@ class Location:
         if self.is_web:
             size, identity, seekable = remote.probe_http(self.fs, self.url)
             return Entry(size or 0, identity, seekable)
+        if self.is_s3:  # s3fs would go on to ask for the bucket, or to list it, which few roles may
+            bucket, _, key = self.path.partition("/")
+            head = self.fs.call_s3("head_object", Bucket=bucket, Key=key, **self.fs.req_kw) if key else None
+            return Entry(head["ContentLength"], remote.identity(head)) if head else None
         info = self.fs.info(self.path)
         return Entry(info["size"], remote.identity(info)) if info["type"] == "file" else None
 
@@ -159,16 +176,13 @@ class Location:
             return {name: _local_entry(status, is_link) for name, status, is_link in local.walk(self.url)}
         if self.is_web:
             raise UsageError(f"{self} can't be listed: HTTP has no folders. Name each file's URL.")
-        root = self.path.rstrip("/") + "/"
-        try:
-            if self.is_s3:
-                return self._walk_s3(prefix)
-            infos = self.fs.find(self.path, detail=True)
-        except FileNotFoundError:
-            return {}
+        if self.is_s3:
+            return self._walk_s3(prefix)
+        root = self.path.strip("/") + "/"
+        infos = ((info["name"].lstrip("/"), info) for info in remote.find(self.fs, self.url, self.path))
         return {
             name[len(root) :]: Entry(info["size"], remote.identity(info))
-            for name, info in infos.items()
+            for name, info in infos
             if name.startswith(root) and not name.endswith("/")
         }
 
@@ -176,6 +190,8 @@ class Location:
         # s3fs's find keeps a dict of a dozen fields for each key, which is gigabytes for a million.
         bucket, _, folder = self.path.partition("/")
         folder += "/" if folder else ""
+        if bucket.endswith("--x-s3"):  # S3 Express lists only whole folders
+            prefix = prefix[: prefix.rfind("/") + 1]
         found: dict[str, Entry] = {}
         request = {"Bucket": bucket, "Prefix": folder + prefix, **self.fs.req_kw}
         while True:
@@ -186,6 +202,17 @@ class Location:
             if not page.get("IsTruncated"):
                 return found
             request["ContinuationToken"] = page["NextContinuationToken"]
+
+    def _is_absent_from_s3(self) -> bool:
+        """A role that may list only a prefix is refused what isn't there, and the name of that prefix itself."""
+        parent, _, name = self.url.rpartition("/")
+        with suppress(DeniedError):
+            return "/" in self.path and name not in Location(parent, self.options).walk(name)
+        with suppress(DeniedError):
+            bucket, _, key = self.path.partition("/")
+            self.call("list", lambda: self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{key}/", MaxKeys=1))
+            return True
+        return False
 
     def write(self, data: bytes) -> None:
         """Create or replace a small file, all at once."""
@@ -204,6 +231,8 @@ class Location:
             return local.write(self.url, data, replace=replace)
         if not self.is_s3:
             self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
+        if remote.is_arrow(self.fs):
+            return self._put_by_renaming(data, replace=replace)
         try:
             self.fs.pipe_file(self.path, data, mode="overwrite" if replace else "create")
         except Exception as error:
@@ -213,7 +242,16 @@ class Location:
             if replace or status != 501:
                 raise
             # The store has no conditional writes.
-            return not self.fs.exists(self.path) and self._put(data, replace=True)
+            return self.stat() is None and self._put(data, replace=True)
+        return True
+
+    def _put_by_renaming(self, data: bytes, *, replace: bool) -> bool:
+        """Such a store shows a file while it is written."""
+        if not replace and self.stat():
+            return False
+        folder, _, name = self.path.rpartition("/")
+        self.fs.pipe_file(hidden := f"{folder}/.{name}.{secrets.token_hex(4)}.tmp", data)
+        self.fs.mv(hidden, self.path)
         return True
 
     def delete(self) -> None:

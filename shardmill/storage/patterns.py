@@ -1,9 +1,10 @@
 """Turn a path that may be a file, a folder or a glob into files."""
 
-import glob
+import fnmatch
 import os
 import re
 
+from shardmill.storage import local
 from shardmill.storage.location import Entry, Location
 
 _MAGIC = re.compile(r"[*?\[]")
@@ -42,13 +43,19 @@ def expand(location: Location) -> tuple[Location, dict[str, Entry]]:
 
 
 def _match(folder: Location, pattern: str) -> dict[str, Entry]:
-    if folder.is_local and "**" not in pattern:
+    if folder.is_local and not pattern.startswith(
+        "**"
+    ):  # `glob` would take a folder that it can't read for an empty one
+        first, _, rest = pattern.partition("/")
         found: dict[str, Entry] = {}
-        for name in glob.glob(pattern, root_dir=folder.url, include_hidden=True):
-            if os.path.isdir(os.path.join(folder.url, name)):
-                found |= {f"{name}/{below}": entry for below, entry in (folder / name).walk().items()}
+        for name in fnmatch.filter(folder.call("list", lambda: local.names_in(folder.url)), first):
+            if not rest and (entry := (folder / name).stat()):
+                found[name] = entry
+            elif not rest and not os.path.exists((folder / name).url):
+                found[name] = Entry(0, None)  # a dangling link, which reading it will report
             else:
-                found[name] = (folder / name).stat() or Entry(0, None)
+                below = _match(folder / name, rest) if rest else (folder / name).walk()
+                found |= {f"{name}/{path}": entry for path, entry in below.items()}
         return found
     matcher = compile_glob(pattern)
     return {name: entry for name, entry in folder.walk(_MAGIC.split(pattern)[0]).items() if matcher.match(name)}

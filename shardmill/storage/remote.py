@@ -2,12 +2,16 @@
 
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from shardmill.errors import UsageError
 from shardmill.storage.signed import SignedReader, has_plain_options
+from shardmill.threads import beat
 
 _DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs", "az": "adlfs", "sftp": "paramiko"}
+_SILENT_SECONDS = 120
+_FLAT = ("gs", "gcs", "abfs", "abfss", "az", "hf")  # these list a whole tree at once, and raise their errors
 _IDENTITY_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
 
 _opened: dict[tuple[Any, ...], Any] = {}
@@ -33,6 +37,14 @@ def file_system(url: str, options: dict[str, Any]) -> Any:
         return _opened[key]
 
 
+def forget(url: str) -> None:
+    """The next request for this store makes a new client."""
+    scheme, _, rest = url.partition("://")
+    with _lock:
+        for key in [key for key in _opened if key[1:3] == (scheme, rest.partition("/")[0])]:
+            del _opened[key]
+
+
 def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
     import fsspec
 
@@ -44,8 +56,17 @@ def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
     s3 = scheme in ("s3", "s3a")
     if s3:
         # Retries are ours. Three layers of them would multiply, and turn a wrong endpoint into minutes.
-        ours = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
+        ours: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
+        if not _has_own_endpoint(options):  # or botocore would presign for the global host, which newer regions lack
+            ours["s3"] = {"addressing_style": "virtual"}
         settings["config_kwargs"] = ours | options.get("config_kwargs", {})
+    if scheme in ("http", "https"):
+        import aiohttp
+
+        # By default it would ask for gzip, of which ranges are no use, and end any download after five minutes.
+        limits = aiohttp.ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+        settings["client_kwargs"] = {"timeout": limits} | options.get("client_kwargs", {})
+        settings["headers"] = {"Accept-Encoding": "identity"} | options.get("headers", {})
     try:
         fs = fsspec.url_to_fs(url, **settings)[0]
     except ImportError as error:
@@ -60,7 +81,45 @@ def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
 def read_range(fs: Any, path: str, start: int, end: int) -> bytes:
     if signed := getattr(fs, "signed_reader", None):
         return bytes(signed.read(path, start, end))
-    return bytes(fs.cat_file(path, start=start, end=end))
+    options = {"seekable": True} if is_arrow(fs) else {}  # it would open a stream, and then seek to 0
+    return bytes(fs.cat_file(path, start=start, end=end, **options))
+
+
+def is_arrow(fs: Any) -> bool:
+    """Whether it wraps one of pyarrow's file systems, as hdfs:// does."""
+    return any(kind.__name__ == "ArrowFSWrapper" for kind in type(fs).__mro__)
+
+
+def find(fs: Any, url: str, path: str) -> Iterator[dict[str, Any]]:
+    """Every file below a folder. fsspec's generic `find` takes a folder that it can't list for an empty one."""
+    folders = [path]
+    while folders:
+        folder = folders.pop()
+        try:
+            infos = (
+                fs.find(folder, detail=True).values()
+                if url.partition("://")[0] in _FLAT
+                else fs.ls(folder, detail=True)
+            )
+        except FileNotFoundError:
+            if folder == path:
+                return
+            raise OSError(f"{folder} went away while it was listed") from None
+        beat()
+        for info in infos:
+            if info["type"] != "directory":
+                yield info
+            elif info["name"].strip("/") != folder.strip("/"):
+                folders.append(info["name"])
+
+
+def _has_own_endpoint(options: dict[str, Any]) -> bool:
+    import botocore.session
+
+    names = {*options, *options.get("client_kwargs", {}), *(name for name in os.environ if os.environ[name])}
+    profiles = botocore.session.Session().full_config.get("profiles", {}).values()
+    in_profile = any({"endpoint_url", "services", "s3"} & profile.keys() for profile in profiles)
+    return in_profile or bool(names & {"endpoint_url", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"})
 
 
 def identity(info: dict[str, Any]) -> str | None:
@@ -83,6 +142,8 @@ def probe_http(fs: Any, url: str) -> tuple[int | None, str | None, bool]:
             if response.status == 416:
                 return 0, found, True
             response.raise_for_status()
+            if response.headers.get("Content-Encoding", "identity") != "identity":  # its sizes are not the file's
+                return None, found, False
             if response.status != 206:
                 return response.content_length, found, False
             total = response.headers.get("Content-Range", "").rpartition("/")[2]

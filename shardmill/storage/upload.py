@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, Protocol
 
 from shardmill.errors import MissingError, StorageError, TransientError
@@ -82,7 +83,7 @@ class _S3Upload:
         with memoryview(self._buffer) as view:
             body = bytes(view[:PART_SIZE])
         del self._buffer[:PART_SIZE]
-        self._parts.append(self._pool.submit(self._put_part, len(self._parts) + 1, body))
+        self._parts.append(self._pool.submit(copy_context().run, self._put_part, len(self._parts) + 1, body))
 
     def _put_part(self, number: int, body: bytes) -> dict[str, Any]:
         with self._starting:

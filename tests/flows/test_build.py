@@ -210,5 +210,5 @@ def test_a_signal_stops_the_run_and_leaves_no_process(api, tmp_path, output, num
     wait_for(lambda: not any(map(is_alive, children)), 10)
     (run,) = api.runs(output.name)
     assert run["state_type"] == "CRASHED"
-    assert api.ended_tasks(run, 1)
+    assert {task["state_type"] for task in api.ended_tasks(run, 1)} == {"CANCELLED"}
     assert not list((output / "leases").iterdir())

@@ -72,10 +72,27 @@ def test_the_form_describes_every_option(served):
 
 def test_a_manual_runs_exit_status_is_the_builds(served, tmp_path, output, numbers):
     parameters = {"sources": [str(write(tmp_path / "in.jsonl", TEXTS))], "tokenizer": numbers}
-    assert start(served, "build-dataset/manual", *WATCH, output=str(output), **parameters).returncode == 0
+    assert start(served, "build-dataset/manual", *WATCH, output=f" {output}\n", **parameters).returncode == 0
     assert column(output) == number_ids(TEXTS)
     assert start(served, "build-dataset/manual", *WATCH, output="relative", **parameters).returncode == 1
     assert "is a relative path" in served.runs("relative")[0]["state"]["message"]
+
+
+def test_a_mistake_in_the_form_is_logged_once_and_a_secret_is_removed(served, tmp_path, numbers):
+    source = str(write(tmp_path / "in.jsonl", TEXTS))
+    deployment = httpx.get(f"{served.url}/deployments/name/build-dataset/manual").json()["id"]
+    mistakes = {"typo": {"read": {"text_column": "txet"}}, "secret": {"source_options": {"secret": "hunter2"}}}
+    for name, mistake in mistakes.items():
+        parameters = {"sources": [source], "output": str(tmp_path / name), "tokenizer": numbers} | mistake
+        httpx.post(f"{served.url}/deployments/{deployment}/create_flow_run", json={"parameters": parameters})
+    wait_for(lambda: [run["state_type"] for name in mistakes for run in served.runs(name)] == ["FAILED"] * 2, every=1)
+    (typo,), (secret,) = map(served.runs, mistakes)
+    assert "Pass read.text_column text" in typo["state"]["message"]
+    logs = wait_for(
+        lambda: (text := json.dumps(served.of_run("logs", typo))).count("txet") and "exit" in text and text, every=1
+    )
+    assert (logs.count("txet"), "Traceback" in logs) == (1, False), logs
+    assert "hunter2" not in json.dumps(secret)
 
 
 def test_cancelling_in_prefect_stops_every_process(served, tmp_path, output, numbers):
@@ -120,3 +137,33 @@ def test_a_work_pool_runs_a_deployed_job_and_the_shipped_prefect_yaml(api, tmp_p
         assert start(api, "build-dataset/pooled", *WATCH).returncode == 0
         assert start(api, "verify-dataset/weekly", *WATCH, output=str(output)).returncode == 0
     assert column(output) == number_ids(TEXTS)
+
+
+def test_a_run_that_died_with_serve_becomes_crashed_and_the_next_one_starts(tmp_path, numbers):
+    write(tmp_path / "in.jsonl", TEXTS)
+    write(
+        tmp_path / "t.py",
+        STUCK.replace("time.sleep(600)", "time.sleep(600 * (not os.path.exists(__file__ + '.go'))); return batch"),
+    )
+    job = write(
+        tmp_path / "job.yaml", f"sources: [in.jsonl]\noutput: out\ntokenizer: {numbers}\nread: {{transform: 't.py:f'}}"
+    )
+    api, env = Api(f"http://127.0.0.1:{(port := free_port())}/api"), {"PREFECT_HOME": str(tmp_path / "home")}
+    command = [sys.executable, "-P", "-m", "shardmill", "serve", job, "--port", port]
+
+    def start_run(process):
+        assert any("Prefect UI" in line for line in process.stdout)
+        deployment = httpx.get(f"{api.url}/deployments/name/build-dataset/job").json()["id"]
+        httpx.post(f"{api.url}/deployments/{deployment}/create_flow_run", json={"name": "my run"}).raise_for_status()
+
+    with running(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        start_run(process)
+        wait_for((tmp_path / "t.py.pid").exists)
+        for member in [*children_of(process), process]:
+            member.kill()
+    write(tmp_path / "t.py.go", "")
+    with running(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        start_run(process)
+        wait_for(lambda: [run["state_type"] for run in api.runs("my run")] == ["CRASHED", "COMPLETED"], 180, 1)
+        assert api.runs("my run")[1]["tags"] == ["published"]
+    assert column(tmp_path / "out") == number_ids(TEXTS)

@@ -11,6 +11,7 @@ import pytest
 import shardmill
 from shardmill.errors import DatasetError, UsageError
 from shardmill.storage import Location
+from shardmill.tasks.gc import collect_garbage
 from tests.support import tokenizers
 from tests.support.building import build, counting, write
 from tests.support.files import parquet
@@ -230,3 +231,30 @@ def test_the_reader_loads_no_prefect_dask_or_tokenizer(dataset):
         "print([name for name in ('prefect', 'dask', 'distributed', 'tokenizers', 'gigatoken') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("fault", ["errors", "silence"])
+def test_a_stream_waits_out_an_outage_up_to_its_timeout(make_dataset, s3, s3_endpoint, quick_retries, caplog, fault):
+    expected, is_back = ids(shardmill.Stream(make_dataset(30, output=s3), 2, 8)), threading.Event()
+
+    def choose(*_):
+        return None if is_back.wait(20 if fault == "silence" else 0) else 503
+
+    is_back.set()
+    with proxy(s3_endpoint, choose) as url:
+        dataset = shardmill.Dataset(s3, storage_options={"endpoint_url": url})
+        impatient, patient = (shardmill.Stream(dataset, 2, 8, timeout=timeout) for timeout in (1, 60))
+        is_back.clear()
+        with pytest.raises(shardmill.ShardmillError, match=r"no data came.*raise timeout"):
+            next(iter(impatient))
+        assert "Waited" in caplog.text
+        threading.Timer(1, is_back.set).start()
+        assert ids(patient) == expected
+
+
+def test_a_stream_says_when_gc_has_removed_its_version(make_dataset, tmp_path):
+    stream = shardmill.Stream(make_dataset(30, output=tmp_path), 2, 8)
+    make_dataset(40, output=tmp_path)
+    collect_garbage(Location(tmp_path), 1, delete=True)
+    with pytest.raises(DatasetError, match=r"version 1 of .* was removed by gc"):
+        list(stream)

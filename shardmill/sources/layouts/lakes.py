@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shardmill.errors import StorageError, UsageError, import_extra
+from shardmill.errors import DeniedError, UsageError, import_extra
 from shardmill.sources.layouts.layout import Layout
 from shardmill.storage import Location
 from shardmill.threads import map_ahead
@@ -29,7 +29,7 @@ def find_tables(folder: Location, names: list[str], *, whole: bool) -> dict[str,
     unseen = [root for root in roots if not (whole and f"{root}/".startswith(f"{folder.url}/"))]
 
     def markers(place: Location) -> list[str]:
-        with suppress(StorageError):  # outside the source, where there may be no permission to look
+        with suppress(DeniedError):  # outside the source, where there may be no permission to look
             return [f"{place.url}/{name}" for name in place.walk()]
         return []
 
