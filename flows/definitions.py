@@ -5,11 +5,11 @@ import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import resources
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import httpx
 from fastapi.encoders import jsonable_encoder
@@ -17,7 +17,6 @@ from prefect import Flow
 from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
@@ -34,7 +33,7 @@ from shardmill.config import (
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.flows.executor import MOST_IN_FLIGHT, DaskExecutor
 from shardmill.flows.orphans import label_this_process
-from shardmill.flows.reporter import PrefectReporter
+from shardmill.flows.reporter import PrefectReporter, discard_queued, without_patience
 from shardmill.jobs import refuse_relative_paths
 from shardmill.storage import Location
 from shardmill.tasks.build import build
@@ -46,25 +45,32 @@ from shardmill.tasks.verify import VerifyResult, verify
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_outcome: ContextVar[Future[Any]] = ContextVar("outcome")
+
+class _Call(NamedTuple):
+    """What a flow's body leaves for its caller, across Prefect's engine."""
+
+    outcome: Future[Any]
+    stack: ExitStack  # it lasts until the engine is done
+
+
+_call: ContextVar[_Call] = ContextVar("call")
 
 
 class _Flow(Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The caller gets what the work came to, even if the server was lost before it could be told."""
-        outcome: Future[Any] = Future()
-        token = _outcome.set(outcome)
+        call = _Call(Future(), ExitStack())
+        token = _call.set(call)
         try:
-            with temporary_settings(set_defaults={PREFECT_CLIENT_MAX_RETRIES: 2}):
+            with call.stack:
                 return super().__call__(*args, **kwargs)
-        except (httpx.HTTPError, OSError) as error:
-            if not outcome.done():
+        except httpx.HTTPError as error:
+            if not call.outcome.done():
                 raise
-            if error is not outcome.exception():
-                print(f"warning: Prefect's server wasn't told that the run has ended: {error}", file=sys.stderr)
-            return outcome.result()
+            print(f"warning: Prefect's server wasn't told that the run has ended: {error}", file=sys.stderr)
+            return call.outcome.result()
         finally:
-            _outcome.reset(token)
+            _call.reset(token)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """Prefect records the parameters before the flow can refuse a secret among them."""
@@ -177,8 +183,18 @@ def run_as(
 
 def _reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = None) -> R:
     """The body of either flow."""
-    outcome = _outcome.get(None) or Future()
-    with closing(PrefectReporter(terminal)) as reporter:
+    outcome, stack = _call.get(_Call(Future(), ExitStack()))  # a deployment's run has no caller
+    reporter = PrefectReporter(terminal)
+
+    def close() -> None:
+        reporter.close()
+        if reporter.is_server_lost:
+            discard_queued()
+            stack.callback(discard_queued)
+            stack.enter_context(without_patience())
+
+    with ExitStack() as closing:
+        closing.callback(close)
         if _is_deployed():
             reporter.send("the run's process", label_this_process)
             # The server stored them before this process had a say.

@@ -7,13 +7,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import copy_context
 from typing import Any
 
 from prefect import artifacts, get_client, get_run_logger
 from prefect.events import Event
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
+from prefect.settings import PREFECT_API_REQUEST_TIMEOUT, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
 from shardmill.tasks.reporter import Progress, Reporter
 from shardmill.tasks.summary import Summary
@@ -22,7 +25,7 @@ from shardmill.text import format_size, listed
 PUBLISHED_EVENT = "shardmill.dataset.published"
 _ARTIFACT_EVERY = 5.0
 _LOG_EVERY = (3.0, 30.0)  # at first, and later
-_CLOSING_SECONDS = 20.0
+_CLOSING_SECONDS = 60.0
 
 
 class PrefectReporter(Reporter):
@@ -32,6 +35,7 @@ class PrefectReporter(Reporter):
         self._unsent: list[str] = []
         self._sender = threading.Thread(target=copy_context().run, args=(self._send_all,), daemon=True)
         self._sender.start()
+        self.is_server_lost = False
         self._bars: dict[str, Any] = {}
         self._started = self._shown_at = self._logged_at = time.monotonic()
 
@@ -104,7 +108,8 @@ class PrefectReporter(Reporter):
 
     def close(self) -> None:
         self._requests.put(None)
-        self._sender.join(_CLOSING_SECONDS)
+        self.is_server_lost = not _is_server_up()
+        self._sender.join(0 if self.is_server_lost else _CLOSING_SECONDS)
         if self._unsent:
             self.warn(f"Prefect's server didn't take {listed(dict.fromkeys(self._unsent))}.")
 
@@ -116,6 +121,27 @@ class PrefectReporter(Reporter):
                 self._unsent.remove(what)
             except Exception as error:
                 self.logger.debug(f"can't report {what}: {error!r}")
+
+
+def without_patience() -> AbstractContextManager[Any]:
+    """Prefect would try each request again for a minute."""
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0, PREFECT_API_REQUEST_TIMEOUT: 20})
+
+
+def discard_queued() -> None:
+    """At exit, Prefect would spend seconds on each event and log line that waits for a lost server."""
+    kinds: Any = (EventsWorker, APILogWorker)
+    for kind in kinds:
+        for service in list(kind._instances.values()):  # noqa: SLF001 (it has no public way)
+            with suppress(queue.Empty):
+                while service._queue.get_nowait() is not None:  # noqa: SLF001
+                    service._queue.task_done()  # noqa: SLF001
+                service._queue.put(None)  # noqa: SLF001 (that one tells it to stop)
+
+
+def _is_server_up() -> bool:
+    with without_patience(), get_client(sync_client=True) as client:
+        return client.api_healthcheck() is None
 
 
 def _request(method: Any, path: Any, body: Any = None) -> object:

@@ -104,7 +104,7 @@ class ReadOptions(_Options):
     )
     encoding: str | None = option(None, "The encoding of text files that have no BOM. UTF-8 if unset.", "NAME")
     delimiter: str | None = option(None, "The character between CSV cells. Detected if unset.", "CHAR")
-    columns: Names = option([], "The column names of CSV files that have no header row.", "A,B")
+    columns: Names = option([], "The column names of CSV files with no header, or of JSON rows that are lists.", "A,B")
     no_quotes: bool = option(False, "Treat quotes in CSV and TSV files as ordinary characters.")
     text_unit: Literal["line", "paragraph", "file"] = option("line", "What one record is in plain text.")
     transform: str | None = option(

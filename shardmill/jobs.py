@@ -47,7 +47,7 @@ def _exclusions(pattern: Any, folder: Path) -> list[Any]:
         return [pattern]
     is_there = os.path.exists(folder / pattern)
     path = os.path.normpath(os.path.join(folder if is_there else glob.escape(str(folder)), pattern))
-    if pattern.startswith(("./", "../")):
+    if {".", ".."} & set(pattern.split("/")):
         return [path]
     return [pattern, path] if is_there or "/" in pattern else [pattern]
 

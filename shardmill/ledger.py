@@ -7,9 +7,9 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shardmill.errors import ShardmillError
-from shardmill.format.arrays import Array
 from shardmill.format.receipt import Counts, Reject
 from shardmill.records import Batches, Records
 from shardmill.threads import beat
@@ -31,15 +31,15 @@ class Account:
     dropped: int = 0
     seconds: float = 0.0
 
-    def skip(self, records: Records, empty: Array) -> Records:
+    def skip(self, records: Records, empty: ArrayLike) -> Records:
         """The records that aren't empty."""
         self.skipped += int(np.count_nonzero(empty))
-        return records.where(~empty)
+        return records.where(np.logical_not(empty))
 
-    def drop(self, records: Records, unwanted: Array) -> Records:
+    def drop(self, records: Records, unwanted: ArrayLike) -> Records:
         """The records that are wanted. The others are sound, and are left out because the user asked for that."""
         self.dropped += int(np.count_nonzero(unwanted))
-        return records.where(~unwanted)
+        return records.where(np.logical_not(unwanted))
 
     def reject(self, records: Records, reasons: Mapping[int, str]) -> Records:
         """The records that have no reason against them. The others are stored, and count towards --max-rejected."""
@@ -60,6 +60,7 @@ class Ledger:
         self.lengths = np.zeros(LENGTH_BINS, np.int64)
         self.source_bytes = 0  # read so far, as they are stored
         self.read_as: Counter[str] = Counter()  # files, by how they were read
+        self.warning: str | None = None  # the first
         self.is_cut_short = False  # by a limit on tokens
         self._on_reject = on_reject
 

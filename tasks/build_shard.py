@@ -115,7 +115,7 @@ class BuildShard:
             self.shard.key, files.attempt, self.shard.sources, data, rejects, counts, ledger.lengths.tolist()
         )
         receipt.revision, receipt.read_as, receipt.is_cut_short = REVISION, dict(ledger.read_as), ledger.is_cut_short
-        return Outcome(receipt, counts.tokens, seconds=seconds)
+        return Outcome(receipt, counts.tokens, seconds=seconds, warnings=[ledger.warning] if ledger.warning else [])
 
     def _check_unchanged(self) -> None:
         def changed(file: SourceFile) -> bool:

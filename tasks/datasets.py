@@ -58,11 +58,19 @@ def inherit(job: Job, listing: Listing, given: TokenizerSpec | None) -> Inherite
         inherited.tokenizer_files[file.path.rpartition("/")[2]] = read_checked(tokenized[0][0], file)
     schemas = [[column.name for column in manifest.schema] for _, manifest in tokenized]
     counts = {name: sum(name in schema for schema in schemas) for schema in schemas for name in schema}
-    inherited.token_columns = tuple((name, counts[name] == len(schemas)) for name in _TOKEN_COLUMNS if name in counts)
+    inherited.token_columns = tuple(
+        (name, counts[name] == len(schemas))
+        for name in _TOKEN_COLUMNS
+        if name in counts and not (name == DOC_LENGTHS and job.read.transform)
+    )
     packs, kept = {manifest.pack for _, manifest in tokenized}, [n for n in counts if n not in _TOKEN_COLUMNS]
     pack = job.encode.pack or (packs.pop() if len(packs) == 1 and not (job.read.keep or job.read.tensor) else None)
     if pack and kept:
         listing.notes.append(f"Packed rows have no place for the columns {listed(kept)}.")
+    if not (pack or job.read.keep) and (partial := [name for name in kept if counts[name] < len(schemas)]):
+        shared = [name for name in kept if name not in partial]
+        remedy = f"--keep {','.join(shared) or ','} to keep only what all have"
+        raise UsageError(f"only some of these datasets have {listed(partial)}. Pass {remedy}, or --pack N.")
     keep = job.read.keep or ([] if pack else kept)
     inherited.job = _with(job, encode={"no_tokenize": False, "pack": pack}, read={"keep": keep})
     return inherited

@@ -97,6 +97,7 @@ def preview(prepared: PreparedJob, most: int) -> Preview:
 
     ledger = Ledger(reject)
     complete = _run(prepared, sorted(prepared.listing.files, key=lambda file: file.split != "train"), ledger, write)
+    prepared.listing.warnings += [ledger.warning] if ledger.warning else []
     return Preview(rows, splits, rejects, ledger.counts(), complete, decode)
 
 

@@ -5,6 +5,7 @@ import datetime
 import io
 import lzma
 import posixpath
+import re
 import stat
 import tarfile
 import zipfile
@@ -26,6 +27,9 @@ from shardmill.storage.location import RandomAccessFile
 from shardmill.text import KIB, MIB, inert, listed
 
 _DEEPEST = 2
+_OWN_LAYOUT = re.compile(
+    r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json|manifests/\d{8}\.json|dataset_dict\.json)"
+)
 _SAMPLED = 64 * MIB  # of a tar archive, for the names of its first members
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -77,9 +81,12 @@ def _damage_reported(url: str) -> Iterator[None]:
         ) from error
 
 
-def _choose(content: SourceBytes, names: list[str], request: ReadRequest) -> dict[str, str]:
+def _choose(content: SourceBytes, names: list[str], cards: list[bytes], request: ReadRequest) -> dict[str, str]:
     """The split of each member to read. An archive is judged as a folder would be."""
     wanted = _not_excluded(content, names)
+    if any(map(_OWN_LAYOUT.search, names)) or any(re.search(rb"(?m)^configs:", card) for card in cards):
+        cause = "holds a table or a dataset with its own list of files, which can't be followed within an archive."
+        raise SourceError({content.url: f"{cause} Unpack it, and name its folder."})
     data = choose_data(wanted, content.url, request.options.format)
     if not data and len(wanted) == len(names):
         raise SourceError({content.url: f"holds no data file, only {listed(names, 5) or 'folders'}."})
@@ -94,6 +101,10 @@ def _choose(content: SourceBytes, names: list[str], request: ReadRequest) -> dic
 def _not_excluded(content: SourceBytes, names: list[str]) -> list[str]:
     file = content.file
     return [n for n in names if not any(e.matches(f"{file.url}/{n}", f"{file.name}/{n}") for e in file.exclusions)]
+
+
+def _is_card(name: str) -> bool:
+    return name.count("/") < 2 and posixpath.basename(name) == "README.md"
 
 
 def _tidy(name: str) -> str:
@@ -113,7 +124,8 @@ def _zip(content: SourceBytes, dialect: Dialect, request: ReadRequest) -> Member
         return
     if files.keys() & {"[Content_Types].xml", "mimetype"}:
         raise SourceError({content.url: "is an office document or an e-book. Save it as text, CSV or .xlsx."})
-    for name, split in _choose(content, sorted(files), request).items():
+    cards = [archive.open(info).read(HEAD) for name, info in files.items() if _is_card(name)]
+    for name, split in _choose(content, sorted(files), cards, request).items():
         with archive.open(files[name]) as member:
             yield Member(content, name, split, files[name].file_size, member.read), request
 
@@ -139,11 +151,13 @@ def _tar(content: SourceBytes, dialect: Dialect, request: ReadRequest) -> Member
             raise tarfile.ReadError("it is cut off or damaged, or something follows its end")
 
     offsets: dict[str, int] = {}  # of a name that was added twice, the later one counts
-    for offset, name, (size, _) in entries():
+    cards = []
+    for offset, name, (size, member) in entries():
         offsets[name] = offset
+        cards += [member.read(HEAD)] if _is_card(name) else []
         if request.sampling and offset + size > _SAMPLED:
             break
-    splits, last = _choose(content, list(offsets), request), max(offsets.values())
+    splits, last = _choose(content, list(offsets), cards, request), max(offsets.values())
     for offset, name, (size, member) in entries():
         if name in splits and offsets[name] == offset:
             yield Member(content, name, splits[name], size, member.read), request

@@ -54,6 +54,7 @@ class SourceBytes:
         self.consumed = 0  # the stored bytes handed out so far, for progress
         self.reached = 0  # the end of the last chunk handed out
         self.read_as: Counter[str] = Counter()  # how the file, or each of its members, was read
+        self.warning: str | None = None
         self._head: bytes | None = None
 
     def load_head(self) -> "SourceBytes":

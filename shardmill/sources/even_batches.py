@@ -1,11 +1,13 @@
 """The batches that a transform gets."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from shardmill.format.arrays import running_total
-from shardmill.records import Origins, Records, as_list
+from shardmill.records import Origins, Records, Values, as_list
 from shardmill.sources.columns import Parsed
 from shardmill.text import MIB
 
@@ -36,10 +38,15 @@ def even_batches(batches: Parsed, most_rows: int | None) -> Parsed:
 
 def _join(parts: list[Records]) -> Records:
     names = dict.fromkeys(name for part in parts for name in part.columns)
-    columns = {
-        name: [value for part in parts for value in as_list(part.columns.get(name, [None] * len(part)))]
-        for name in names
-    }
+    columns = {name: _join_column([part.columns.get(name, [None] * len(part)) for part in parts]) for name in names}
     return Records(
         Origins.join([part.origins for part in parts]), columns, surrogates=sum(part.surrogates for part in parts)
     )
+
+
+def _join_column(parts: list[Values]) -> Values:
+    """Nanoseconds, and times within other values, stay in Arrow, since they wouldn't survive the way back."""
+    kinds = {str(getattr(part, "type", "")) for part in parts}
+    if len(kinds) == 1 and re.search(r"\[ns|<.*: (time|date|duration|decimal)", kinds.pop()):
+        return pa.concat_arrays(parts)
+    return [value for part in parts for value in as_list(part)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from shardmill.errors import UsageError
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
+from shardmill.sources.formats import FORMATS
 from shardmill.text import inert, listed
 
 _NEVER_DATA = re.compile(
@@ -18,10 +19,10 @@ _NEVER_DATA = re.compile(
 )
 _DESCRIPTION = re.compile(r"(^|/)(config|metadata|manifest|stats|schema|croissant|datapackage)\.json$", re.IGNORECASE)
 _PAPERWORK = re.compile(r"(^|/)(readme|licen[cs]e|notice|citation|changelog|makefile|dockerfile)[^/]*$", re.IGNORECASE)
-TABLES = {"jsonl", "ndjson", "json", "csv", "tsv", "parquet", "pq", "arrow", "feather", "ipc", "wet", "warc", *ARCHIVES}
+TABLES = {*(suffix for found in FORMATS.values() for suffix in found.suffixes), *ARCHIVES}
 _COMPANIONS = {
     *("py", "ipynb", "sh", "bat", "ps1", "r", "pl", "js", "sql", "yaml", "yml", "toml", "cfg", "ini", "lock", "dvc"),
-    *("log", "bak", "orig", "sig", "asc", "cff", "bib", "idx", "pdf", "png", "jpg", "jpeg", "gif", "svg"),
+    *("log", "tmp", "bak", "orig", "sig", "asc", "cff", "bib", "idx", "pdf", "png", "jpg", "jpeg", "gif", "svg"),
 }
 _DOCUMENTATION = {"md", "rst", "html"}
 _MOST_COMPANIONS = 20
@@ -38,7 +39,9 @@ def choose_data(names: Iterable[str], where: str, given_format: str) -> list[str
     if given_format == "text":
         return list(parts)
     tables = {name for name, (_, suffix) in parts.items() if suffix in TABLES}
-    companions = {name for name, (_, suffix) in parts.items() if suffix in _COMPANIONS}
+    companions = {
+        name for name, (_, suffix) in parts.items() if suffix in _COMPANIONS or name.endswith(("~", "nohup.out"))
+    }
     descriptions = {name for name in tables if _DESCRIPTION.search(name)}
     if len(descriptions) < len(parts) - len(companions):
         tables, companions = tables - descriptions, companions | descriptions

@@ -15,7 +15,7 @@ from shardmill.sources.kinds import choose_data, is_never_data
 from shardmill.sources.layouts import find_layouts
 from shardmill.sources.layouts.hub import is_hub_dataset
 from shardmill.sources.layouts.layout import Layout
-from shardmill.sources.splits import looks_held_out, splits_by_name
+from shardmill.sources.splits import may_be_held_out, splits_by_name
 from shardmill.storage import Entry, Location
 from shardmill.storage.patterns import expand, is_glob
 from shardmill.text import inert, listed, plural
@@ -135,7 +135,7 @@ class _Lister:
             counts = ", ".join(f"{name} ({plural(count, 'file')})" for name, count in Counter(splits.values()).items())
             self.listing.notes.append(f"The names of the files in {folder} show the splits {counts}.")
             return _pick(splits, split, folder)
-        doubtful = [name for name in names if looks_held_out(name)] if split is None else []
+        doubtful = may_be_held_out(names) if split is None else []
         if 0 < len(doubtful) < len(names):
             self.listing.warnings.append(
                 f"{listed(doubtful, 3)} in {folder} goes into train. If held out, it needs --split NAME=SOURCE."

@@ -54,6 +54,7 @@ def read_range(content: SourceBytes, span: FileRange, request: ReadRequest) -> G
                 yield from read_range(member, FileRange.whole(member.file), member_request)
             finally:
                 content.read_as += member.read_as
+                content.warning = content.warning or member.warning
     elif dialect.format != "empty":
         content.describe(describe(dialect, request))
         items = _read_file(content, dialect, request, start, end)

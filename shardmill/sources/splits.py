@@ -47,9 +47,10 @@ def splits_by_name(names: list[str], where: str, *, hub: bool = False) -> dict[s
     )
 
 
-def looks_held_out(name: str) -> bool:
-    word = _keyword(name)
-    return bool(word and _KEYWORDS[word[1].lower()] != "train" and _is_plainly_named(name))
+def may_be_held_out(names: list[str]) -> list[str]:
+    """Of names that show no splits: those that are nothing but a held-out split's, or any if all name some split."""
+    named = {name: _KEYWORDS[word[1].lower()] for name in names if (word := _keyword(name))}
+    return [n for n, split in named.items() if split != "train" and (len(named) == len(names) or _is_plainly_named(n))]
 
 
 def _keyword(name: str) -> re.Match[str] | None:

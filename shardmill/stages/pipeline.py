@@ -1,7 +1,7 @@
 """Run a recipe's stages, and gather what they say of themselves. Builds, previews and estimates all come here."""
 
 import hashlib
-from collections import deque
+from collections import Counter, deque
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from shardmill.errors import UsageError
+from shardmill.format.layout import RESERVED
 from shardmill.recipe import Recipe
 from shardmill.stages import STAGES
 from shardmill.stages.stage import Batches, Context, Stage
@@ -51,6 +53,12 @@ def with_columns(recipe: Recipe) -> Recipe:
     """The recipe with its `inputs` and `schema` filled in."""
     stages = stages_of(recipe)
     schema = [column for stage in stages for column in stage.adds()] + [column.describe() for column in recipe.kept]
+    if doubled := [name for name, count in Counter(column.name for column in schema).items() if count > 1]:
+        raise UsageError(f'"{doubled[0]}" is a name of shardmill\'s own output. Rename the column with --transform.')
+    if recipe.encode.pack and (extra := [column.name for column in schema if column.name not in RESERVED]):
+        raise UsageError(
+            f'--pack joins documents into rows, so they can\'t have the column "{extra[0]}". Drop one of the two.'
+        )
     return replace(recipe, inputs=tuple(column for stage in stages for column in stage.needs()), schema=tuple(schema))
 
 

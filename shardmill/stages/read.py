@@ -42,6 +42,7 @@ class Read(Stage):
             except SourceError as error:
                 causes |= error.causes
             finally:
+                ledger.warning = ledger.warning or content.warning
                 ledger.read_as += content.read_as if span.start == 0 else Counter()
             ledger.source_bytes = before + span.end - span.start
         if causes:

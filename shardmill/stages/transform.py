@@ -1,13 +1,17 @@
 """Run the user's function on each batch."""
 
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from shardmill.errors import UsageError
-from shardmill.records import Origins, Records
+from shardmill.format.arrays import from_numpy
+from shardmill.format.layout import DOC_LENGTHS
+from shardmill.records import Origins, Records, Values, as_list
 from shardmill.sources.columns import ColumnRequest, match_name, match_path, no_column, unexpected_columns
+from shardmill.sources.even_batches import BATCH_ROWS
 from shardmill.stages.stage import Account, Batches, Context, Stage
 from shardmill.user_function import UserFunction
 
@@ -22,12 +26,38 @@ class Transform(Stage):
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         assert self.recipe.transform
-        for records in batches:
-            result = apply(self.recipe.transform, records)
-            account.replaced += len(records)
-            account.added += len(result)
-            if len(result):
-                yield pick_columns(result, self.recipe.wanted, self.recipe.keeps_all)
+        for rows in batches:
+            account.replaced += len(rows)
+            for records in _documents(rows, self.recipe.read.transform_batch_size) if self.recipe.tokenized else [rows]:
+                result = apply(self.recipe.transform, records)
+                account.added += len(result)
+                if len(result):
+                    yield pick_columns(result, self.recipe.wanted, self.recipe.keeps_all)
+
+
+def _documents(rows: Records, most: int | None) -> list[Records]:
+    """A tokenized dataset's rows, which may be packed, as batches of documents."""
+    if (lengths := rows.columns.get(DOC_LENGTHS)) is None:
+        return [rows]
+    spans = [
+        (row, slice(*span)) for row, sizes in enumerate(lengths) for span in pairwise(accumulate(sizes, initial=0))
+    ]
+    columns = {
+        name: [lists[row][span] for row, span in spans] for name, lists in rows.columns.items() if name != DOC_LENGTHS
+    }
+    documents = replace(rows, origins=rows.origins[np.array([row for row, _ in spans])], columns=columns)
+    return [documents[start : start + (most or BATCH_ROWS)] for start in range(0, len(documents), most or BATCH_ROWS)]
+
+
+def _as_they_were(original: Values, given: list[Any], returned: list[Any]) -> Values:
+    """Python holds some times only roughly. Values that come back untouched are taken from the Arrow array."""
+    if isinstance(original, list):
+        return returned
+    places = {id(value): row for row, value in enumerate(given)}
+    if not all(id(value) in places for value in returned):
+        return returned
+    taken = original.take(from_numpy(np.array([places[id(value)] for value in returned], np.int64)))
+    return taken if as_list(taken) == returned else returned
 
 
 def apply(function: UserFunction, records: Records) -> Records:
@@ -37,7 +67,13 @@ def apply(function: UserFunction, records: Records) -> Records:
     """
     origins = records.origins
     where = f"{origins.url(0)}, {origins.place(0)} to {origins.positions[-1]}"
-    columns = function({name: list(values) for name, values in records.columns.items()}, where)
+    if len(records) == 1 and origins.url(0).endswith(".json") and origins.positions[0] == 1:
+        where += " (it got the file as one record; if that is a table, pass --format json-table)"
+    given = {name: as_list(values) for name, values in records.columns.items()}
+    columns = function({name: list(values) for name, values in given.items()}, where)
+    columns |= {
+        n: _as_they_were(records.columns[n], given[n], columns[n]) for n in columns if n in given and columns[n]
+    }
     rows = max(map(len, columns.values()), default=0)
     if rows == len(records):
         return replace(records, columns=records.columns | columns)
@@ -57,7 +93,7 @@ def pick_columns(records: Records, wanted: tuple[ColumnRequest, ...], closed: bo
         if path:
             values = records.columns[path[0]]
             for step in path[1:]:
-                values = [value.get(step) if isinstance(value, dict) else None for value in values]
+                values = [value.get(step) if isinstance(value, dict) else None for value in as_list(values)]
             columns[column.name] = values
     if closed and (extra := [name for name in names if match_name(name, columns) is None]):
         raise UsageError(f"{where} {unexpected_columns(extra)}.")

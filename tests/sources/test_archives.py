@@ -93,3 +93,10 @@ def test_a_workbooks_sheets_are_read_as_csv_is(read):
         read("a.xlsx", sink.getvalue())
     found = read("a.xlsx", sink.getvalue(), keep=[], exclude=["Notes"])
     assert found.rows == [{"text": 'a, "b"\nc', "n": "7", "day": "2024-01-02"}, {"text": "007", "n": "0.5", "day": ""}]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("extra", [{"t/_delta_log/0.json": b"{}"}, {"t/README.md": b"---\nconfigs:\n- {}\n---"}])
+def test_an_archive_of_a_table_or_a_hub_dataset_must_be_unpacked(read, kind, extra):
+    with pytest.raises(ShardmillError, match="Unpack it"):
+        read(f"a.{kind}", KINDS[kind]({"t/a.jsonl": jsonl(["stale"])} | extra))

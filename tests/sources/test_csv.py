@@ -139,3 +139,10 @@ def test_a_file_with_no_header_needs_columns(read, data):
 
 def test_years_may_name_columns(read):
     assert read("a.csv", "land,2019,2020\nde,1,2\n", keep=[]).rows == [{"land": "de", "2019": "1", "2020": "2"}]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_stray_quotes_that_pair_up_get_a_warning(read, delimiter):
+    data = 'id,text\n1,"I never\n2,second\n3,third\n4,it ended."\n5,last\n'.replace(",", delimiter)
+    assert ["line 2" in warning and "--no-quotes" in warning for warning in read("a.csv", data).warnings] == [True]
+    assert read("a.csv", table(delimiter=delimiter)).warnings == []

@@ -17,6 +17,7 @@ NOT_DATA = [
     "LICENSE-DATA",
     "COPYING",
     "logo.png",
+    "a.txt~",
 ]
 
 
@@ -152,3 +153,10 @@ def test_a_job_files_exclusions_hold_from_any_folder(tmp_path, pattern):
         ["a"],
         ["--exclude raw/typo matches no source file. Check it."],
     )
+
+
+def test_a_cards_way_of_reading_is_asked_for(splits):
+    files = {"README.md": "---\nconfigs:\n- {data_files: a.txt, sample_by: paragraph}\n---", "a.txt": "a\nb\n\nc"}
+    with pytest.raises(UsageError, match="--text-unit paragraph"):
+        splits(files)
+    assert splits(files, text_unit="paragraph") == {"train": ["a\nb", "c"]}

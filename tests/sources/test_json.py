@@ -146,3 +146,10 @@ def test_a_transform_gets_the_whole_object_unless_told_otherwise(read, tmp_path)
     assert read("a.json", json.dumps({"data": RECORDS}), transform=f"{code}:f", format="json-table").texts == [
         "id,text"
     ]
+
+
+def test_rows_that_are_lists_need_columns(read):
+    data = json.dumps([list(record.values()) for record in RECORDS])
+    with pytest.raises(ShardmillError, match="--columns"):
+        read("a.json", data, max_rejected=0)
+    assert read("a.json", data, keep=[], columns=["id,text"]).rows == RECORDS

@@ -8,7 +8,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import UsageError
-from tests.support.building import build, column, jsonl, rejects, write
+from tests.support.building import build, column, jsonl, parquet_files, rejects, write
 from tests.support.files import parquet
 
 
@@ -86,3 +86,16 @@ def test_a_very_wide_table_is_refused(read, name):
         read("a.csv", ",".join(names) + "\n" + "," * 50_000 + "x\n", keep=[])
     with pytest.raises(UsageError, match=r"50,000 columns.*--keep"):
         read("a.jsonl", json.dumps(dict.fromkeys(range(50_000), 1)), keep=[])
+
+
+@pytest.mark.parametrize("code", ["f = dict", "f = lambda b: {name: values[1:] for name, values in b.items()}"])
+def test_times_in_any_form_pass_through_a_transform_exactly(tmp_path, code):
+    at = pa.array([1, 1001], pa.timestamp("ns", "Europe/Berlin"))
+    table = pa.table(
+        {"at": at, "for": at.cast("int64").cast(pa.duration("ns")), "time": at.cast("int64").cast(pa.time64("ns"))}
+    )
+    table = table.append_column("in", pa.StructArray.from_arrays([at], ["at"]))
+    build(
+        write(tmp_path / "a.parquet", parquet(table)), tmp_path / "out", transform=f"{write(tmp_path / 't.py', code)}:f"
+    )
+    assert parquet_files(tmp_path / "out")[0].read().equals(table[code != "f = dict" :])

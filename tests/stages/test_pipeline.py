@@ -96,3 +96,15 @@ def test_a_recipe_keeps_the_fingerprint_that_it_was_released_with(tmp_path, numb
     source = write(tmp_path / "in.jsonl", [{"text": "1", "id": 1}])
     recipe = prepare(job(source, "", **{"tokenizer": numbers} | RELEASED[released])).recipe
     assert pipeline.fingerprint(recipe).startswith(released)
+
+
+@pytest.mark.parametrize(("options", "message"), [({"keep": ["host"]}, "own output"), ({"pack": 8}, "--pack joins")])
+def test_a_new_stages_column_is_never_lost_or_put_over_another(tmp_path, numbers, monkeypatch, options, message):
+    monkeypatch.setattr(pipeline, "STAGES", [*STAGES[:3], Host, *STAGES[3:]])
+    with pytest.raises(ShardmillError, match=message):
+        build(
+            write(tmp_path / "in.jsonl", [{"text": "1", "url": "a/x", "host": "mine"}]),
+            tmp_path / "out",
+            numbers,
+            **options,
+        )

@@ -99,3 +99,18 @@ def test_what_cannot_be_merged_is_refused(old, rebuild, tmp_path):
         rebuild([old, tmp_path / "in.jsonl"])
     with pytest.raises(UsageError, match="--tokenizer NAME_OR_PATH or --no-tokenize"):
         rebuild(tmp_path / "in.jsonl")
+
+
+def test_a_transform_gets_a_packed_dataset_as_documents(old, rebuild, tmp_path):
+    rebuild(old, "packed", pack=16)
+    code = write(tmp_path / "t.py", "f = lambda b: {'input_ids': [ids for ids in b['input_ids'] if len(ids) > 4]}")
+    rebuild(tmp_path / "packed", transform=f"{code}:f")
+    assert documents(tmp_path / "new") == sorted(ids for ids in number_ids(TEXTS) if len(ids) > 4)
+
+
+def test_datasets_with_other_columns_are_merged_as_the_error_says(old, rebuild, tmp_path):
+    rebuild(old, "packed", pack=16)
+    with pytest.raises(UsageError, match=r"only some .* meta, x\. Pass --keep , "):
+        rebuild([old, tmp_path / "packed"])
+    rebuild([old, tmp_path / "packed"], keep=[","])
+    assert sorted(column(tmp_path / "new")) == sorted(number_ids(TEXTS) * 2)

@@ -53,7 +53,11 @@ def detect(content: SourceBytes, request: ReadRequest) -> Dialect:
     bom = 3 if marked == "utf-8-sig" else 0
     dialect = Dialect("text", codec, codecs.lookup(charset).name.removesuffix("-sig"), bom=bom)
     head = take(content.text(dialect, content.peek()), HEAD - bom)
-    if named and FORMATS[named].magic and not (given == "auto" and head.lstrip().startswith((b"{", b"["))):
+    if (
+        named
+        and (FORMATS[named].magic or named == "wet")
+        and not (given == "auto" and head.lstrip().startswith((b"{", b"[")))
+    ):
         return Dialect(named, codec)
     whole = len(head) < HEAD - bom
     if b"\r" in head and b"\n" not in head and (whole or b"\r" in head[:-1]):

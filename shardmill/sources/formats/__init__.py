@@ -24,9 +24,9 @@ FORMATS = {
     "json-table": Format("JSON", json_table.read_json_table, in_ranges=False),
     "csv": Format("CSV", csv.read_csv, ("csv", "tsv")),
     "text": Format("plain text", text.read_text),
-    "parquet": Format("Parquet", parquet.read_parquet, ("parquet",), b"PAR1\x15", from_footer=True),
-    "arrow": Format("Arrow", arrow.read_arrow_file, magic=b"ARROW1\0\0", from_footer=True),
+    "parquet": Format("Parquet", parquet.read_parquet, ("parquet", "pq"), b"PAR1\x15", from_footer=True),
+    "arrow": Format("Arrow", arrow.read_arrow_file, ("feather", "ipc"), b"ARROW1\0\0", from_footer=True),
     "arrow-stream": Format("Arrow", arrow.read_arrow_stream, ("arrow",), b"\xff\xff\xff\xff", in_ranges=False),
     "warc": Format("WARC, a record for each response", warc.read_crawl, ("warc",), b"WARC/1.", in_ranges=False),
-    "wet": Format("WET, a record for each page", warc.read_crawl, in_ranges=False),
+    "wet": Format("WET, a record for each page", warc.read_crawl, ("wet",), in_ranges=False),
 }

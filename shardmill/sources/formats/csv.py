@@ -1,6 +1,7 @@
 """CSV and TSV. Every cell is text. Arrow parses regular blocks, and Python's `csv` the others."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -39,6 +40,11 @@ def read_csv(content: SourceBytes, dialect: Dialect, request: ReadRequest, start
         if isinstance(block, Reject):
             yield block
         elif len(block := block.without_empty_lines()):
+            if quoted and not content.warning and (place := _rows_in_a_cell(block, header)):
+                content.warning = (
+                    f"{content.url}, {place}, has a quoted cell that holds what look like further rows. If quotes are "
+                    "ordinary text in this file, pass --no-quotes."
+                )
             if records := _parse_at_once(block, header, places, quoted):
                 yield records
             else:
@@ -75,6 +81,18 @@ def _blocks(
         content.url, delimiter, quoted, header.spaced, request.record_limit, unit, position, dialect.newline
     )
     return accounted(chunks, content.url, cutter.blocks)
+
+
+def _rows_in_a_cell(block: Block, header: Header) -> str | None:
+    """Two stray quotes make one valid cell of the rows between them. Such lines start with a number, or have tabs."""
+    if len(header.names) < 2 or b'"' not in block.data:
+        return None
+    delimiter = re.escape(header.delimiter.encode())
+    start = rb"\n[^\t\n]*\t" if header.delimiter == "\t" else rb"\n\d+" + delimiter + rb"[^\d ]"
+    found = np.array([line.start() + 1 for line in re.finditer(start, block.data)], np.int64)
+    rows = np.searchsorted(block.edges, found[~np.isin(found, block.edges)]) - 1
+    rows = rows[1:][rows[1:] == rows[:-1]]
+    return f"{block.unit} {block.positions[rows[0]]}" if len(rows) else None
 
 
 def _parse_at_once(block: Block, header: Header, places: dict[str, int], quoted: bool) -> Records | None:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from shardmill.budget import BYTES_PER_VALUE
+from shardmill.config import comma_separated
 from shardmill.format.arrays import one_array, to_numpy
 from shardmill.format.receipt import Reject
 from shardmill.records import Records
@@ -54,6 +55,7 @@ class _Parser:
         self._request = request
         self._wanted = request.wanted or ()
         self._flat = bool(self._wanted) and all(w.type in _ARROW_TYPES for w in self._wanted)
+        self._names = comma_separated(request.options.columns)
         self._surrogates = 0
 
     def parse_at_once(self, block: Block) -> Records | None:
@@ -106,8 +108,15 @@ class _Parser:
             except msgspec.DecodeError:  # also for NaN and lone surrogates, which Python's json takes
                 self._check_fits(line)
                 fields = json.loads(line.decode().rstrip("\r\n"))
+                if isinstance(fields, list) and len(fields) == len(self._names) > 0:
+                    fields = dict(zip(self._names, fields, strict=True))
                 if not isinstance(fields, dict):
-                    raise _BadRecord("not a JSON object") from None
+                    hint = (
+                        f"; if it is a row, name its {len(fields)} values with --columns"
+                        if isinstance(fields, list)
+                        else ""
+                    )
+                    raise _BadRecord(f"not a JSON object{hint}") from None
                 return {self._mend(name): self._mend(value) for name, value in self._select(fields).items()}
         except UnicodeDecodeError:
             raise _BadRecord(NOT_UTF8) from None

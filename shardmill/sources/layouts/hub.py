@@ -1,6 +1,7 @@
 """A Hub dataset, cloned or at hf://: the configs of its card, or else the Hub's conventions for file names."""
 
 import re
+import shlex
 from typing import Any
 
 import msgspec
@@ -28,6 +29,9 @@ class _Config(msgspec.Struct):
     data_files: str | list[str | _Files] | dict[str, str | list[str]] | None = None
     data_dir: str = ""
     default: bool = False
+    sample_by: str = "line"
+    column_names: list[str] | None = None
+    names: list[str] | None = None
 
 
 def is_hub_dataset(folder: Location, names: list[str]) -> bool:
@@ -51,6 +55,7 @@ def read_card(root: Location, names: list[str], options: ReadOptions) -> Layout 
     if not configs:
         return None
     name = _choose(configs, options.subset, root)
+    _check_settings(configs[name], options, card)
     files = _files(configs[name], names, root, options.format)
     if not files:
         raise UsageError(f'{card} names no file that is there for the subset "{name}". Download its files.')
@@ -64,6 +69,15 @@ def _choose(configs: dict[str, _Config], subset: str | None, root: Location) -> 
         return subset or max(defaults, key=lambda name: configs[name].default)
     problem = f'has no subset "{subset}"' if subset else "has several subsets"
     raise UsageError(f"{root} {problem}. Choose one with --subset: {listed(configs, 50)}.")
+
+
+def _check_settings(config: _Config, options: ReadOptions, card: Location) -> None:
+    """A card may say how its files are read. That is the job's to say, since it goes for all sources."""
+    unit, names = {"document": "file"}.get(config.sample_by, config.sample_by), config.column_names or config.names
+    if unit != "line" and options.text_unit == "line":
+        raise UsageError(f"{card} says that a record is a {config.sample_by}. Pass --text-unit {unit}.")
+    if names and not options.columns:
+        raise UsageError(f"{card} says that its files have no header. Pass --columns {shlex.quote(','.join(names))}.")
 
 
 def _files(config: _Config, names: list[str], root: Location, given_format: str) -> dict[str, str]:
