@@ -14,12 +14,13 @@ from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
-from shardmill.config import make_job
+from shardmill.config import EITHER_TOKENIZER_OR_NONE, make_job, with_field_names
 from shardmill.errors import UsageError
 from shardmill.flows.definitions import build_dataset, verify_dataset
 from shardmill.flows.orphans import watch_for_orphans
 from shardmill.flows.server import check_healthy
 from shardmill.jobs import JobFile
+from shardmill.sources.listing import list_sources
 
 MANUAL = "manual"
 
@@ -33,6 +34,8 @@ def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[Runner
             checked = make_job(job.parameters)
             if not checked.output:
                 raise UsageError("there is no output. Set output: to a folder or a URL.")
+            if not (checked.tokenizer or checked.encode.no_tokenize or list_sources(checked).datasets):
+                raise UsageError(with_field_names(EITHER_TOKENIZER_OR_NONE))
             schedule = Cron(job.cron, timezone=job.timezone) if job.cron else None
             parameters = {"sources": checked.sources} | checked.model_dump(mode="json", exclude_unset=True)
             options = {"schedule": schedule, "parameters": parameters, "work_pool_name": pool}

@@ -78,13 +78,13 @@ class BuildShard:
 
     def _attempt(self, budget: Budget, on_progress: OnProgress, *, fast: bool) -> Outcome[Receipt]:
         files, spec = _AttemptFiles(self.root, self.shard.key, self.recipe), self.recipe.tokenizer
-        first_rejects: list[Reject] = []
+        examples: list[Reject] = []
 
         def reject(item: Reject) -> None:
             files.reject(item)
-            first_rejects.extend([item][: 5 - len(first_rejects)])
+            examples.extend([item][: 5 - len(examples)])
             if next(rejected) == _HOPELESS_AFTER and is_hopeless(ledger.counts(), self.max_rejected):
-                raise too_many_rejects(ledger.counts(), self.max_rejected, first_rejects, so_far=True)
+                raise too_many_rejects(ledger.counts(), self.max_rejected, examples, so_far=True)
 
         ledger, rejected = Ledger(reject), itertools.count(1)
         context = Context(

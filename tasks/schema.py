@@ -133,7 +133,11 @@ class _Sampler:
             files = [file for file in files if file.size or not file.seekable]
             first = self._first_readable(files, wanted)
             samples += [first] if first else []
-            for file in _spread(files) if first and (wanted is None or not all(declared.values())) else ():
+            for file in (
+                _spread(files, 1 if self._transform else _FILES_SAMPLED)
+                if first and (wanted is None or not all(declared.values()))
+                else ()
+            ):
                 with suppress(UsageError):  # it is for the build to refuse that file
                     other = self._first_readable([file], wanted) if first and file is not first[0] else None
                     samples += [other] if other else []
@@ -195,10 +199,10 @@ class _Sampler:
         )
 
 
-def _spread(files: list[SourceFile]) -> list[SourceFile]:
+def _spread(files: list[SourceFile], count: int) -> list[SourceFile]:
     """One file of each kind, and some more from the first to the last."""
     kinds = {stem_and_suffix(file.name)[1]: file for file in reversed(files)}
-    numbers = np.linspace(0, len(files) - 1, _FILES_SAMPLED).astype(int)
+    numbers = np.linspace(0, len(files) - 1, count).astype(int)
     return list(dict.fromkeys([*(files[number] for number in numbers), *list(kinds.values())[:_FILES_SAMPLED]]))
 
 

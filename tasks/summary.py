@@ -4,19 +4,17 @@ import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 
 from shardmill.errors import StorageError
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipt
-from shardmill.format.rejects import describe_reject, read_rejects
+from shardmill.format.rejects import SHOWN, describe_reject, first_rejects, read_rejects
 from shardmill.tasks.plan import Plan
 from shardmill.tasks.publish import Published
 from shardmill.tasks.step import Stats
 from shardmill.text import format_size, histogram, inert, plural
 
 _KINDS_SHOWN = 20
-_REJECTS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -74,8 +72,8 @@ def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: 
 
     examples = ""
     with suppress(StorageError):  # the version is published, whatever becomes of its report
-        examples = "\n".join(map(describe_reject, islice(read_rejects(plan.output, receipts), _REJECTS_SHOWN)))
-    some = f", {_REJECTS_SHOWN} of {result.rejected:,}" if result.rejected > _REJECTS_SHOWN else ""
+        examples = "\n".join(map(describe_reject, first_rejects(read_rejects(plan.output, receipts))))
+    some = f": the first {SHOWN} of {result.rejected:,}" if result.rejected > SHOWN else ""
     blocks = {
         "How the files were read": "\n".join(read_as),
         f"Rejected records{some}": examples,

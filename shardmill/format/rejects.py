@@ -1,7 +1,8 @@
 """Read rejected records back, and explain them."""
 
+import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, groupby, islice
 
 import msgspec
 
@@ -10,6 +11,8 @@ from shardmill.format.layout import inside
 from shardmill.format.receipt import Counts, Receipt, Reject
 from shardmill.storage import Location
 from shardmill.text import inert, plural
+
+SHOWN = 5
 
 
 def read_rejects(root: Location, receipts: Iterable[Receipt]) -> Iterator[Reject]:
@@ -21,9 +24,18 @@ def read_rejects(root: Location, receipts: Iterable[Receipt]) -> Iterator[Reject
 
 
 def describe_reject(reject: Reject) -> str:
-    return (
-        f"{inert(reject.file)}, {reject.position}:\n    {inert(reject.reason, 400)}\n    {inert(reject.content, 120)}"
+    place = f"{reject.position} of {inert(reject.file)}"
+    return f"{place}:\n    {inert(reject.reason, 400)}\n    {inert(reject.content, 120)}"
+
+
+def first_rejects(rejects: Iterable[Reject]) -> list[Reject]:
+    """A few, in the order of their files. Within a batch they are stored stage by stage, not line by line."""
+    by_file = groupby(islice(rejects, 10_000), lambda reject: reject.file)
+    ordered = (
+        sorted(found, key=lambda r: ("byte" in r.position, *map(int, re.findall(r"\d+", r.position))))
+        for _, found in by_file
     )
+    return list(islice(chain.from_iterable(ordered), SHOWN))
 
 
 def is_hopeless(counts: Counts, limit: float) -> bool:
@@ -40,7 +52,7 @@ def too_many_rejects(
     counts: Counts, limit: float, examples: Iterable[Reject], *, so_far: bool = False
 ) -> ShardmillError:
     read = f"the first {counts.read:,}" if so_far else f"{counts.read:,}"
-    shown = "\n".join(f"  {describe_reject(reject)}" for reject in islice(examples, 5))
+    shown = "\n".join(f"  {describe_reject(reject)}" for reject in first_rejects(examples))
     return ShardmillError(
         f"{plural(counts.all_rejected, 'record')} of {read} can't be used: {counts.rejected_share:.2%} "
         f"of the records or their bytes, which is over --max-rejected {limit:g}. The first:\n{shown}\n"

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shardmill.errors import MissingError, StorageError, TransientError, UsageError
+from shardmill.errors import DeniedError, MissingError, TransientError, UsageError
 from shardmill.storage import Location, open_upload
 from shardmill.storage.patterns import expand
 from shardmill.storage.upload import PART_SIZE, unfinished_uploads
@@ -69,7 +69,7 @@ def test_passing_faults_are_retried(s3, s3_endpoint, quick_retries, fault):
     assert not faults
 
 
-@pytest.mark.parametrize(("fault", "kind", "requests"), [(403, StorageError, 1), (503, TransientError, 5)])
+@pytest.mark.parametrize(("fault", "kind", "requests"), [(403, DeniedError, 1), (503, TransientError, 5)])
 def test_a_refusal_fails_at_once_and_an_outage_after_retries(s3, s3_endpoint, quick_retries, fault, kind, requests):
     seen = []
     with proxy(s3_endpoint, lambda *request: seen.append(request) or fault) as address, pytest.raises(kind) as raised:

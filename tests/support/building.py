@@ -44,7 +44,9 @@ def build(*arguments, plan=None, reporter=None, **options):
     result = summary.result
     manifest = read_manifest(Location(described.output, described.output_options), result.version)
     found = {"manifest": manifest, "counts": manifest.counts, "is_new": result.published, "built": result.shards_built}
-    return SimpleNamespace(**found, summary=summary.text, notes=reporter.notes, warnings=reporter.warnings)
+    return SimpleNamespace(
+        **found, summary=summary.text, report=summary.markdown, notes=reporter.notes, warnings=reporter.warnings
+    )
 
 
 def parquet_files(output, split="train", version=None):

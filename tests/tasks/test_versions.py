@@ -1,6 +1,7 @@
 import gzip
 import os
 import random
+import re
 
 import pytest
 
@@ -159,3 +160,9 @@ def test_shards_from_before_a_fix_are_built_again_and_kept_if_it_changed_nothing
     assert (mended.built, mended.manifest.version, column(place / "out")) == (1, 2, number_ids(TEXTS))
     assert len((place / "out/data").walk()) == 5
     assert "0 to build" in run().notes[-1]
+
+
+def test_the_report_shows_the_first_rejects_in_order_and_says_how_many_there_are(tmp_path, numbers):
+    source = write(tmp_path / "a.jsonl", jsonl(["1"]) + b'{"text": 5}\noops\n' * 4)
+    report = build(source, tmp_path / "out", numbers, max_rejected=1).report
+    assert (re.findall(r"(?m)^line (\d) of", report), "the first 5 of 8" in report) == (list("23456"), True)
