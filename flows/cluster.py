@@ -161,11 +161,13 @@ def _own_spawning() -> Iterator[None]:
 
 def replace_worker(client: Client, address: str) -> bool:
     """Kill one of our own workers, which its nanny then starts again. Those of other clusters are not ours to kill."""
-    for nanny in client.cluster.workers.values() if client.cluster else ():
+    if client.cluster is None:
+        return False
+    for nanny in client.cluster.workers.values():
         if nanny.worker_address == address and nanny.pid:
             with suppress(ProcessLookupError):
                 os.kill(nanny.pid, signal.SIGKILL)
-    return client.cluster is not None
+    return True
 
 
 def _check_workers(client: Client, needs: Requirements) -> None:

@@ -1,116 +1,20 @@
 """The flows as Prefect sees them: their names and parameters."""
 
-import copy
-import re
-import sys
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack
-from contextvars import ContextVar
-from functools import cache, wraps
-from importlib import resources
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any
 
-import httpx
-from fastapi.encoders import jsonable_encoder
-from prefect import Flow
-from prefect.context import FlowRunContext
-from prefect.exceptions import TerminationSignal
-from prefect.runtime import flow_run
-from prefect.states import Failed
-from prefect.task_runners import ThreadPoolTaskRunner
-
-from shardmill.config import (
-    EncodeOptions,
-    Job,
-    ReadOptions,
-    RunOptions,
-    WriteOptions,
-    make_job,
-    refuse_secrets,
-    with_field_names,
-)
-from shardmill.errors import ShardmillError, UsageError
-from shardmill.flows.executor import MOST_IN_FLIGHT, DaskExecutor
-from shardmill.flows.orphans import label_this_process
-from shardmill.flows.reporter import PrefectReporter, discard_queued, without_patience
+from shardmill.config import EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job, refuse_secrets
+from shardmill.flows.executor import DaskExecutor
+from shardmill.flows.reporter import PrefectReporter
+from shardmill.flows.runs import is_deployed, reported, shardmill_flow
 from shardmill.jobs import refuse_relative_paths
 from shardmill.storage import Location
 from shardmill.tasks.build import build
 from shardmill.tasks.plan import Plan
-from shardmill.tasks.reporter import Reporter
 from shardmill.tasks.summary import BuildResult, Summary
 from shardmill.tasks.verify import VerifyResult, verify
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-class _Call(NamedTuple):
-    """What a flow's body leaves for its caller, across Prefect's engine."""
-
-    outcome: Future[Any]
-    stack: ExitStack  # it lasts until the engine is done
-
-
-_call: ContextVar[_Call] = ContextVar("call")
-
-
-class _Flow(Flow[P, R]):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The caller gets what the work came to, even if the server was lost before it could be told."""
-        call = _Call(Future(), ExitStack())
-        token = _call.set(call)
-        try:
-            with call.stack:
-                return super().__call__(*args, **kwargs)
-        except httpx.HTTPError as error:
-            if not call.outcome.done():
-                raise
-            print(f"warning: Prefect's server wasn't told that the run has ended: {error}", file=sys.stderr)
-            return call.outcome.result()
-        finally:
-            _call.reset(token)
-
-    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Prefect records the parameters before the flow can refuse a secret among them."""
-        return super().serialize_parameters({name: _recordable(value) for name, value in parameters.items()})
-
-
-def _recordable(value: Any) -> Any:
-    try:
-        return refuse_secrets(value)
-    except UsageError:
-        return "<refused: it holds a secret>"
-
-
-def _flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    def run_name() -> str:
-        if _is_deployed() and not _is_generated(flow_run.name or ""):
-            return str(flow_run.name)
-        output = str(_recordable(flow_run.parameters.get("output"))).strip().rstrip("/")
-        return output.rpartition("/")[2] or name
-
-    def decorate(function: Callable[P, R]) -> Flow[P, R]:
-        # Prefect's form takes each parameter's description from the docstring.
-        described = {key: field.description for key, field in Job.model_fields.items()} | descriptions
-        names = [key for key in function.__annotations__ if key != "return"]
-        summary = function.__doc__
-        function.__doc__ = f"{summary}\n\nArgs:\n" + "".join(f"    {key}: {described[key]}\n" for key in names)
-        return _Flow(
-            function,
-            name=name,
-            description=summary,
-            flow_run_name=run_name,
-            task_runner=ThreadPoolTaskRunner(max_workers=MOST_IN_FLIGHT),
-            validate_parameters=False,  # make_job does, with plainer messages
-            persist_result=False,
-        )
-
-    return decorate
-
-
-@_flow("build-dataset")
+@shardmill_flow("build-dataset")
 def build_dataset(
     sources: list[str],
     output: str,
@@ -129,14 +33,14 @@ def build_dataset(
 
     def body(reporter: PrefectReporter) -> BuildResult:
         job = make_job(parameters)
-        if _is_deployed():
+        if is_deployed():
             refuse_relative_paths(job.model_dump())
         return run_build(job, reporter).result
 
-    return _reported(body)
+    return reported(body)
 
 
-@_flow("verify-dataset", version="The version to check. The latest if unset.")
+@shardmill_flow("verify-dataset", version="The version to check. The latest if unset.")
 def verify_dataset(
     output: str,
     *,
@@ -148,13 +52,13 @@ def verify_dataset(
 
     def body(reporter: PrefectReporter) -> VerifyResult:
         refuse_secrets([output, output_options])
-        if _is_deployed():
+        if is_deployed():
             refuse_relative_paths({"output": str(output).strip()})
         return run_verify(
             Location(str(output).strip(), output_options), version, RunOptions.model_validate(run or {}), reporter
         )
 
-    return _reported(body)
+    return reported(body)
 
 
 def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None) -> Summary:
@@ -167,64 +71,3 @@ def run_verify(root: Location, version: int | None, run: RunOptions, reporter: P
     result = verify(root, version, DaskExecutor(run, reporter), reporter)
     reporter.logger.info(str(result))
     return result
-
-
-def run_as(
-    flow: Flow[..., Any], parameters: dict[str, Any], terminal: Reporter, body: Callable[[PrefectReporter], R]
-) -> R:
-    """Run `body` as a run of the flow. That is how a command passes what is no parameter: its terminal and plan."""
-    bound: Any = copy.copy(flow)
-    bound.fn = wraps(flow.fn)(lambda *_, **__: _reported(body, terminal))
-    try:
-        return cast(R, bound(**parameters))
-    except TerminationSignal:
-        sys.exit(143)
-
-
-def _reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = None) -> R:
-    """The body of either flow."""
-    outcome, stack = _call.get(_Call(Future(), ExitStack()))  # a deployment's run has no caller
-    reporter = PrefectReporter(terminal)
-
-    def close() -> None:
-        reporter.close()
-        if reporter.is_server_lost:
-            discard_queued()
-            stack.callback(discard_queued)
-            stack.enter_context(without_patience())
-
-    with ExitStack() as closing:
-        closing.callback(close)
-        if _is_deployed():
-            reporter.send("the run's process", label_this_process)
-            # The server stored them before this process had a say.
-            recorded = flow_run.parameters
-            if (scrubbed := {name: _recordable(value) for name, value in recorded.items()}) != recorded:
-                reporter.update_run(
-                    "the removal of a secret from the parameters", parameters=jsonable_encoder(scrubbed)
-                )
-        try:
-            outcome.set_result(body(reporter))
-        except BaseException as error:
-            outcome.set_exception(error)
-            if not isinstance(error, ShardmillError):
-                raise
-            # Raised, it would be logged several times over, with tracebacks. A caller still gets it as an exception.
-            return cast(R, Failed(message=with_field_names(str(error)) if _is_deployed() else str(error), data=error))
-    return cast(R, outcome.result())
-
-
-def _is_generated(name: str) -> bool:
-    """Whether Prefect made up a run's name, which it does from an adjective and an animal."""
-    return bool(re.fullmatch(r"[a-z]+-[a-z]+", name)) and name.partition("-")[2] in _animals()
-
-
-@cache
-def _animals() -> set[str]:
-    lists = [file for file in resources.files("coolname.data").iterdir() if file.name.startswith("animal")]
-    return {word for file in lists for word in file.read_text().split()}
-
-
-def _is_deployed() -> bool:
-    context = FlowRunContext.get()
-    return bool(context and context.flow_run and context.flow_run.deployment_id)

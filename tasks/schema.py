@@ -143,7 +143,9 @@ class _Sampler:
                     samples += [other] if other else []
         if not samples and self._failures and wanted is None:
             raise SourceError(self._failures)
-        for column in wanted or () if samples and not self._transform else ():
+        if not samples or self._transform:
+            return [records for _, records in samples]
+        for column in wanted or ():
             # JSON has no header, so a misspelt column shows only as nothing but nulls.
             untyped = column.name in declared and not declared[column.name]
             if untyped and all(_all_null(records.columns[column.name]) for _, records in samples):

@@ -33,7 +33,8 @@ def build(as_json: bool, dry_run: bool, **values: Any) -> None:
     plan = watch("the plan step", lambda: make_plan(job), job.run.stall_timeout)
     watch("taking a lease", lambda: check_writable(plan), job.run.stall_timeout)
     with terminal_run() as terminal:
-        from shardmill.flows.definitions import build_dataset, run_as, run_build
+        from shardmill.flows.definitions import build_dataset, run_build
+        from shardmill.flows.runs import run_as
 
         summary = run_as(build_dataset, dict(job), terminal, lambda reporter: run_build(job, reporter, plan))
     click.echo(summary.text, err=as_json)

@@ -28,7 +28,8 @@ def verify(url: str, version: int | None, workers: int | None, scheduler: str | 
     parameters = {"output": root.url, "version": version, "output_options": root.options, "run": run}
     refuse_secrets([root.url, root.options])
     with terminal_run() as terminal:
-        from shardmill.flows.definitions import run_as, run_verify, verify_dataset
+        from shardmill.flows.definitions import run_verify, verify_dataset
+        from shardmill.flows.runs import run_as
 
         result = run_as(verify_dataset, parameters, terminal, lambda reporter: run_verify(root, version, run, reporter))
     click.echo(result)

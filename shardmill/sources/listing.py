@@ -146,7 +146,7 @@ class _Lister:
         self, layout: Layout, folder: Location, present: set[str], split: str | None, *, whole: bool
     ) -> dict[str, tuple[str, dict[str, Any]]]:
         """A layout's files by their names in the source, which may take in only part of it."""
-        self._has_subsets |= "Hub" in layout.kind
+        self._has_subsets |= layout.is_subset
         if layout.kind:
             self.listing.notes.append(f"{layout.root} is read as {layout.kind}.")
         names = {path: f"{layout.root.url}/{path}".removeprefix(f"{folder.url}/") for path in layout.files}

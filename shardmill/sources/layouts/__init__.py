@@ -32,7 +32,9 @@ def find_layouts(folder: Location, names: list[str], wanted: list[str], job: Job
         prefix = name[: name.rfind("/") + 1]
         if name == f"{prefix}state.json" and f"{prefix}dataset_info.json" in present:
             yield _saved(folder, prefix, present)
-    for name in names if whole else []:
+    if not whole:
+        return
+    for name in names:
         prefix = name[: name.rfind("/") + 1]
         if name == f"{prefix}README.md" and (not prefix or f"{prefix}.gitattributes" in present):
             below = [other.removeprefix(prefix) for other in wanted if other.startswith(prefix)]

@@ -60,7 +60,7 @@ def read_card(root: Location, names: list[str], options: ReadOptions) -> Layout 
     if not files:
         raise UsageError(f'{card} names no file that is there for the subset "{name}". Download its files.')
     among = f" (of {listed(configs, 5)}; see --subset)" if len(configs) > 1 else ""
-    return Layout(root, f'the subset "{name}"{among} of a Hub dataset', files)
+    return Layout(root, f'the subset "{name}"{among} of a Hub dataset', files, is_subset=True)
 
 
 def _choose(configs: dict[str, _Config], subset: str | None, root: Location) -> str:

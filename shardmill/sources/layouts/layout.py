@@ -15,3 +15,4 @@ class Layout:
     constants: dict[str, dict[str, Any]] = field(default_factory=dict)  # by file, for SourceFile.constants
     manifest: Manifest | None = None
     split_picks: bool = True  # whether --split NAME=SOURCE takes only the split of that name
+    is_subset: bool = False  # whether it is one of the choices that --subset has
