@@ -46,6 +46,8 @@ _LOCAL_SETTINGS = {
     # At 0, shards that were only queued on a dying worker take the blame.
     "distributed.scheduler.allowed-failures": 1,
     "distributed.scheduler.worker-ttl": None,
+    # This long after a death, Dask ends the nanny for good if its worker is down just then, as after another death.
+    "distributed.deploy.lost-worker-timeout": "10000h",
     "distributed.scheduler.default-task-durations": {"build-shard": "5s"},
     "distributed.admin.tick.interval": "500ms",  # at the default 20 ms, each tick takes the GIL from a shard
     "distributed.admin.system-monitor.interval": "1s",

@@ -43,6 +43,13 @@ def test_a_frozen_local_worker_is_replaced(api, arguments, output):
     assert (error.count("made no progress for 8 s"), column(output)) == (1, number_ids(TEXTS))
 
 
+def test_a_local_worker_that_is_slow_to_come_back_is_not_given_up(api, arguments, output):
+    impatient = {"DASK_DISTRIBUTED__DEPLOY__LOST_WORKER_TIMEOUT": "10ms"}
+    dies_once = FREEZES_ONCE.replace("SIGSTOP", "SIGKILL")
+    cli(*arguments(dies_once, "--workers", 1, "--stall-timeout", 20), env=api.env | impatient)
+    assert column(output) == number_ids(TEXTS)
+
+
 def test_a_frozen_worker_of_another_cluster_is_avoided(api, arguments, output):
     with (
         servers.dask_scheduler() as (_, address),
