@@ -1,6 +1,7 @@
 """What surrounds any run of a flow: its name, its recorded parameters and the state that it ends in."""
 
 import copy
+import logging
 import re
 import sys
 from collections.abc import Callable
@@ -62,6 +63,12 @@ class _Flow(Flow[P, R]):
         return super().serialize_parameters({name: _recordable(value) for name, value in parameters.items()})
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """The state that a run or task ends in is logged, and has our message. Prefect would repeat it with a traceback."""
+    is_ours = record.exc_info and isinstance(record.exc_info[1], ShardmillError)
+    return not is_ours and not str(record.msg).startswith("Task run failed with state")
+
+
 def _recordable(value: Any) -> Any:
     try:
         return refuse_secrets(value)
@@ -111,6 +118,8 @@ def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = N
     """The body of either flow."""
     outcome, stack = _call.get(_Call(Future(), ExitStack()))  # a deployment's run has no caller
     reporter = PrefectReporter(terminal)
+    for name in ("prefect.engine", "prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_is_news)
 
     def close() -> None:
         reporter.close()

@@ -80,17 +80,17 @@ def test_a_manual_runs_exit_status_is_the_builds(served, tmp_path, output, numbe
 
 def test_a_mistake_in_the_form_is_logged_once_and_a_secret_is_removed(served, tmp_path, numbers):
     source = str(write(tmp_path / "in.jsonl", TEXTS))
-    deployment = httpx.get(f"{served.url}/deployments/name/build-dataset/manual").json()["id"]
     mistakes = {"typo": {"read": {"text_column": "txet"}}, "secret": {"source_options": {"secret": "hunter2"}}}
     for name, mistake in mistakes.items():
         parameters = {"sources": [source], "output": str(tmp_path / name), "tokenizer": numbers} | mistake
-        httpx.post(f"{served.url}/deployments/{deployment}/create_flow_run", json={"parameters": parameters})
+        served.start("build-dataset/manual", parameters=parameters)
     wait_for(lambda: [run["state_type"] for name in mistakes for run in served.runs(name)] == ["FAILED"] * 2, every=1)
     (typo,), (secret,) = map(served.runs, mistakes)
     assert "Pass read.text_column text" in typo["state"]["message"]
-    logs = wait_for(
-        lambda: (text := json.dumps(served.of_run("logs", typo))).count("txet") and "exit" in text and text, every=1
+    wait_for(
+        lambda: any("txet" in log["message"] and "Finished" in log["message"] for log in served.of_run("logs", typo))
     )
+    logs = json.dumps(served.of_run("logs", typo))
     assert (logs.count("txet"), "Traceback" in logs) == (1, False), logs
     assert "hunter2" not in json.dumps(secret)
 
@@ -153,8 +153,7 @@ def test_a_run_that_died_with_serve_becomes_crashed_and_the_next_one_starts(tmp_
 
     def start_run(process):
         assert any("Prefect UI" in line for line in process.stdout)
-        deployment = httpx.get(f"{api.url}/deployments/name/build-dataset/job").json()["id"]
-        httpx.post(f"{api.url}/deployments/{deployment}/create_flow_run", json={"name": "my run"}).raise_for_status()
+        api.start("build-dataset/job", name="my run")
 
     with running(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         start_run(process)

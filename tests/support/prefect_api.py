@@ -12,6 +12,12 @@ class Api:
     def find(self, what, **filters):
         return httpx.post(f"{self.url}/{what}/filter", json=filters, timeout=30).raise_for_status().json()
 
+    def start(self, deployment, **fields):
+        """As the UI's form does. A server that has just started may answer that its database is busy."""
+        found = httpx.get(f"{self.url}/deployments/name/{deployment}", timeout=60).json()["id"]
+        url = f"{self.url}/deployments/{found}/create_flow_run"
+        wait_for(lambda: httpx.post(url, json=fields, timeout=60).is_success)
+
     def runs(self, name):
         return self.find("flow_runs", flow_runs={"name": {"any_": [name]}}, sort="START_TIME_ASC")
 
