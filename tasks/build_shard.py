@@ -28,8 +28,10 @@ from shardmill.stages.stage import Context
 from shardmill.storage import Location
 from shardmill.tasks.executor import OnProgress, Outcome
 from shardmill.tasks.receipts import REVISION, commit_receipt, whole_receipt
+from shardmill.tasks.reuse import digest_sources
 from shardmill.tasks.shards import Shard
 from shardmill.tasks.verify import check_file
+from shardmill.text import MIB
 from shardmill.threads import map_ahead
 
 _HOPELESS_AFTER = 50_000  # rejects
@@ -70,7 +72,9 @@ class BuildShard:
         ours = outcome.receipt
         old, new = ([receipt.counts, *(file.digest for file in receipt.files)] for receipt in (older, ours))
         if old == new:
-            outcome.receipt = msgspec.structs.replace(older, revision=REVISION, read_as=ours.read_as)
+            outcome.receipt = msgspec.structs.replace(
+                older, revision=REVISION, read_as=ours.read_as, source_digest=ours.source_digest
+            )
             outcome.reused = True
             _remove(self.root, ours.stored)
         (self.root / layout.receipt_path(ours.key)).write(msgspec.json.encode(outcome.receipt))
@@ -103,6 +107,9 @@ class BuildShard:
             started = time.perf_counter()
             data, rejects = files.commit()
             ledger.accounts["write"].seconds += time.perf_counter() - started
+            # Where most of the bytes were left unread, as Parquet's other columns are, hashing would cost too much.
+            was_read = self.shard.size <= 4 * ledger.tallies.read_bytes + 16 * MIB
+            source_digest = digest_sources(self.shard.ranges) if was_read else None
             self._check_unchanged()
         except BaseException as error:
             files.discard()
@@ -115,6 +122,7 @@ class BuildShard:
             self.shard.key, files.attempt, self.shard.sources, data, rejects, counts, ledger.lengths.tolist()
         )
         receipt.revision, receipt.read_as, receipt.is_cut_short = REVISION, dict(ledger.read_as), ledger.is_cut_short
+        receipt.source_digest = source_digest
         return Outcome(receipt, counts.tokens, seconds=seconds, warnings=[ledger.warning] if ledger.warning else [])
 
     def _check_unchanged(self) -> None:

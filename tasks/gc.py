@@ -62,7 +62,7 @@ def _find(root: Location, keep_versions: int | None) -> Garbage:
     used |= {path for path in found if path.startswith("leases/.")}  # perhaps a build's, about to be named
     for version in kept:
         manifest = read_manifest(root, version)
-        used |= {layout.manifest_path(version), manifest.index.path}
+        used |= {layout.manifest_path(version), manifest.index.path, layout.bundle_path(manifest.fingerprint)}
         used |= {file.path for file in manifest.tokenizer.files} if manifest.tokenizer else set()
         for receipt in read_receipts(root, manifest):
             used |= {layout.receipt_path(receipt.key), *(file.path for file in receipt.stored)}

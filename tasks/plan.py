@@ -13,6 +13,7 @@ from shardmill.encode.resolve import resolve_tokenizer
 from shardmill.errors import DatasetError, SourceError, UsageError
 from shardmill.format.index import read_index
 from shardmill.format.manifest import Manifest, latest_manifest
+from shardmill.format.receipt import Receipt
 from shardmill.recipe import Recipe
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.detect import detect
@@ -23,6 +24,8 @@ from shardmill.sources.read import can_cut
 from shardmill.stages.pipeline import describe, fingerprint, held_memory, with_columns
 from shardmill.storage import Location
 from shardmill.tasks.datasets import inherit
+from shardmill.tasks.receipts import read_bundle
+from shardmill.tasks.reuse import EarlierShards
 from shardmill.tasks.schema import resolve_columns
 from shardmill.tasks.shards import Shard, plan_shards, weight
 from shardmill.text import format_size, parse_size, size_flag
@@ -51,6 +54,7 @@ class PreparedJob:
 class Plan(PreparedJob):
     output: Location
     latest: Manifest | None
+    bundle: dict[str, Receipt]  # the latest version's receipts
     shards: list[Shard]
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -96,13 +100,13 @@ def make_plan(job: Job) -> Plan:
     latest = latest_manifest(output)
     prepared = prepare(job, latest)
     shard_size = parse_size(job.read.shard_size)
-    cuttable = _find_cuttable(prepared, shard_size)
-    shards = plan_shards(prepared.listing.sources, cuttable, fingerprint(prepared.recipe), shard_size)
+    bundle = read_bundle(output, latest) if latest else {}
+    shards = _choose_shards(prepared, bundle, shard_size)
     if limit := job.encode.max_tokens:
         shards = [
             msgspec.structs.replace(s, token_limit=limit) if s.ranges[0].file.split == "train" else s for s in shards
         ]
-    plan = Plan(**vars(prepared), output=output, latest=latest, shards=shards)
+    plan = Plan(**vars(prepared), output=output, latest=latest, bundle=bundle, shards=shards)
     if plan.latest and not job.write.replace:
         _guard_latest(plan, plan.latest)
     _add_remarks(plan, shard_size)
@@ -116,10 +120,12 @@ def cut_csv_shards(plan: Plan, shards: list[Shard]) -> list[Shard]:
         offsets[span.file] |= {span.start, span.end}
     request = plan.recipe.request
 
-    def scan(file: SourceFile) -> dict[int, int] | str:
+    def scan(file: SourceFile) -> dict[int, int] | str | None:
         content, wanted = plan.open(file), sorted(offsets[file])
         try:
-            return dict(zip(wanted, find_cuts(content, detect(content, request), request, wanted), strict=True))
+            if (dialect := detect(content, request)).format != "csv":  # of a kept shard, that isn't known before
+                return None
+            return dict(zip(wanted, find_cuts(content, dialect, request, wanted), strict=True))
         except SourceError as error:  # its shards report that, as any other corrupt file's do
             return error.causes[file.url]
 
@@ -129,16 +135,30 @@ def cut_csv_shards(plan: Plan, shards: list[Shard]) -> list[Shard]:
         span = shard.ranges[0]
         if not span.needs_cuts:
             return shard
-        if isinstance(found := cuts[span.file], str):
-            return Shard(shard.key, (msgspec.structs.replace(span, failure=found),))
-        return Shard(shard.key, (msgspec.structs.replace(span, cuts=(found[span.start], found[span.end])),))
+        if (found := cuts[span.file]) is None:
+            span = msgspec.structs.replace(span, needs_cuts=False)
+        elif isinstance(found, str):
+            span = msgspec.structs.replace(span, failure=found)
+        else:
+            span = msgspec.structs.replace(span, cuts=(found[span.start], found[span.end]))
+        return msgspec.structs.replace(shard, ranges=(span,))
 
     return [ready(shard) for shard in shards]
 
 
-def _find_cuttable(prepared: PreparedJob, shard_size: int) -> dict[str, str]:
+def _choose_shards(prepared: PreparedJob, bundle: dict[str, Receipt], shard_size: int) -> list[Shard]:
+    recipe = fingerprint(prepared.recipe)
+    earlier = EarlierShards(bundle.values(), recipe, shard_size, prepared.recipe.request, prepared.open)
+    parts = [part for files in prepared.listing.sources for part in earlier.carry_over(files)]
+    cuttable = _find_cuttable(prepared, [file for part in parts if isinstance(part, list) for file in part], shard_size)
+    shards: list[Shard] = []
+    for part in parts:
+        shards += [part] if isinstance(part, Shard) else plan_shards([part], cuttable, recipe, shard_size)
+    return shards
+
+
+def _find_cuttable(prepared: PreparedJob, files: list[SourceFile], shard_size: int) -> dict[str, str]:
     request = prepared.recipe.request
-    files = prepared.listing.files
     large = [f for f in files if f.size > shard_size and f.seekable and not f.name.lower().endswith(COMPRESSED)]
 
     def cuttable_format(file: SourceFile) -> str | None:

@@ -17,7 +17,7 @@ from shardmill.format.rejects import no_rows, read_rejects, too_many_rejects
 from shardmill.stages.pipeline import describe
 from shardmill.storage import Location
 from shardmill.tasks.plan import Plan
-from shardmill.tasks.receipts import stored_sizes
+from shardmill.tasks.receipts import stored_sizes, write_bundle
 
 _LISTED = 100
 
@@ -44,18 +44,16 @@ def publish(plan: Plan, receipts: list[Receipt]) -> Published:
     root = plan.output
     counts = sum((receipt.counts for receipt in receipts), Counts())
     _check_counts(plan, receipts, counts)
-    sizes = stored_sizes(root)
-    if any(sizes.get(file.path) != file.size for receipt in receipts for file in receipt.stored):
-        raise PlanAgain
-
     tokenizer = plan.recipe.tokenizer.info if plan.recipe.tokenizer else None
     attempts = [tokenizer and tokenizer.hash, [(receipt.key, receipt.attempt) for receipt in receipts]]
     fingerprint = hashlib.sha256(msgspec.json.encode(attempts)).hexdigest()
     latest = latest_manifest(root)
+    if list(plan.bundle.values()) != receipts:
+        write_bundle(root, fingerprint, receipts)
     if latest and latest.fingerprint == fingerprint and _is_sound(root, latest.index):
         return Published(latest, is_new=False)
     parent = latest.version if latest else None
-    if parent != (plan.latest.version if plan.latest else None):
+    if parent != (plan.latest.version if plan.latest else None) or not _are_stored(root, receipts):
         raise PlanAgain
 
     manifest = Manifest(
@@ -89,6 +87,11 @@ def _check_counts(plan: Plan, receipts: list[Receipt], counts: Counts) -> None:
         raise too_many_rejects(counts, plan.job.write.max_rejected, read_rejects(plan.output, receipts))
     if counts.rows == 0:
         raise no_rows(counts)
+
+
+def _are_stored(root: Location, receipts: list[Receipt]) -> bool:
+    sizes = stored_sizes(root)
+    return all(sizes.get(file.path) == file.size for receipt in receipts for file in receipt.stored)
 
 
 def store_index(root: Location, receipts: list[Receipt]) -> StoredFile:

@@ -1,12 +1,16 @@
 """Find the receipts that count, and commit new ones."""
 
-from collections.abc import Callable
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
 
 from shardmill.errors import MissingError, TransientError
-from shardmill.format.layout import inside, receipt_path
+from shardmill.format.layout import bundle_path, inside, receipt_path
+from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipt, StoredFile
 from shardmill.storage import Location
 from shardmill.threads import map_ahead
@@ -22,17 +26,35 @@ def stored_sizes(root: Location) -> dict[str, int]:
     return {f"{folder}/{name}": entry.size for folder, entries in listings for name, entry in entries.items()}
 
 
-def find_receipts(root: Location, keys: list[str]) -> dict[str, Receipt]:
-    """The receipts for these keys whose files are all there."""
-    present = (root / "receipts").walk()
-    keys = [key for key in keys if f"{key}.json" in present]
-    sizes = stored_sizes(root) if keys else {}
-    found = map_ahead(lambda key: _read(root, key), keys, 1 if root.is_local else 32)
-    return {
-        r.key: r
-        for r in found
-        if r and r.revision >= REVISION and all(sizes.get(file.path) == file.size for file in r.stored)
-    }
+def read_bundle(root: Location, manifest: Manifest) -> dict[str, Receipt]:
+    """A version's receipts by key, in order. Nothing is lost without this file: each is also stored alone."""
+    decoder = msgspec.json.Decoder(Receipt)
+    with suppress(MissingError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
+        lines = gzip.GzipFile(fileobj=io.BytesIO((root / bundle_path(manifest.fingerprint)).read()))
+        return {receipt.key: receipt for receipt in map(decoder.decode, lines)}
+    return {}
+
+
+def write_bundle(root: Location, fingerprint: str, receipts: Iterable[Receipt]) -> None:
+    with gzip.open(sink := io.BytesIO(), "wb", compresslevel=1) as lines:
+        lines.writelines(msgspec.json.encode(receipt) + b"\n" for receipt in receipts)
+    (root / bundle_path(fingerprint)).write(sink.getvalue())
+
+
+def find_receipts(root: Location, keys: list[str], bundle: Mapping[str, Receipt]) -> dict[str, Receipt]:
+    """The receipts for these keys whose files are all there. Only those that the bundle lacks are fetched."""
+
+    def that_count(receipts: Iterable[Receipt | None]) -> dict[str, Receipt]:
+        current = (receipt for receipt in receipts if receipt and receipt.revision >= REVISION)
+        return {r.key: r for r in current if all(sizes.get(file.path) == file.size for file in r.stored)}
+
+    sizes = stored_sizes(root)
+    found = that_count(map(bundle.get, keys))
+    if others := [key for key in keys if key not in found]:
+        present = (root / "receipts").walk()
+        others = [key for key in others if f"{key}.json" in present]
+        found |= that_count(map_ahead(lambda key: _read(root, key), others, 1 if root.is_local else 32))
+    return found
 
 
 def whole_receipt(root: Location, key: str, is_sound: Callable[[StoredFile], bool] | None = None) -> Receipt | None:

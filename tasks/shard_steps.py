@@ -41,7 +41,8 @@ class BuildShards(Step[Shard, Receipt]):
 
     def find_receipts(self) -> dict[str, Receipt]:
         """A repair sends every shard to a worker, which checks its files first."""
-        return {} if self._repair else find_receipts(self._plan.output, [shard.key for shard in self.units])
+        keys = [shard.key for shard in self.units]
+        return {} if self._repair else find_receipts(self._plan.output, keys, self._plan.bundle)
 
     def prepare(self) -> list[Shard]:
         return self._ready(self.missing)

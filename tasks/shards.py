@@ -1,4 +1,4 @@
-"""Divide files into shards. A pure function of the listing, so any machine arrives at the same keys."""
+"""Divide files into shards. These are pure functions, so any machine arrives at the same keys."""
 
 import hashlib
 import secrets
@@ -8,23 +8,29 @@ from itertools import pairwise
 import msgspec
 import xxhash
 
-from shardmill.format.receipt import SourceRange
-from shardmill.sources.files import COMPRESSED, SourceFile
+from shardmill.format.receipt import Receipt, SourceRange
+from shardmill.sources.files import COMPRESSED, SourceFile, partition_values
 from shardmill.sources.read import FileRange
 
 _EXPANSION = 4  # about how much larger text is than its compressed form
 _MOST_FILES = 4096
 
 
-class Shard(msgspec.Struct, frozen=True):
+class Shard(msgspec.Struct, frozen=True, gc=False):
     key: str
     ranges: tuple[FileRange, ...]
     token_limit: int | None = None
+    basis: str | None = None
 
     def limited(self, tokens: int) -> "Shard":
         """The start of this shard, where less than --max-tokens is left for it."""
         key = hashlib.sha256(f"{self.key} {tokens}".encode()).hexdigest()[:32]
         return self if tokens == self.token_limit else Shard(key, self.ranges, tokens)
+
+    def as_planned(self, receipt: Receipt) -> Receipt:
+        """Its receipt, brought up to date: the files may have been moved, touched or added to since."""
+        current = msgspec.structs.replace(receipt, sources=self.sources, basis=self.basis)
+        return receipt if current == receipt else current
 
     @property
     def size(self) -> int:
@@ -59,7 +65,25 @@ def plan_shards(
 ) -> list[Shard]:
     """`cuttable` gives the format of each large file that can be read in ranges, by URL."""
     groups = (ranges for files in sources for ranges in _divide(files, cuttable, shard_size))
-    return [Shard(_key(recipe, ranges), tuple(ranges)) for ranges in groups]
+    return [new_shard(ranges, recipe, shard_size) for ranges in groups]
+
+
+def new_shard(ranges: list[FileRange], recipe: str, shard_size: int) -> Shard:
+    return Shard(_key(recipe, ranges), tuple(ranges), basis=basis(ranges, recipe, shard_size))
+
+
+def basis(ranges: list[FileRange], recipe: str, shard_size: int) -> str:
+    """Shards with one basis are equal if their bytes are."""
+    files = [
+        (f.name, f.split, f.constants, f.exclusions, f.may_hold_splits, partition_values(f.url))
+        for f in (span.file for span in ranges)
+    ]
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe, shard_size, files]))
+
+
+def equal_parts(start: int, end: int, shard_size: int) -> Iterator[tuple[int, int]]:
+    parts = -(-(end - start) // shard_size)
+    return pairwise(start + (end - start) * part // parts for part in range(parts + 1))
 
 
 def _divide(files: list[SourceFile], cuttable: Mapping[str, str], shard_size: int) -> Iterator[list[FileRange]]:
@@ -73,9 +97,8 @@ def _divide(files: list[SourceFile], cuttable: Mapping[str, str], shard_size: in
             yield group
             group, group_weight = [], 0
         if file.url in cuttable:
-            parts = -(-file.size // shard_size)
-            edges = [file.size * part // parts for part in range(parts + 1)]
-            yield from ([FileRange(file, *span, needs_cuts=cuttable[file.url] == "csv")] for span in pairwise(edges))
+            spans = equal_parts(0, file.size, shard_size)
+            yield from ([FileRange(file, *span, needs_cuts=cuttable[file.url] == "csv")] for span in spans)
             continue
         group.append(FileRange.whole(file))
         group_weight += size

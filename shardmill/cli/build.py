@@ -48,7 +48,7 @@ def _dry_run(job: Job, as_json: bool) -> None:
     from shardmill.tasks.sample import estimate
 
     plan = make_plan(job)
-    reused = len(find_receipts(plan.output, [shard.key for shard in plan.shards]))
+    reused = len(find_receipts(plan.output, [shard.key for shard in plan.shards], plan.bundle))
     guess, files = estimate(plan), len(plan.listing.files)
     for line in [*plan.notes, *(f"warning: {warning}" for warning in plan.listing.warnings + plan.warnings)]:
         click.echo(inert(line), err=True)

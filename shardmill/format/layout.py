@@ -28,7 +28,7 @@ _OURS = re.compile(
     r"|indexes/[0-9a-f]{64}\.parquet"
     r"|data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet"
     r"|rejects/[0-9a-f]{32}-[0-9a-f]{12}\.jsonl"
-    r"|receipts/[0-9a-f]{32}\.json"
+    r"|receipts/([0-9a-f]{32}\.json|[0-9a-f]{64}\.jsonl\.gz)"
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
     rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"
 )
@@ -53,6 +53,10 @@ def rejects_path(key: str, attempt: str) -> str:
 
 def receipt_path(key: str) -> str:
     return f"receipts/{key}.json"
+
+
+def bundle_path(fingerprint: str) -> str:
+    return f"receipts/{fingerprint}.jsonl.gz"
 
 
 def tokenizer_path(tokenizer_hash: str, name: str) -> str:

@@ -13,7 +13,7 @@ class SourceRange(msgspec.Struct, frozen=True, gc=False):
     end: int
 
 
-class StoredFile(msgspec.Struct):
+class StoredFile(msgspec.Struct, gc=False):
     path: str
     size: int
     sha256: str
@@ -29,7 +29,7 @@ class DataFile(StoredFile):
     group_bytes: list[int]
 
 
-class Counts(msgspec.Struct):
+class Counts(msgspec.Struct, gc=False):
     """Where every record went. Always: read = accepted + skipped + rejected.
 
     A transform takes the accepted records, and then
@@ -94,7 +94,7 @@ class Reject(msgspec.Struct):
     content: str
 
 
-class Receipt(msgspec.Struct):
+class Receipt(msgspec.Struct, gc=False):
     key: str
     attempt: str
     sources: list[SourceRange]
@@ -106,6 +106,8 @@ class Receipt(msgspec.Struct):
     revision: int = 1  # of the code that built the shard, or found that it would build the same
     read_as: dict[str, int] = msgspec.field(default_factory=dict)  # files, by how they were read
     is_cut_short: bool = False  # by --max-tokens
+    source_digest: str | None = None  # of the bytes in `sources`, if they are local
+    basis: str | None = None  # a hash of all that decides the shard but for its files' places and bytes
 
     @property
     def stored(self) -> list[StoredFile]:

@@ -60,7 +60,7 @@ def test_a_failure_at_each_storage_call_in_turn(place, small, monkeypatch, got_t
         left, state["left"] = state["left"], -1
         if list_versions(output):
             verify(output)
-        receipts = len((output / "receipts").walk())
+        receipts = sum(name.endswith(".json") for name in (output / "receipts").walk())
         assert build(output=output, **small).built == 2 - receipts
         assert (column(output), list_versions(output)) == (number_ids(TEXTS), [1])
         if left > 0:
