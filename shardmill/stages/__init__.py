@@ -3,6 +3,7 @@
 from shardmill.stages import (
     blanks,
     encode,
+    join,
     lengths,
     limit,
     pack,
@@ -20,6 +21,7 @@ STAGES: list[type[Stage]] = [
     read.Read,  # parse the source files, and reject what isn't a record
     transform.Transform,  # run --transform
     types.Types,  # bring each column to its type, and reject what doesn't fit
+    join.Join,  # make one batch of many small ones
     tokenized.Tokenized,  # take the tokens of a source that has them
     blanks.Blanks,  # skip records with no text
     sample.Sample,  # keep the --sample share

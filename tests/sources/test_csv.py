@@ -109,8 +109,8 @@ def test_a_resumed_build_whose_scan_for_cuts_fails_reads_no_row_twice(tmp_path, 
     texts = [f"row {number}" for number in range(100)]
     source, options = write(tmp_path / "a.csv", table(texts)), {"shard_size": 400, "keep": ["text:string"]}
     build(source, tmp_path / "out", **options)
-    for receipt in sorted((tmp_path / "out/receipts").iterdir())[:2]:
-        receipt.unlink()
+    for file in sorted((tmp_path / "out/data/train").iterdir())[:2]:
+        file.unlink()
     with monkeypatch.context() as broken:
         broken.setattr("shardmill.tasks.plan.find_cuts", Mock(side_effect=SourceError({str(source): "is unreadable."})))
         with pytest.raises(ShardmillError, match=r"a.csv is unreadable"):
