@@ -68,4 +68,4 @@ def import_extra(module: str, extra: str, need: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise UsageError(f"{need}, and reading that needs an extra. Run: pip install 'shardmill[{extra}]'") from None
+        raise UsageError(f"{need}, and that needs an extra. Run: pip install 'shardmill[{extra}]'") from None

@@ -25,7 +25,7 @@ from shardmill.records import Records
 from shardmill.sources.files import SourceFile
 from shardmill.stages.pipeline import run_stages
 from shardmill.stages.stage import Context
-from shardmill.storage import Location
+from shardmill.storage import Location, hub
 from shardmill.tasks.executor import OnProgress, Outcome
 from shardmill.tasks.receipts import REVISION, commit_receipt, whole_receipt
 from shardmill.tasks.reuse import digest_sources
@@ -130,7 +130,7 @@ class BuildShard:
             entry = Location(file.url, self.source_options).stat()
             return entry is None or (entry.size, entry.identity) != (file.size, file.identity)
 
-        files = [span.file for span in self.shard.ranges]
+        files = [span.file for span in self.shard.ranges if not hub.is_repository(span.file.url)]  # commits never do
         cause = "changed, or went missing, after it was listed. Run the build again once it is at rest."
         if causes := {file.url: cause for file, bad in zip(files, map_ahead(changed, files), strict=True) if bad}:
             raise SourceError(causes)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import msgspec
 
@@ -23,6 +24,7 @@ from shardmill.sources.listing import Listing, list_sources
 from shardmill.sources.read import can_cut
 from shardmill.stages.pipeline import describe, fingerprint, held_memory, with_columns
 from shardmill.storage import Location
+from shardmill.storage.location import pin_commits
 from shardmill.tasks.datasets import inherit
 from shardmill.tasks.receipts import read_bundle
 from shardmill.tasks.reuse import EarlierShards
@@ -66,6 +68,8 @@ class Plan(PreparedJob):
 
 def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = False) -> PreparedJob:
     """A preview does without trying gigatoken, and keeps the tokenizer loaded. That saves it half a second."""
+    sources = [*job.sources, *chain.from_iterable(job.splits.values())]
+    job = job.model_copy(update={"source_options": pin_commits(sources, job.source_options)})
     listing = list_sources(job)
     transform = find_transform(job.read.transform, job.read.transform_version) if job.read.transform else None
     files, spec = {}, None

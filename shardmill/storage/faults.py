@@ -2,6 +2,7 @@
 
 import errno
 import random
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -64,6 +65,8 @@ def _retry_after(error: BaseException) -> float:
         headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
         if headers and str(seconds := headers.get("Retry-After", "")).isdigit():
             return float(seconds)
+        if headers and (reset := re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", ""))):  # as the Hub says it
+            return float(reset[1])
     return 0
 
 
@@ -84,6 +87,10 @@ def http_status(error: BaseException) -> int | None:
         response = getattr(cause, "response", None)
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        elif type(cause) is OSError and str(cause).startswith("Forbidden: "):  # all that gcsfs keeps of it
+            status = 403
+        elif type(cause).__module__ == "gcsfs.retry":
+            status = getattr(cause, "code", None)
         else:
             status = getattr(cause, "status", None) or getattr(response, "status_code", None)
         if isinstance(status, int):

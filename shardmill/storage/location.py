@@ -4,15 +4,16 @@ import io
 import os
 import secrets
 import stat
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from shardmill.errors import DeniedError, MissingError, UsageError
-from shardmill.storage import faults, local, remote
+from shardmill.storage import faults, hub, local, remote
 from shardmill.text import MIB
 from shardmill.threads import map_ahead
 
@@ -159,10 +160,12 @@ class Location:
         if self.is_web:
             size, identity, seekable = remote.probe_http(self.fs, self.url)
             return Entry(size or 0, identity, seekable)
+        if remote.is_bucket(self.url):
+            return None
         if self.is_s3:  # s3fs would go on to ask for the bucket, or to list it, which few roles may
             bucket, _, key = self.path.partition("/")
-            head = self.fs.call_s3("head_object", Bucket=bucket, Key=key, **self.fs.req_kw) if key else None
-            return Entry(head["ContentLength"], remote.identity(head)) if head else None
+            head = self.fs.call_s3("head_object", Bucket=bucket, Key=key, **self.fs.req_kw)
+            return Entry(head["ContentLength"], remote.identity(head))
         info = self.fs.info(self.path)
         return Entry(info["size"], remote.identity(info)) if info["type"] == "file" else None
 
@@ -229,7 +232,7 @@ class Location:
     def _put(self, data: bytes, *, replace: bool) -> bool:
         if self.is_local:
             return local.write(self.url, data, replace=replace)
-        if not self.is_s3:
+        if remote.has_folders(self.url):
             self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
         if remote.is_arrow(self.fs):
             return self._put_by_renaming(data, replace=replace)
@@ -257,3 +260,12 @@ class Location:
     def delete(self) -> None:
         with suppress(MissingError):
             self.call("delete", lambda: os.unlink(self.url) if self.is_local else self.fs.rm_file(self.path))
+
+
+def pin_commits(urls: Iterable[str], options: dict[str, Any]) -> dict[str, Any]:
+    """Store options with which each hf:// repository among the URLs stays as it is now."""
+    for url in filter(hub.is_repository, urls):
+        location = Location(url, options)
+        commit = location.call("read", partial(location.fs.commit_of, location.path))
+        options = options | {hub.COMMITS: options.get(hub.COMMITS, {}) | commit}
+    return options

@@ -1,17 +1,18 @@
 """fsspec file systems, set up to be safe for shardmill's use, and the identity of their files."""
 
+import inspect
 import os
 import threading
 from collections.abc import Iterator
 from typing import Any
 
-from shardmill.errors import UsageError
+from shardmill.errors import UsageError, import_extra
+from shardmill.storage import hub
 from shardmill.storage.signed import SignedReader, has_plain_options
 from shardmill.threads import beat
 
-_DRIVERS = {"gs": "gcsfs", "gcs": "gcsfs", "abfs": "adlfs", "abfss": "adlfs", "az": "adlfs", "sftp": "paramiko"}
+_GOOGLE, _AZURE = ("gs", "gcs"), ("abfs", "abfss", "az")
 _SILENT_SECONDS = 120
-_FLAT = ("gs", "gcs", "abfs", "abfss", "az", "hf")  # these list a whole tree at once, and raise their errors
 _IDENTITY_FIELDS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
 
 _opened: dict[tuple[Any, ...], Any] = {}
@@ -30,7 +31,7 @@ def file_system(url: str, options: dict[str, Any]) -> Any:
     """This process's file system for a URL. An s3fs instance doesn't survive a fork."""
     scheme, _, rest = url.partition("://")
     environment = [os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AWS_PROFILE", "AWS_ACCESS_KEY_ID")]
-    key = (os.getpid(), scheme, rest.partition("/")[0], repr(options), *environment)
+    key = (os.getpid(), scheme, rest.partition("/")[0], hub.is_repository(url), repr(options), *environment)
     with _lock:
         if key not in _opened:
             _opened[key] = _open(url, scheme, options)
@@ -52,7 +53,14 @@ def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
         raise UsageError(f"{url} is a chained URL, which shardmill doesn't read. Name the store itself.")
     if scheme not in fsspec.available_protocols():
         raise UsageError(f"{url} names an unknown store, {scheme}. Use a path or a URL like s3://bucket/key.")
+    if hub.is_repository(url):
+        return hub.HubFiles(options)
+    options = {name: value for name, value in options.items() if name != hub.COMMITS}
     settings: dict[str, Any] = {"skip_instance_cache": True, "use_listings_cache": False, **options}
+    if scheme in _GOOGLE:
+        return _open_google(url, settings)
+    if scheme in _AZURE:
+        import_extra("adlfs", "azure", f"{url} is on Azure")
     s3 = scheme in ("s3", "s3a")
     if s3:
         # Retries are ours. Three layers of them would multiply, and turn a wrong endpoint into minutes.
@@ -70,12 +78,28 @@ def _open(url: str, scheme: str, options: dict[str, Any]) -> Any:
     try:
         fs = fsspec.url_to_fs(url, **settings)[0]
     except ImportError as error:
-        remedy = f"Run: pip install {_DRIVERS[scheme]}" if scheme in _DRIVERS else str(error)
-        raise UsageError(f"{url} needs a driver that isn't installed. {remedy}") from error
+        raise UsageError(f"{url} needs a driver that isn't installed. {error}") from error
     if s3:
         fs.retries = 1
         fs.signed_reader = SignedReader(fs) if has_plain_options(options) else None
     return fs
+
+
+def _open_google(url: str, settings: dict[str, Any]) -> Any:
+    """gcsfs's default class asks for the bucket's metadata, which few roles may read, so this is its plain one."""
+    plain = import_extra("gcsfs.core", "gcs", f"{url} is on Google Cloud Storage").GCSFileSystem
+    # Retries are ours. Its own would spend half a minute on a 401, and log a traceback for each refusal.
+    once = inspect.unwrap(plain._request)  # noqa: SLF001 (no setting turns them off)
+    return type(plain.__name__, (plain,), {"_request": once})(**settings)
+
+
+def has_folders(url: str) -> bool:
+    """Object stores have none to make, and list a whole tree at once. Making one would ask about the bucket."""
+    return url.partition("://")[0] not in ("s3", "s3a", "hf", *_GOOGLE, *_AZURE)
+
+
+def is_bucket(url: str) -> bool:
+    return not has_folders(url) and "/" not in url.partition("://")[2]
 
 
 def read_range(fs: Any, path: str, start: int, end: int) -> bytes:
@@ -96,11 +120,7 @@ def find(fs: Any, url: str, path: str) -> Iterator[dict[str, Any]]:
     while folders:
         folder = folders.pop()
         try:
-            infos = (
-                fs.find(folder, detail=True).values()
-                if url.partition("://")[0] in _FLAT
-                else fs.ls(folder, detail=True)
-            )
+            infos = fs.ls(folder, detail=True) if has_folders(url) else fs.find(folder, detail=True).values()
         except FileNotFoundError:
             if folder == path:
                 return
@@ -109,7 +129,7 @@ def find(fs: Any, url: str, path: str) -> Iterator[dict[str, Any]]:
         for info in infos:
             if info["type"] != "directory":
                 yield info
-            elif info["name"].strip("/") != folder.strip("/"):
+            elif has_folders(url) and info["name"].strip("/") != folder.strip("/"):
                 folders.append(info["name"])
 
 

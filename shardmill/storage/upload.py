@@ -7,6 +7,7 @@ from contextvars import copy_context
 from typing import Any, Protocol
 
 from shardmill.errors import MissingError, StorageError, TransientError
+from shardmill.storage import remote
 from shardmill.storage.local import StagedFile
 from shardmill.storage.location import Location
 from shardmill.text import MIB
@@ -105,7 +106,8 @@ class _FsspecUpload:
 
     def _open(self) -> Any:
         fs, path = self._target.fs, self._target.path
-        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        if remote.has_folders(self._target.url):
+            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         # With autocommit, closing the file after an error would publish whatever it held by then.
         return fs.open(path, "wb", autocommit=False, block_size=8 * MIB)
 

@@ -1,4 +1,4 @@
-"""Settings that keep tests away from the user's own AWS, Prefect and Dask."""
+"""Settings that keep tests away from the user's own clouds, Prefect and Dask."""
 
 import atexit
 import os
@@ -11,7 +11,7 @@ def isolate():
     """Call this before Prefect is imported."""
     home = tempfile.mkdtemp(prefix="shardmill-tests-")
     atexit.register(shutil.rmtree, home, ignore_errors=True)
-    for name in [name for name in os.environ if name.startswith(("AWS_", "PREFECT_", "DASK_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "PREFECT_", "DASK_"))]:
         del os.environ[name]
     os.environ.update(
         AWS_ACCESS_KEY_ID="testing",
@@ -23,6 +23,8 @@ def isolate():
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         DO_NOT_TRACK="1",
         HF_HUB_DISABLE_TELEMETRY="1",
+        NO_GCE_CHECK="true",
+        STORAGE_EMULATOR_HOST="http://127.0.0.1:1",
         PREFECT_HOME=home,
         PREFECT_SERVER_ANALYTICS_ENABLED="false",
         PATH=os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],
