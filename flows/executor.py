@@ -118,9 +118,7 @@ class _DaskPool(Pool):
             del self._running[task.unit.key]
             on_end(task)
 
-        # Prefect keeps every task's state for the flow's lifetime, to draw arrows between tasks. We have none.
-        if context := FlowRunContext.get():
-            context.run_results.clear()
+        _forget_ended_tasks()
         future = self._prefect_task.submit(task)
         self._running[task.unit.key] = (task, future)
         future.add_done_callback(end)
@@ -187,3 +185,11 @@ class _DaskPool(Pool):
         finally:
             del self._tries[token]
             future.release()
+
+
+def _forget_ended_tasks() -> None:
+    """Prefect keeps kilobytes of each task until the flow ends, mostly to draw arrows between them. We have none."""
+    if context := FlowRunContext.get():
+        context.run_results.clear()
+        context.task_run_assets.clear()
+        getattr(context.task_runner, "_cancel_events", {}).clear()  # our tasks have their own

@@ -43,8 +43,8 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
             reporter.warn(warning)
         _wait_for_gc(plan.output, executor, reporter)
         executor.watch("storing the tokenizer", partial(store_tokenizer, plan))
-        receipts = run_step(step, executor, stats)
-        receipts = [shard.as_planned(receipt) for shard, receipt in zip(step.units, receipts, strict=True)]
+        run_step(step, executor, stats)
+        receipts = step.final_receipts()
         if not lease.unbroken:  # gc may have got in; publishing will see whether it took anything
             with _held(Lease(plan.output, "build"), executor):
                 _wait_for_gc(plan.output, executor, reporter)

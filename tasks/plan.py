@@ -14,7 +14,7 @@ from shardmill.encode.resolve import resolve_tokenizer
 from shardmill.errors import DatasetError, SourceError, UsageError
 from shardmill.format.index import read_index
 from shardmill.format.manifest import Manifest, latest_manifest
-from shardmill.format.receipt import Receipt
+from shardmill.format.receipt import Receipts
 from shardmill.recipe import Recipe
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.detect import detect
@@ -56,7 +56,7 @@ class PreparedJob:
 class Plan(PreparedJob):
     output: Location
     latest: Manifest | None
-    bundle: dict[str, Receipt]  # the latest version's receipts
+    bundle: Receipts  # the latest version's receipts
     shards: list[Shard]
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -104,7 +104,7 @@ def make_plan(job: Job) -> Plan:
     latest = latest_manifest(output)
     prepared = prepare(job, latest)
     shard_size = parse_size(job.read.shard_size)
-    bundle = read_bundle(output, latest) if latest else {}
+    bundle = read_bundle(output, latest) if latest else Receipts()
     shards = _choose_shards(prepared, bundle, shard_size)
     if limit := job.encode.max_tokens:
         shards = [
@@ -150,7 +150,7 @@ def cut_csv_shards(plan: Plan, shards: list[Shard]) -> list[Shard]:
     return [ready(shard) for shard in shards]
 
 
-def _choose_shards(prepared: PreparedJob, bundle: dict[str, Receipt], shard_size: int) -> list[Shard]:
+def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> list[Shard]:
     recipe = fingerprint(prepared.recipe)
     earlier = EarlierShards(bundle.values(), recipe, shard_size, prepared.recipe.request, prepared.open)
     parts = [part for files in prepared.listing.sources for part in earlier.carry_over(files)]

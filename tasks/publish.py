@@ -2,6 +2,7 @@
 
 import datetime
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
@@ -12,7 +13,7 @@ from shardmill.errors import DatasetError
 from shardmill.format import layout
 from shardmill.format.index import encode_index, read_checked
 from shardmill.format.manifest import Manifest, encode_manifest, latest_manifest, read_manifest, summarize_splits
-from shardmill.format.receipt import Counts, Receipt, StoredFile
+from shardmill.format.receipt import Counts, Receipt, Receipts, StoredFile
 from shardmill.format.rejects import no_rows, read_rejects, too_many_rejects
 from shardmill.stages.pipeline import describe
 from shardmill.storage import Location
@@ -39,16 +40,16 @@ def store_tokenizer(plan: Plan) -> None:
             (plan.output / file.path).write(plan.tokenizer_files[file.path.rpartition("/")[2]])
 
 
-def publish(plan: Plan, receipts: list[Receipt]) -> Published:
-    """`receipts` has one for each shard of the plan, in order."""
-    root = plan.output
+def publish(plan: Plan, by_key: Receipts) -> Published:
+    """There is a receipt for each shard of the plan, in order."""
+    root, receipts = plan.output, by_key.values()
     counts = sum((receipt.counts for receipt in receipts), Counts())
     _check_counts(plan, receipts, counts)
     tokenizer = plan.recipe.tokenizer.info if plan.recipe.tokenizer else None
     attempts = [tokenizer and tokenizer.hash, [(receipt.key, receipt.attempt) for receipt in receipts]]
     fingerprint = hashlib.sha256(msgspec.json.encode(attempts)).hexdigest()
     latest = latest_manifest(root)
-    if list(plan.bundle.values()) != receipts:
+    if list(plan.bundle.encoded.values()) != list(by_key.encoded.values()):
         write_bundle(root, fingerprint, receipts)
     if latest and latest.fingerprint == fingerprint and _is_sound(root, latest.index):
         return Published(latest, is_new=False)
@@ -69,7 +70,7 @@ def publish(plan: Plan, receipts: list[Receipt]) -> Published:
         pack=plan.recipe.encode.pack,
         splits=summarize_splits(file for receipt in receipts for file in receipt.files),
         counts=counts,
-        lengths=np.trim_zeros(np.sum([receipt.lengths for receipt in receipts], axis=0), "b").tolist(),
+        lengths=np.trim_zeros(np.asarray(sum(np.array(receipt.lengths) for receipt in receipts)), "b").tolist(),
         source_bytes=sum(source.end - source.start for receipt in receipts for source in receipt.sources),
         exclude=plan.job.read.exclude,
         passed_over=plan.listing.passed_over[:_LISTED],
@@ -82,19 +83,19 @@ def publish(plan: Plan, receipts: list[Receipt]) -> Published:
     return Published(winner, is_new=winner.created == manifest.created)
 
 
-def _check_counts(plan: Plan, receipts: list[Receipt], counts: Counts) -> None:
+def _check_counts(plan: Plan, receipts: Iterable[Receipt], counts: Counts) -> None:
     if counts.rejected_share > plan.job.write.max_rejected:
         raise too_many_rejects(counts, plan.job.write.max_rejected, read_rejects(plan.output, receipts))
     if counts.rows == 0:
         raise no_rows(counts)
 
 
-def _are_stored(root: Location, receipts: list[Receipt]) -> bool:
+def _are_stored(root: Location, receipts: Iterable[Receipt]) -> bool:
     sizes = stored_sizes(root)
     return all(sizes.get(file.path) == file.size for receipt in receipts for file in receipt.stored)
 
 
-def store_index(root: Location, receipts: list[Receipt]) -> StoredFile:
+def store_index(root: Location, receipts: Iterable[Receipt]) -> StoredFile:
     data = encode_index(receipts)
     sha256 = hashlib.sha256(data).hexdigest()
     (root / layout.index_path(sha256)).write(data)

@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -11,7 +11,7 @@ import msgspec
 from shardmill.errors import MissingError, TransientError
 from shardmill.format.layout import bundle_path, inside, receipt_path
 from shardmill.format.manifest import Manifest
-from shardmill.format.receipt import Receipt, StoredFile
+from shardmill.format.receipt import Receipt, Receipts, StoredFile
 from shardmill.storage import Location
 from shardmill.threads import map_ahead
 
@@ -26,13 +26,13 @@ def stored_sizes(root: Location) -> dict[str, int]:
     return {f"{folder}/{name}": entry.size for folder, entries in listings for name, entry in entries.items()}
 
 
-def read_bundle(root: Location, manifest: Manifest) -> dict[str, Receipt]:
+def read_bundle(root: Location, manifest: Manifest) -> Receipts:
     """A version's receipts by key, in order. Nothing is lost without this file: each is also stored alone."""
     decoder = msgspec.json.Decoder(Receipt)
     with suppress(MissingError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
         lines = gzip.GzipFile(fileobj=io.BytesIO((root / bundle_path(manifest.fingerprint)).read()))
-        return {receipt.key: receipt for receipt in map(decoder.decode, lines)}
-    return {}
+        return Receipts(map(decoder.decode, lines))
+    return Receipts()
 
 
 def write_bundle(root: Location, fingerprint: str, receipts: Iterable[Receipt]) -> None:
@@ -41,19 +41,19 @@ def write_bundle(root: Location, fingerprint: str, receipts: Iterable[Receipt]) 
     (root / bundle_path(fingerprint)).write(sink.getvalue())
 
 
-def find_receipts(root: Location, keys: list[str], bundle: Mapping[str, Receipt]) -> dict[str, Receipt]:
+def find_receipts(root: Location, keys: list[str], bundle: Receipts) -> Receipts:
     """The receipts for these keys whose files are all there. Only those that the bundle lacks are fetched."""
-
-    def that_count(receipts: Iterable[Receipt | None]) -> dict[str, Receipt]:
-        current = (receipt for receipt in receipts if receipt and receipt.revision >= REVISION)
-        return {r.key: r for r in current if all(sizes.get(file.path) == file.size for file in r.stored)}
-
     sizes = stored_sizes(root)
-    found = that_count(map(bundle.get, keys))
+
+    def counts(receipt: Receipt) -> bool:
+        return receipt.revision >= REVISION and all(sizes.get(file.path) == file.size for file in receipt.stored)
+
+    found = bundle.only(key for key in keys if key in bundle and counts(bundle[key]))
     if others := [key for key in keys if key not in found]:
-        present = (root / "receipts").walk()
+        present = set((root / "receipts").walk())
         others = [key for key in others if f"{key}.json" in present]
-        found |= that_count(map_ahead(lambda key: _read(root, key), others, 1 if root.is_local else 32))
+        fetched = map_ahead(lambda key: _read(root, key), others, 1 if root.is_local else 32)
+        found.update((receipt.key, receipt) for receipt in fetched if receipt and counts(receipt))
     return found
 
 

@@ -4,14 +4,14 @@ A shard is kept, with its key, if its files still follow each other in the listi
 The rows are therefore in the order that a first build gives them, although shards may end elsewhere.
 """
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from typing import NamedTuple
 
 import xxhash
 
 from shardmill.errors import SourceError
-from shardmill.format.receipt import Receipt
+from shardmill.format.receipt import Receipt, SourceRange
 from shardmill.sources.columns import ReadRequest
 from shardmill.sources.content import CHUNK, HEAD, SourceBytes
 from shardmill.sources.detect import detect
@@ -22,7 +22,17 @@ from shardmill.tasks.shards import Shard, basis, equal_parts, new_shard, weight
 
 _SMALLEST_PIECE = 256  # of a shard's size: no group is ended early before it has this share
 
-Chain = list[Receipt]
+
+class _Built(NamedTuple):
+    """What planning needs of a receipt."""
+
+    key: str
+    sources: list[SourceRange]
+    basis: str | None
+    source_digest: str | None
+
+
+Chain = list[_Built]
 """Shards that share files, such as the parts of one. They are kept together or not at all."""
 
 
@@ -52,10 +62,10 @@ class EarlierShards:
         for receipt in receipts:
             if receipt.sources[0].start == 0:
                 self._chains.append([])
-            self._chains[-1].append(receipt)
+            self._chains[-1].append(_Built(receipt.key, receipt.sources, receipt.basis, receipt.source_digest))
             self._sizes.update((source.url, source.size) for source in receipt.sources)
         self._by_url = {chain[0].sources[0].url: chain for chain in self._chains}
-        self._by_name = cache(self._group_by_name)
+        self._by_name: dict[int, dict[str, list[Chain]]] = {}  # for names of each depth
         self._kept: set[str] = set()
 
     def carry_over(self, files: list[SourceFile]) -> Iterator[Shard | list[SourceFile]]:
@@ -75,14 +85,16 @@ class EarlierShards:
         """The one that began with this file, or with one of its name before the corpus was moved."""
         if file.url in self._sizes:
             return self._by_url.get(file.url)
-        namesakes = self._by_name(file.name.count("/")).get(file.name)
-        while namesakes and namesakes[0][0].key in self._kept:
-            namesakes.popleft()
-        return namesakes[0] if namesakes else None
+        if (depth := file.name.count("/")) not in self._by_name:
+            self._by_name[depth] = self._group_by_name(depth)
+        namesakes = self._by_name[depth].get(file.name)
+        while namesakes and namesakes[-1][0].key in self._kept:
+            namesakes.pop()
+        return namesakes[-1] if namesakes else None
 
-    def _group_by_name(self, depth: int) -> dict[str, deque[Chain]]:
-        found: dict[str, deque[Chain]] = defaultdict(deque)
-        for url, chain in self._by_url.items():
+    def _group_by_name(self, depth: int) -> dict[str, list[Chain]]:
+        found: dict[str, list[Chain]] = defaultdict(list)
+        for url, chain in reversed(self._by_url.items()):  # the next to be used is the last
             found["/".join(url.split("/")[-1 - depth :])].append(chain)
         return found
 
@@ -138,7 +150,7 @@ def _file_count(chain: Chain) -> int:
     return sum(source.start == 0 for receipt in chain for source in receipt.sources)
 
 
-def _is_same(shard: Shard, receipt: Receipt) -> bool:
+def _is_same(shard: Shard, receipt: _Built) -> bool:
     if shard.sources == receipt.sources and all(source.identity for source in receipt.sources):
         return True
     return receipt.source_digest is not None and receipt.source_digest == digest_sources(shard.ranges)

@@ -4,9 +4,11 @@ import math
 import secrets
 import shlex
 
+import msgspec
+
 from shardmill.errors import DiskFullError, ShardmillError, SourceError, WorkerDied
 from shardmill.format.lease import Lease
-from shardmill.format.receipt import Counts, Receipt
+from shardmill.format.receipt import Counts, Receipt, Receipts
 from shardmill.format.rejects import is_hopeless, read_rejects, too_many_rejects
 from shardmill.storage import Location
 from shardmill.tasks.build_shard import BuildShard
@@ -26,6 +28,7 @@ _PLAIN = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
 class BuildShards(Step[Shard, Receipt]):
     name, progress_name = "build-shard", "Source bytes read"
+    receipts: Receipts
 
     def __init__(self, plan: Plan, lease: Lease, reporter: Reporter) -> None:
         firsts = [Location(files[0].url, plan.job.source_options) for files in plan.listing.sources[:8] if files]
@@ -39,10 +42,10 @@ class BuildShards(Step[Shard, Receipt]):
         is_plain = all(file.name.endswith(_PLAIN) for file in plan.listing.files) and not plan.job.encode.max_tokens
         self._most_bytes = 3 * plan.source_bytes if is_plain else math.inf
 
-    def find_receipts(self) -> dict[str, Receipt]:
+    def find_receipts(self) -> Receipts:
         """A repair sends every shard to a worker, which checks its files first."""
         keys = [shard.key for shard in self.units]
-        return {} if self._repair else find_receipts(self._plan.output, keys, self._plan.bundle)
+        return Receipts() if self._repair else find_receipts(self._plan.output, keys, self._plan.bundle)
 
     def prepare(self) -> list[Shard]:
         return self._ready(self.missing)
@@ -75,6 +78,14 @@ class BuildShards(Step[Shard, Receipt]):
         return BuildShard(
             unit, plan.recipe, plan.output, plan.job.source_options, self._repair, limit if is_large_part else 1
         )
+
+    def final_receipts(self) -> Receipts:
+        """In order, and up to date: a kept shard's files may have been moved, touched or added to since."""
+        for shard in self.units:
+            receipt = self.receipts[shard.key]
+            if (receipt.sources, receipt.basis) != (shard.sources, shard.basis):
+                self.receipts[shard.key] = msgspec.structs.replace(receipt, sources=shard.sources, basis=shard.basis)
+        return self.receipts.only(shard.key for shard in self.units)
 
     def explain(self, failures: list[tuple[Shard, BaseException]]) -> BaseException:
         corrupt: dict[str, str] = {}

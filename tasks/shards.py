@@ -8,7 +8,7 @@ from itertools import pairwise
 import msgspec
 import xxhash
 
-from shardmill.format.receipt import Receipt, SourceRange
+from shardmill.format.receipt import SourceRange
 from shardmill.sources.files import COMPRESSED, SourceFile, partition_values
 from shardmill.sources.read import FileRange
 
@@ -26,11 +26,6 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
         """The start of this shard, where less than --max-tokens is left for it."""
         key = hashlib.sha256(f"{self.key} {tokens}".encode()).hexdigest()[:32]
         return self if tokens == self.token_limit else Shard(key, self.ranges, tokens)
-
-    def as_planned(self, receipt: Receipt) -> Receipt:
-        """Its receipt, brought up to date: the files may have been moved, touched or added to since."""
-        current = msgspec.structs.replace(receipt, sources=self.sources, basis=self.basis)
-        return receipt if current == receipt else current
 
     @property
     def size(self) -> int:

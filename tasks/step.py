@@ -4,7 +4,7 @@ import queue
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -42,14 +42,14 @@ class Step(ABC, Generic[U, R]):
 
     def __init__(self, units: Sequence[U], requirements: Requirements, reporter: Reporter) -> None:
         self.units, self.requirements, self.reporter = units, requirements, reporter
-        self.receipts: dict[str, R] = {}
+        self.receipts: MutableMapping[str, R] = {}
         self.failures: dict[str, BaseException] = {}
 
     @property
     def missing(self) -> list[U]:
         return [unit for unit in self.units if unit.key not in self.receipts]
 
-    def find_receipts(self) -> dict[str, R]:
+    def find_receipts(self) -> MutableMapping[str, R]:
         """Those that earlier runs left, by key."""
         return {}
 
@@ -73,9 +73,9 @@ class Step(ABC, Generic[U, R]):
         return failures[0][1]
 
 
-def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> list[R]:
-    """Run the units that have no receipt. Returns every unit's receipt, in order."""
-    step.receipts |= executor.watch("looking for receipts", step.find_receipts)
+def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> None:
+    """Run the units that have no receipt. Afterwards the step has one for each."""
+    step.receipts = executor.watch("looking for receipts", step.find_receipts)
     if waiting := deque(executor.watch("preparing the work", step.prepare)):
         with executor.start(step.name, len(waiting), step.requirements) as pool:
             started = time.monotonic()
@@ -93,7 +93,6 @@ def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> list[R]:
             stats.seconds += time.monotonic() - started
     if missing := step.missing:
         raise step.explain([(unit, step.failures[unit.key]) for unit in missing if unit.key in step.failures])
-    return [step.receipts[unit.key] for unit in step.units]
 
 
 def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, executor: Executor) -> Iterator[Task]:

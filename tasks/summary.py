@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardmill.errors import StorageError
 from shardmill.format.manifest import Manifest
-from shardmill.format.receipt import Receipt
+from shardmill.format.receipt import Receipts
 from shardmill.format.rejects import SHOWN, describe_reject, first_rejects, read_rejects
 from shardmill.tasks.plan import Plan
 from shardmill.tasks.publish import Published
@@ -42,9 +42,9 @@ class Summary:
     markdown: str
 
 
-def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: Stats) -> Summary:
+def summarize(plan: Plan, published: Published, receipts: Receipts, stats: Stats) -> Summary:
     manifest, counts = published.manifest, published.manifest.counts
-    built = sum(receipt.key in stats.keys for receipt in receipts)
+    built = sum(key in stats.keys for key in receipts)
     result = BuildResult(
         output=plan.output.url,
         version=manifest.version,
@@ -63,7 +63,7 @@ def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: 
     summary = "\n".join([f"{heading}: {result.output}", *(f"  {name:<9} {value}" for name, value in facts.items())])
     read_as = [
         f"{plural(files, 'file')}: {inert(how)}"
-        for how, files in sum((Counter(r.read_as) for r in receipts), Counter[str]()).most_common(_KINDS_SHOWN)
+        for how, files in sum((Counter(r.read_as) for r in receipts.values()), Counter[str]()).most_common(_KINDS_SHOWN)
     ]
     summary += "".join(f"\n  {'' if number else 'Read':<9} {line}" for number, line in enumerate(read_as))
     if result.rejected:
@@ -72,7 +72,7 @@ def summarize(plan: Plan, published: Published, receipts: list[Receipt], stats: 
 
     examples = ""
     with suppress(StorageError):  # the version is published, whatever becomes of its report
-        examples = "\n".join(map(describe_reject, first_rejects(read_rejects(plan.output, receipts))))
+        examples = "\n".join(map(describe_reject, first_rejects(read_rejects(plan.output, receipts.values()))))
     some = f": the first {SHOWN} of {result.rejected:,}" if result.rejected > SHOWN else ""
     blocks = {
         "How the files were read": "\n".join(read_as),

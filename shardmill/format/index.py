@@ -2,7 +2,8 @@
 
 import hashlib
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 import msgspec
 import pyarrow as pa
@@ -42,11 +43,10 @@ _SCHEMA = pa.schema(
 _ROWS_AT_ONCE = 256
 
 
-def encode_index(receipts: Sequence[Receipt]) -> bytes:
-    sink = io.BytesIO()
+def encode_index(receipts: Iterable[Receipt]) -> bytes:
+    sink, rest = io.BytesIO(), iter(receipts)
     with pq.ParquetWriter(sink, _SCHEMA, compression="zstd", write_statistics=False) as writer:
-        for start in range(0, len(receipts), _ROWS_AT_ONCE):
-            rows = msgspec.to_builtins(receipts[start : start + _ROWS_AT_ONCE])
+        while rows := msgspec.to_builtins(list(islice(rest, _ROWS_AT_ONCE))):
             writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
     return sink.getvalue()
 

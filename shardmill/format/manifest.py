@@ -71,19 +71,16 @@ class Manifest(msgspec.Struct, kw_only=True):
 
 
 def summarize_splits(files: Iterable[DataFile]) -> dict[str, Split]:
-    by_split: dict[str, list[DataFile]] = {}
+    by_split: dict[str, list[tuple[int, int, int, str]]] = {}
     for file in files:
-        by_split.setdefault(file.split, []).append(file)
-    return {
-        name: Split(
-            rows=sum(sum(file.group_rows) for file in members),
-            tokens=sum(sum(file.group_tokens) for file in members),
-            files=len(members),
-            size=sum(file.size for file in members),
-            digest=hashlib.sha256("".join(file.digest for file in members).encode()).hexdigest(),
-        )
-        for name, members in by_split.items()
-    }
+        totals = (sum(file.group_rows), sum(file.group_tokens), file.size, file.digest)
+        by_split.setdefault(file.split, []).append(totals)
+    splits = {}
+    for name, members in by_split.items():
+        rows, tokens, sizes, digests = zip(*members, strict=True)
+        digest = hashlib.sha256("".join(digests).encode()).hexdigest()
+        splits[name] = Split(rows=sum(rows), tokens=sum(tokens), files=len(members), size=sum(sizes), digest=digest)
+    return splits
 
 
 def list_versions(root: Location) -> list[int]:

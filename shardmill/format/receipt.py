@@ -1,5 +1,7 @@
 """A receipt: what one attempt at a shard read and wrote."""
 
+from collections.abc import Iterable, Iterator, MutableMapping
+
 import msgspec
 
 
@@ -112,3 +114,36 @@ class Receipt(msgspec.Struct, gc=False):
     @property
     def stored(self) -> list[StoredFile]:
         return [*self.files, *([self.rejects] if self.rejects else [])]
+
+
+class Receipts(MutableMapping[str, Receipt]):
+    """Receipts by key, in order. They are held as bytes, since as objects they take three to seven times the memory."""
+
+    _decoder = msgspec.msgpack.Decoder(Receipt)
+
+    def __init__(self, receipts: Iterable[Receipt] = ()) -> None:
+        self.encoded = {receipt.key: msgspec.msgpack.encode(receipt) for receipt in receipts}
+
+    def __getitem__(self, key: str) -> Receipt:
+        return self._decoder.decode(self.encoded[key])
+
+    def __setitem__(self, key: str, receipt: Receipt) -> None:
+        self.encoded[key] = msgspec.msgpack.encode(receipt)
+
+    def __delitem__(self, key: str) -> None:
+        del self.encoded[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.encoded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.encoded)
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+    def only(self, keys: Iterable[str]) -> "Receipts":
+        """Those of these keys, in their order. The two share their memory."""
+        chosen = Receipts()
+        chosen.encoded = {key: self.encoded[key] for key in keys}
+        return chosen

@@ -129,6 +129,7 @@ def test_losing_the_manifest_to_another_job_overwrites_nothing_and_plans_again(p
 
 
 def test_a_failed_shard_leaves_no_valid_parquet_behind(place, small, monkeypatch):
+    monkeypatch.setattr("shardmill.stages.join._SMALL", 0)
     monkeypatch.setattr("shardmill.format.writer.GROUP_WEIGHT", 10)
     monkeypatch.setattr("shardmill.format.writer.GROUPS_PER_FILE", 4)
 
