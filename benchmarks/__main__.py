@@ -16,11 +16,12 @@ def main():
     parser.add_argument("corpus", type=Path, help="a folder of .jsonl files, which may be compressed")
     parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--repeat", type=int, default=3, help="runs of which each median is taken")
+    parser.add_argument("--shards", type=int, default=5000, help="for scale; 100,000 take most of an hour")
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"), help="needs about 25 GB")
     options = parser.parse_args()
     environment.isolate()
     with ExitStack() as stack:
-        bench = Bench(options.corpus, options.work.absolute(), options.repeat, stack)
+        bench = Bench(options.corpus, options.work.absolute(), options.repeat, options.shards, stack)
         for suite in options.only:
             print(f"\n## {suite}\n", flush=True)
             import_module(f"benchmarks.{suite}").run(bench)

@@ -30,8 +30,8 @@ PEERS = {
 
 
 class Bench:
-    def __init__(self, corpus, work, repeat, stack):
-        self._corpus, self.work, self.repeat, self._stack = corpus, work, repeat, stack
+    def __init__(self, corpus, work, repeat, shards, stack):
+        self._corpus, self.work, self.repeat, self.shards, self._stack = corpus, work, repeat, shards, stack
         work.mkdir(parents=True, exist_ok=True)
 
     def corpus(self, times):

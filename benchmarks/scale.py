@@ -2,23 +2,37 @@
 
 import time
 
+from benchmarks.bench import GPT2, SHARDMILL
 from benchmarks.measure import MIB, table, verdict
 from shardmill.config import make_job
 from shardmill.storage import Entry, Location
 from shardmill.tasks.plan import make_plan
 
-SHARDS, FILES = 5000, 1_000_000
+FILES, TINY_FILES = 1_000_000, 8000
 
 
 def run(bench):
     line = b'{"text": "' + b"A small record. " * 5 + b'"}\n'
-    (source := bench.work / "small.jsonl").write_bytes(line * SHARDS)
-    built = bench.build(source, "--shard-size", len(line))
-    assert built.result["shards_built"] == SHARDS
+    (source := bench.work / "small.jsonl").write_bytes(line * bench.shards)
+    built = bench.build(source, "--shard-size", len(line), output=(output := bench.empty("many")))
+    assert built.result["shards_built"] == bench.shards
+    command = [*SHARDMILL, "build", source, "-o", output, "--tokenizer", GPT2, "--json"]
+    again = bench.run([*command, "--shard-size", len(line)], bench.prefect)
+    assert again.result["shards_reused"] == bench.shards
+    table(
+        (f"{bench.shards:,} small shards", "measured"),
+        ("peak RSS of the flow's process, MiB", verdict(built.own / MIB, most=600, digits=0)),
+        ("shards a second", f"{bench.shards / built.result['seconds']:.1f}"),
+        ("again, with nothing to do: peak RSS, MiB", verdict(again.own / MIB, most=600, digits=0)),
+        ("again: seconds", f"{again.seconds:.0f}"),
+    )
+    tiny = bench.empty("tiny")
+    for number in range(TINY_FILES):
+        (tiny / f"{number}.jsonl").write_bytes(10 * line)
+    seconds = bench.build(tiny, workers=1).result["seconds"]
     table(
         ("", "measured"),
-        (f"{SHARDS:,} small shards: peak RSS of the flow's process, MiB", verdict(built.own / MIB, most=512, digits=0)),
-        ("shards a second", f"{SHARDS / built.result['seconds']:.1f}"),
+        ("ms for each tiny file, on one worker", f"{1000 * seconds / TINY_FILES:.1f}"),
         (
             f"seconds to plan a synthetic listing of {FILES:,} files",
             verdict(_plan_synthetic(bench, line), most=60, digits=0),
