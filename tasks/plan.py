@@ -29,7 +29,7 @@ from shardmill.tasks.datasets import inherit
 from shardmill.tasks.receipts import read_bundle
 from shardmill.tasks.reuse import EarlierShards
 from shardmill.tasks.schema import resolve_columns
-from shardmill.tasks.shards import Shard, plan_shards, weight
+from shardmill.tasks.shards import Shard, plan_shards, weight, with_unique_keys
 from shardmill.text import format_size, parse_size, size_flag
 from shardmill.threads import map_ahead
 from shardmill.user_function import find_transform
@@ -158,7 +158,7 @@ def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> 
     shards: list[Shard] = []
     for part in parts:
         shards += [part] if isinstance(part, Shard) else plan_shards([part], cuttable, recipe, shard_size)
-    return shards
+    return list(with_unique_keys(shards, earlier.kept))
 
 
 def _find_cuttable(prepared: PreparedJob, files: list[SourceFile], shard_size: int) -> dict[str, str]:

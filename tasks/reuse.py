@@ -66,7 +66,7 @@ class EarlierShards:
             self._sizes.update((source.url, source.size) for source in receipt.sources)
         self._by_url = {chain[0].sources[0].url: chain for chain in self._chains}
         self._by_name: dict[int, dict[str, list[Chain]]] = {}  # for names of each depth
-        self._kept: set[str] = set()
+        self.kept: dict[str, Shard] = {}
 
     def carry_over(self, files: list[SourceFile]) -> Iterator[Shard | list[SourceFile]]:
         """One source in order: its shards that are settled, and between them the runs of files to divide."""
@@ -88,7 +88,7 @@ class EarlierShards:
         if (depth := file.name.count("/")) not in self._by_name:
             self._by_name[depth] = self._group_by_name(depth)
         namesakes = self._by_name[depth].get(file.name)
-        while namesakes and namesakes[-1][0].key in self._kept:
+        while namesakes and namesakes[-1][0].key in self.kept:
             namesakes.pop()
         return namesakes[-1] if namesakes else None
 
@@ -100,7 +100,7 @@ class EarlierShards:
 
     def _keep(self, chain: Chain, files: list[SourceFile], first: int) -> list[Shard]:
         last, last_at = chain[-1].sources[-1], first + _file_count(chain) - 1
-        if chain[0].key in self._kept or last.end < last.size or last_at >= len(files):
+        if chain[0].key in self.kept or last.end < last.size or last_at >= len(files):
             return []
         shards, at = [], first - 1
         for receipt in chain:
@@ -118,7 +118,7 @@ class EarlierShards:
         file = files[at]
         if (file.size > last.end and not self._goes_on_at(file, last.end)) or not all(map(_is_same, shards, chain)):
             return []
-        self._kept.add(chain[0].key)
+        self.kept |= {shard.key: shard for shard in shards}
         added = equal_parts(last.end, file.size, self._shard_size) if file.size > last.end else ()
         return shards + [new_shard([FileRange(file, *span)], self._recipe, self._shard_size) for span in added]
 

@@ -85,7 +85,9 @@ class BuildShards(Step[Shard, Receipt]):
             receipt = self.receipts[shard.key]
             if (receipt.sources, receipt.basis) != (shard.sources, shard.basis):
                 self.receipts[shard.key] = msgspec.structs.replace(receipt, sources=shard.sources, basis=shard.basis)
-        return self.receipts.only(shard.key for shard in self.units)
+        final = self.receipts.only(shard.key for shard in self.units)
+        assert len(final) == len(self.units), "two shards have one key"
+        return final
 
     def explain(self, failures: list[tuple[Shard, BaseException]]) -> BaseException:
         corrupt: dict[str, str] = {}

@@ -67,6 +67,14 @@ def new_shard(ranges: list[FileRange], recipe: str, shard_size: int) -> Shard:
     return Shard(_key(recipe, ranges), tuple(ranges), basis=basis(ranges, recipe, shard_size))
 
 
+def with_unique_keys(shards: list[Shard], kept: Mapping[str, Shard]) -> Iterator[Shard]:
+    """A kept shard's key may have gone to a copy of its files, and the originals would now get the same."""
+    for shard in shards:
+        while kept.get(shard.key, shard) is not shard:
+            shard = msgspec.structs.replace(shard, key=hashlib.sha256(f"{shard.key} again".encode()).hexdigest()[:32])
+        yield shard
+
+
 def basis(ranges: list[FileRange], recipe: str, shard_size: int) -> str:
     """Shards with one basis are equal if their bytes are."""
     files = [

@@ -112,6 +112,16 @@ def test_a_copy_is_built_if_its_bytes_or_its_partition_differ(tmp_path):
     assert column(output, "text") == ["two"]
 
 
+def test_a_copy_beside_its_original_counts_too(tmp_path):
+    original, output = write(tmp_path / "a/x.jsonl", ["one"]).parent, tmp_path / "out"
+    build(original, output)
+    sources = [shutil.copytree(original, tmp_path / name) for name in "bc"]
+    for copies in (1, 2):
+        assert build([*sources[:copies], original], output).built == 1
+        assert not build([*sources[:copies], original], output).is_new
+        assert column(output, "text") == ["one"] * (copies + 1)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_history_gives_the_rows_of_the_files_as_they_are(tmp_path, seed):
     draw, folder, files = random.Random(seed), tmp_path / "0", {"first.jsonl": texts("first")}
