@@ -94,6 +94,6 @@ def test_globs_and_literal_brackets(place):
 
 
 def test_a_missing_driver_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(UsageError, match="pip install gcsfs"):
-        Location("gs://bucket/file").stat()
+    monkeypatch.setitem(sys.modules, "paramiko", None)
+    with pytest.raises(UsageError, match=r"needs a driver.*paramiko"):
+        Location("sftp://127.0.0.1:1/file").read()
