@@ -55,8 +55,9 @@ class Requirements:
 class Task:
     """One unit on its way through its tries."""
 
-    def __init__(self, unit: Unit, work: Work, retries: int, reporter: Reporter) -> None:
+    def __init__(self, unit: Unit, work: Work, retries: int, most_deaths: float, reporter: Reporter) -> None:
         self.unit, self.work, self._retries, self._reporter = unit, work, retries, reporter
+        self._most_deaths = most_deaths
         self.tries = self.deaths = 0
         self.progress = (0, 0)
         self.outcome: Outcome[Any] | None = None
@@ -65,7 +66,8 @@ class Task:
 
     @property
     def may_retry(self) -> bool:
-        return isinstance(self.error, TransientError) and self.tries <= self._retries and not self.cancelled.is_set()
+        has_tries = self.tries <= self._retries and self.deaths < self._most_deaths
+        return isinstance(self.error, TransientError) and has_tries and not self.cancelled.is_set()
 
     def try_once(self, call: Callable[["Task"], Outcome[Any]]) -> None:
         if self.tries:  # Prefect's own delay couldn't be cut short by Ctrl-C

@@ -37,6 +37,8 @@ class BuildShards(Step[Shard, Receipt]):
             plan.shards, Requirements([*firsts, plan.output / lease.path], probe, plan.budget.needed()), reporter
         )
         self._plan, self._repair = plan, plan.job.write.repair
+        if plan.recipe.transform and not plan.job.run.scheduler:
+            self.most_deaths = 2  # Local workers die of memory, and a retry can't shrink a transform's batches.
         self._counts, self._ended, self._weight = Counts(), 0, sum(shard.weight for shard in plan.shards)
         # Only of plain text is the size of the records known beforehand. Another encoding may treble it.
         is_plain = all(file.name.endswith(_PLAIN) for file in plan.listing.files) and not plan.job.encode.max_tokens

@@ -1,5 +1,6 @@
 """A step is a set of keyed units, each of which leaves a receipt. Resuming and progress are here, once for all."""
 
+import math
 import queue
 import time
 from abc import ABC, abstractmethod
@@ -39,6 +40,7 @@ class Step(ABC, Generic[U, R]):
     name: str
     progress_name: str
     own_faults: tuple[type[Exception], ...] = (SourceError, WorkerDied)  # errors that say nothing of the other units
+    most_deaths = math.inf  # the tries of a unit that may end in its worker's death, whatever --retries allows
 
     def __init__(self, units: Sequence[U], requirements: Requirements, reporter: Reporter) -> None:
         self.units, self.requirements, self.reporter = units, requirements, reporter
@@ -103,7 +105,7 @@ def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, executor: Exec
     while waiting or running:
         while waiting and len(running) < pool.capacity():
             unit = waiting.popleft()
-            running.add(task := Task(unit, step.work(unit), executor.options.retries, step.reporter))
+            running.add(task := Task(unit, step.work(unit), executor.options.retries, step.most_deaths, step.reporter))
             pool.submit(task, ended.put)
         if time.monotonic() - shown > 0.2:
             shown = time.monotonic()

@@ -68,6 +68,7 @@ def test_a_transform_whose_output_outgrows_the_memory_is_named(api, tmp_path, ou
     source = write(tmp_path / "in.jsonl", counting([1] * 2000))
     error = cli("build", source, "-o", output, "--tokenizer", numbers, *flags, env=api.env, status=1).stderr
     assert re.search(rf"dying on {source}.*1\.0 GiB of memory.*--transform-batch-size", error)
+    assert error.count("will be tried again") == 1
 
 
 ADAPTIVE = """
