@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from typing import Any
 
@@ -128,15 +128,13 @@ def without_patience() -> AbstractContextManager[Any]:
     return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0, PREFECT_API_REQUEST_TIMEOUT: 20})
 
 
-def discard_queued() -> None:
-    """At exit, Prefect would spend seconds on each event and log line that waits for a lost server."""
+def abandon_queued() -> None:
+    """At exit, Prefect would wait a minute or more for the events and log lines that a lost server can't take."""
     kinds: Any = (EventsWorker, APILogWorker)
     for kind in kinds:
         for service in list(kind._instances.values()):  # noqa: SLF001 (it has no public way)
-            with suppress(queue.Empty):
-                while service._queue.get_nowait() is not None:  # noqa: SLF001
-                    service._queue.task_done()  # noqa: SLF001
-                service._queue.put(None)  # noqa: SLF001 (that one tells it to stop)
+            if service._done_event:  # noqa: SLF001
+                service._loop.call_soon_threadsafe(service._done_event.set)  # noqa: SLF001
 
 
 def _is_server_up() -> bool:

@@ -25,7 +25,7 @@ from shardmill.config import Job, refuse_secrets, with_field_names
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.flows.executor import MOST_IN_FLIGHT
 from shardmill.flows.orphans import label_this_process
-from shardmill.flows.reporter import PrefectReporter, discard_queued, without_patience
+from shardmill.flows.reporter import PrefectReporter, abandon_queued, without_patience
 from shardmill.tasks.reporter import Reporter
 
 P = ParamSpec("P")
@@ -124,8 +124,8 @@ def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = N
     def close() -> None:
         reporter.close()
         if reporter.is_server_lost:
-            discard_queued()
-            stack.callback(discard_queued)
+            abandon_queued()
+            stack.callback(abandon_queued)
             stack.enter_context(without_patience())
 
     with ExitStack() as closing:
