@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,13 @@ from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batches import Collator
 from shardmill.reader.catalog import Catalog
-from shardmill.reader.cursor import Cursor, Settings
-from shardmill.reader.feed import Feed, Part, too_little_memory
-from shardmill.reader.order import MixOrder, OrderSettings
+from shardmill.reader.continuing import stream_calendar
+from shardmill.reader.cursor import Cursor
+from shardmill.reader.feed import Feed, too_little_memory
+from shardmill.reader.order import MixOrder
+from shardmill.reader.part import Part
 from shardmill.reader.samples import Samples
+from shardmill.reader.state import Continuation, Settings
 from shardmill.text import format_size
 
 
@@ -32,7 +36,13 @@ class RankSettings:
 
 class Batcher:
     def __init__(
-        self, catalogs: list[Catalog], weights: list[float], settings: Settings, local: RankSettings, step: int
+        self,
+        catalogs: list[Catalog],
+        weights: list[float],
+        settings: Settings,
+        since: Continuation,
+        local: RankSettings,
+        step: int,
     ) -> None:
         """`step` is where reading will begin. The memory limit is checked for its epoch."""
         global_batch = settings.global_batch_size
@@ -42,63 +52,82 @@ class Batcher:
                 f"world_size {local.world_size}. Change batch_size."
             )
         self.catalogs, self.weights, self.settings, self.local = catalogs, weights, settings, local
-        self.samples_per_step = global_batch // local.world_size
-        slots = range(local.rank * self.samples_per_step, (local.rank + 1) * self.samples_per_step)
+        self.since, self.samples_per_step = since, global_batch // local.world_size
+        self.slots = range(local.rank * self.samples_per_step, (local.rank + 1) * self.samples_per_step)
         self.collator = Collator(catalogs, local.columns, settings.seq_len, settings.drop_last)
-        self.parts: list[Part] = []
-        for number, (catalog, weight) in enumerate(zip(catalogs, weights, strict=True)):
-            _check_groups_fit(catalog, settings.shuffle_window)
-            seed, window = settings.seed + (number << 32), int(settings.shuffle_window * weight)
-            order = OrderSettings(
-                seed, settings.shuffle, window, global_batch, settings.seq_len or 1, settings.drop_last
-            )
-            self.parts.append(Part(catalog, self.collator, order, slots))
-        self.epoch_steps = sum(part.steps for part in self.parts)
+        self.parts = list(map(Part, catalogs, weights, repeat(settings), since.places))
+        for part in self.parts:
+            _check_groups_fit(part.catalog, settings.shuffle_window)
+            _check_enough_samples(part)
+        self.calendar = stream_calendar(self.parts, since)
+        self._mix = MixOrder(weights, settings.seed, global_batch, self.slots)
         self._limits = self._share_memory(local.memory_limit, step)
-        self._mix = MixOrder(weights, settings.seed, global_batch, slots)
 
     def _share_memory(self, memory: int | None, step: int) -> Sequence[int | None]:
         if memory is None:
             return [None] * len(self.parts)
-        needs = [part.least_memory(step // part.steps if len(self.parts) == 1 else 0) for part in self.parts]
+        needs = [
+            part.order(part.calendar.locate(min(drawn))[0]).most_bytes(part.catalog.sizes, self.slots)
+            for part, drawn in zip(self.parts, self.drawn(step), strict=True)
+        ]
         if sum(needs) > memory:
             raise too_little_memory(memory, sum(needs))
         return [memory * need // sum(needs) for need in needs]
 
     def drawn(self, step: int) -> list[list[int]]:
         """For each part, how many samples each slot has drawn from it before a step."""
-        by_slot = [self._mix.drawn(step, slot) for slot in range(self.samples_per_step)]
+        by_slot = [self._mix.drawn(step - self.since.step, slot) for slot in range(self.samples_per_step)]
         return [[counts[number] for counts in by_slot] for number in range(len(self.parts))]
 
+    def draw(self, step: int, slot: int) -> tuple[int, int]:
+        """The number of the part that a slot draws from at a step, and the step in that part's own order."""
+        return self._mix.draw(step - self.since.step, slot)
+
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
-        size = self.local.batch_size
+        while cursor.has_next(loop):
+            yield from self._run_until_seek(cursor, loop, dtypes)
+
+    def _run_until_seek(
+        self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]
+    ) -> Iterator[dict[str, Array]]:
+        size, seeks = self.local.batch_size, cursor.seeks
         at_once, most = 1, self.collator.batches_at_once(size)
         with ExitStack() as stack:
-            feeds: list[Feed] = []
+            feeds = [stack.enter_context(closing(feed)) for feed in self._open_feeds(cursor)]
             while cursor.has_next(loop):
-                feeds = feeds or [stack.enter_context(closing(feed)) for feed in self._open_feeds(cursor)]
                 samples = self._draw(feeds, cursor, at_once)
                 arrays = self.collator.collate(samples, dtypes)
                 for start in range(0, len(samples), size):
                     cursor.advance(loop, size, self.samples_per_step)
                     yield {name: values[start : start + size] for name, values in arrays.items()}
+                    if cursor.seeks != seeks:
+                        return
                 at_once = min(2 * at_once, most)  # from one, so that the first batch waits for little data
 
     def _open_feeds(self, cursor: Cursor) -> Iterator[Feed]:
+        stop = None if cursor.stop is None or len(self.parts) > 1 else cursor.stop - self.since.step
         for part, drawn, limit in zip(self.parts, self.drawn(cursor.step), self._limits, strict=True):
-            yield Feed(part, min(drawn), cursor.stop if len(self.parts) == 1 else None, limit, self.local.timeout)
+            yield Feed(part, self.collator, self.slots, min(drawn), stop, limit, self.local.timeout)
 
     def _draw(self, feeds: list[Feed], cursor: Cursor, batches: int) -> Samples:
         """The samples of the next batch, or of up to `batches` from a single dataset."""
         first, size = cursor.samples_in_step, self.local.batch_size
         if len(feeds) == 1:
-            feeds[0].advance(cursor.step)
-            return feeds[0].samples(cursor.step, first, batches * size)
+            feeds[0].advance(step := cursor.step - self.since.step)
+            return feeds[0].samples(step, first, batches * size)
         if first == 0:
             for feed, drawn in zip(feeds, self.drawn(cursor.step), strict=True):
                 feed.advance(min(drawn))
-        draws = [(slot, *self._mix.draw(cursor.step, slot)) for slot in range(first, first + size)]
+        draws = [(slot, *self.draw(cursor.step, slot)) for slot in range(first, first + size)]
         return Samples.join(feeds[part].samples(step, slot, 1) for slot, part, step in draws)
+
+
+def _check_enough_samples(part: Part) -> None:
+    if part.calendar.steps == 0:
+        raise UsageError(
+            f"{part.catalog.root} has {part.samples:,} samples, too few for one global batch of "
+            f"{part.settings.global_batch:,}. Lower batch_size or seq_len, or pass drop_last=False."
+        )
 
 
 def _check_groups_fit(catalog: Catalog, window: int) -> None:

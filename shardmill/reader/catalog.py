@@ -68,13 +68,13 @@ class Catalog:
                 f"Check that it is {tensor.dtype} of shape {tensor.shape}."
             ) from None
 
-    def with_content(self, digest: str) -> "Catalog | None":
-        """This dataset as it was when it had that content. The newest such version is the repaired one."""
-        if self.digest == digest:
+    def with_content(self, *digests: str) -> "Catalog | None":
+        """This dataset as it was when it had one of these contents. The newest such version is the repaired one."""
+        if self.digest in digests:
             return self
         for version in reversed(list_versions(self.root) if self.manifest else []):
             manifest = read_manifest(self.root, version)
-            if self.split in manifest.splits and manifest.splits[self.split].digest == digest:
+            if self.split in manifest.splits and manifest.splits[self.split].digest in digests:
                 return catalog_of_version(self.root, manifest, self.split)
         return None
 

@@ -6,16 +6,11 @@ import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass
-
-import numpy as np
 
 from shardmill.errors import TransientError, UsageError
-from shardmill.format.arrays import Array, running_total
 from shardmill.reader.batches import Collator
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.groups import GroupReader, ReadStats
-from shardmill.reader.order import EpochOrder, OrderSettings
+from shardmill.reader.groups import GroupReader
+from shardmill.reader.part import Part, Window
 from shardmill.reader.samples import Group, Samples
 from shardmill.text import MIB, format_size
 
@@ -23,68 +18,25 @@ _LOG_EVERY = 30.0
 _log = logging.getLogger("shardmill")
 
 
-class Part:
-    """A dataset with a stream's settings for it. This holds no data, and outlives any one loop."""
-
-    def __init__(self, catalog: Catalog, collator: Collator, settings: OrderSettings, slots: range) -> None:
-        self.catalog, self.collator, self.settings, self.slots = catalog, collator, settings, slots
-        self._units = catalog.tokens if collator.sequences else catalog.rows
-        self.steps = settings.steps(int(self._units.sum()))
-        if self.steps == 0:
-            raise UsageError(
-                f"{catalog.root} has {settings.samples(int(self._units.sum())):,} samples, too few for one "
-                f"global batch of {settings.global_batch:,}. Lower batch_size or seq_len, or pass drop_last=False."
-            )
-        self.stats = ReadStats()
-        self._order: tuple[int, EpochOrder] | None = None
-
-    def order(self, epoch: int) -> EpochOrder:
-        if self._order is None or self._order[0] != epoch:
-            self._order = None  # let go of one before building the next
-            self._order = (epoch, EpochOrder(self._units, self.catalog.sizes, self.settings, epoch))
-        return self._order[1]
-
-    def least_memory(self, epoch: int) -> int:
-        return self.order(epoch).most_bytes(self.catalog.sizes, self.slots)
-
-
-@dataclass(frozen=True)
-class _Window:
-    first: int
-    stop: int  # steps, counted across epochs
-    spans: Array  # three rows: the group, start and stop of each sample's ranges, step by step and slot by slot
-    edges: Array  # Where each sample's spans start, and where the last one's end. Filling has none.
-    needed: list[int]  # in order of first use
-
-
-def _window(part: Part, step: int) -> _Window:
-    """The window that holds a step. Groups that only earlier steps use aren't needed."""
-    epoch, within = divmod(step, part.steps)
-    order, size = part.order(epoch), part.settings.sample_size
-    number = order.window_at(within)
-    first, stop = (int(edge) for edge in order.edges[number : number + 2])
-    samples = order.window_samples(number, part.slots)[within - first :].ravel()
-    begins = samples * size
-    lows = np.searchsorted(order.starts, begins, side="right") - 1
-    highs = np.searchsorted(order.starts, np.minimum(begins + size, order.starts[-1]))
-    counts = np.where(samples < order.samples, highs - lows, 0)
-    edges = running_total(counts)
-    used = np.repeat(lows - edges[:-1], counts) + np.arange(edges[-1])
-    starts, groups = np.repeat(begins, counts) - order.starts[used], order.groups[used]
-    stops = np.minimum(starts + size, order.starts[used + 1] - order.starts[used])
-    needed = groups[np.sort(np.unique(groups, return_index=True)[1])]
-    return _Window(step, step - within + stop, np.stack([groups, starts.clip(min=0), stops]), edges, needed.tolist())
-
-
 class Feed:
     """Lives for one loop over a stream, from step `first` up to `stop`."""
 
-    def __init__(self, part: Part, first: int, stop: int | None, memory: int | None, timeout: float) -> None:
+    def __init__(
+        self,
+        part: Part,
+        collator: Collator,
+        slots: range,
+        first: int,
+        stop: int | None,
+        memory: int | None,
+        timeout: float,
+    ) -> None:
+        self._collator, self._slots = collator, slots
         self._timeout, self._is_stuck = timeout, False
         self._part, self._stop, self._memory, self._stats = part, stop, memory, part.stats
         self._reader = GroupReader(part.catalog, part.stats, math.inf)  # it is `_wait` that gives up
         self._sizes = part.catalog.sizes
-        self._columns = part.collator.columns_to_read(part.catalog)
+        self._columns = collator.columns_to_read(part.catalog)
         # Threads mostly wait on a remote store. For a local one, more than two only fight for the GIL.
         threads = 2 if part.catalog.root.is_local else 16
         threads = max(min(threads, 64 * MIB // max(int(self._sizes.max()), 1)), 1)
@@ -92,7 +44,7 @@ class Feed:
         self._futures: dict[int, Future[Group]] = {}
         self._ready: dict[int, Group] = {}
         self._spent: deque[tuple[int, Future[Group]]] = deque()
-        self._windows = [_window(part, first)]
+        self._windows = [part.window(first, slots)]
         self._request()
 
     def close(self) -> None:
@@ -112,16 +64,16 @@ class Feed:
     def samples(self, step: int, slot: int, most: int) -> Samples:
         """From a slot of a step on, as far as its window goes. `slot` counts from this rank's first."""
         window = self._window_at(step)
-        first = (step - window.first) * len(self._part.slots) + slot
+        first = (step - window.first) * len(self._slots) + slot
         edges = window.edges[first : first + most + 1]
         numbers, starts, stops = window.spans[:, edges[0] : edges[-1]].tolist()
         ready = self._ready
         groups = [ready.get(number) or self._wait(number) for number in numbers]
         return Samples(list(zip(groups, starts, stops, strict=True)), (edges[1:] - edges[:-1]).tolist())
 
-    def _window_at(self, step: int) -> _Window:
+    def _window_at(self, step: int) -> Window:
         while step >= self._windows[-1].stop:
-            self._windows.append(_window(self._part, self._windows[-1].stop))
+            self._windows.append(self._part.window(self._windows[-1].stop, self._slots))
         return self._windows[0] if step < self._windows[0].stop else next(w for w in self._windows if step < w.stop)
 
     def _request(self) -> None:
@@ -156,7 +108,7 @@ class Feed:
             needed = int(self._sizes[group])
             while needed > self._sizes[group] // 2:
                 needed -= self._spent.popleft()[0]
-        return self._part.collator.decode(self._part.catalog, group, self._reader.read_for_stream(group, self._columns))
+        return self._collator.decode(self._part.catalog, group, self._reader.read_for_stream(group, self._columns))
 
     def _wait(self, group: int) -> Group:
         start, future, read = time.perf_counter(), self._submit(group), self._stats.bytes_read

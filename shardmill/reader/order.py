@@ -5,6 +5,8 @@ Saved states depend on every detail here. A change must come as a new ORDER_VERS
 Each epoch lays the row groups end to end, in a hashed order, to form a line of samples. The line is cut
 into windows. In a window of T steps, slot s of the global batch owns the s-th run of T samples, and
 delivers them in a hashed order. A rank owns consecutive slots, so it reads one stretch of each window.
+
+A stream that was continued with other settings begins part of the way along one epoch's line.
 """
 
 from dataclasses import dataclass
@@ -53,23 +55,57 @@ class OrderSettings:
     def samples(self, units: int) -> int:
         return units // self.sample_size if self.drop_last else -(-units // self.sample_size)
 
-    def steps(self, units: int) -> int:
-        samples = self.samples(units)
+    def steps(self, units: int, passed: int = 0) -> int:
+        """In an epoch, or in what is left of it after so many samples."""
+        samples = max(self.samples(units) - passed, 0)
         return samples // self.global_batch if self.drop_last else -(-samples // self.global_batch)
 
 
+@dataclass(frozen=True)
+class Start:
+    """Where a dataset's samples begin."""
+
+    epoch: int = 0
+    passed: int = 0  # samples of that epoch
+    shuffles_fully: bool = False  # whether those are the first of a full shuffle, or else the first on the line
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """Which steps each epoch has. Only the first may be short."""
+
+    steps: int
+    first: int
+    first_steps: int
+    begin: int = 0  # the first step
+
+    def start_of(self, epoch: int) -> int:
+        return self.begin + (self.first_steps + (epoch - self.first - 1) * self.steps if epoch > self.first else 0)
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The epoch, and the step within it."""
+        if step - self.begin < self.first_steps:
+            return self.first, step - self.begin
+        later, within = divmod(step - self.begin - self.first_steps, self.steps)
+        return self.first + 1 + later, within
+
+
 class EpochOrder:
-    def __init__(self, units: Array, sizes: Array, settings: OrderSettings, epoch: int) -> None:
+    def __init__(
+        self, units: Array, sizes: Array, settings: OrderSettings, epoch: int, start: Start | None = None
+    ) -> None:
         """`units` and `sizes` hold each row group's tokens (or rows) and decoded bytes."""
         self._settings, self._epoch = settings, epoch
+        self.passed = start.passed if start and start.epoch == epoch else 0
         shuffled = settings.shuffle
         self.groups = permutation(len(units), settings.seed, epoch, _GROUPS) if shuffled else np.arange(len(units))
         self.starts = running_total(units[self.groups])
         """Where on the line each of `groups` starts, and where the last ends."""
         total = int(self.starts[-1])
-        self.samples, self.steps = settings.samples(total), settings.steps(total)
+        self.samples, self.steps = settings.samples(total), settings.steps(total, self.passed)
         weights = np.maximum(sizes, units * LEAST_SAMPLE_BYTES // settings.sample_size)
-        self.shuffles_fully = shuffled and int(weights.sum()) <= settings.window
+        fits_window = int(weights.sum()) <= settings.window
+        self.shuffles_fully = start.shuffles_fully if start and self.passed else shuffled and fits_window
         self.edges = self._cut(running_total(weights[self.groups]), int(weights.max()))
         """The step at which each window starts, and `steps`."""
 
@@ -81,9 +117,10 @@ class EpochOrder:
         total = int(weights[-1])
         count = min(-(-total // max(window - heaviest, window // 2, 1)), len(self.groups))
         cuts = np.searchsorted(weights, np.arange(count) * (total // count))
-        steps = self.starts[cuts] // (settings.sample_size * settings.global_batch)
+        ahead = (self.starts[cuts] - self.passed * settings.sample_size).clip(min=0)
+        steps = ahead // (settings.sample_size * settings.global_batch)
         # A last step that has filling is a window of its own, so that the filling isn't spread about.
-        full_steps = min(self.samples // settings.global_batch, self.steps)
+        full_steps = min((self.samples - self.passed) // settings.global_batch, self.steps)
         return np.unique(np.concatenate([steps, [full_steps, self.steps]]))
 
     def window_at(self, step: int) -> int:
@@ -95,11 +132,12 @@ class EpochOrder:
         settings, batch = self._settings, self._settings.global_batch
         if self.shuffles_fully:
             everything = permutation(self.samples, settings.seed, self._epoch, _SAMPLES)
-            filled = np.append(everything, np.arange(self.samples, steps * batch))
+            filled = np.append(everything[self.passed :], np.arange(self.samples, self.passed + steps * batch))
             return filled[: steps * batch].reshape(steps, batch)[:, slots.start : slots.stop]
+        begin = self.passed + first * batch
         if not settings.shuffle:
-            return np.arange(first * batch, (first + steps) * batch).reshape(steps, batch)[:, slots.start : slots.stop]
-        runs = first * batch + np.array(slots)[:, None] * steps + np.arange(steps)
+            return np.arange(begin, begin + steps * batch).reshape(steps, batch)[:, slots.start : slots.stop]
+        runs = begin + np.array(slots)[:, None] * steps + np.arange(steps)
         order = np.argsort(hashes(runs, settings.seed, self._epoch, _SAMPLES), axis=1)
         return np.take_along_axis(runs, order, axis=1).T
 
@@ -108,7 +146,8 @@ class EpochOrder:
         if self.shuffles_fully:
             return int(sizes.sum())
         settings, steps = self._settings, np.diff(self.edges)
-        first, last = (self.edges[:-1] * settings.global_batch, self.edges[1:] * settings.global_batch)
+        edges = self.passed + self.edges * settings.global_batch
+        first, last = edges[:-1], edges[1:]
         if settings.shuffle:
             first, last = first + slots.start * steps, first + slots.stop * steps
         low = np.searchsorted(self.starts, first * settings.sample_size, side="right") - 1

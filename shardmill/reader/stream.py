@@ -12,10 +12,21 @@ from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batcher import Batcher, RankSettings
 from shardmill.reader.catalog import Catalog
-from shardmill.reader.cursor import Cursor, PartState, Settings, State, check_settings, parse_state
+from shardmill.reader.continuing import continuation
+from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
-from shardmill.reader.feed import Part
 from shardmill.reader.mix import Mix, parts_of
+from shardmill.reader.part import Part
+from shardmill.reader.state import (
+    CONTINUED_VERSION,
+    PartState,
+    Settings,
+    State,
+    check_settings,
+    find_state,
+    from_the_start,
+    parse_state,
+)
 from shardmill.text import MIB, format_size, parse_size
 
 _GROUPS_THAT_MIX_WELL = 16
@@ -82,8 +93,8 @@ class Stream:
         settings = Settings(int(seed), bool(shuffle), parse_size(shuffle_window), length, bool(drop_last), global_batch)
         self._fixed_global_batch = global_batch_size
         self._local = RankSettings(rank, world_size, int(batch_size), columns, memory, timeout)
-        self._batcher = Batcher(catalogs, weights, settings, self._local, step=0)
-        self._cursor = Cursor(epochs, self._batcher.epoch_steps)
+        self._batcher = Batcher(catalogs, weights, settings, from_the_start(len(catalogs)), self._local, step=0)
+        self._cursor = Cursor(epochs, self._batcher.calendar)
         for part in self._batcher.parts:
             _warn_if_coarse(part)
 
@@ -92,11 +103,10 @@ class Stream:
 
     def __len__(self) -> int:
         """The batches that a whole loop delivers on this rank."""
-        if self._cursor.epochs is None:
+        if (stop := self._cursor.stop) is None:
             raise TypeError("a stream with epochs=None has no end.")
-        return (
-            self._cursor.epochs * self._batcher.epoch_steps * self._batcher.samples_per_step // self._local.batch_size
-        )
+        steps = stop - self._cursor.calendar.start_of(self._cursor.first_epoch)
+        return steps * self._batcher.samples_per_step // self._local.batch_size
 
     def __bool__(self) -> bool:
         return True
@@ -104,6 +114,12 @@ class Stream:
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop start at this epoch, unless a state from that very loop was just loaded."""
         self._cursor.set_epoch(epoch)
+
+    def seek(self, step: int) -> None:
+        """Go to a global batch, counted from 0 over all epochs, without reading any before it."""
+        if not isinstance(step, int | np.integer):
+            raise UsageError(f"step is {step!r}. It must be a whole number.")
+        self._cursor.seek(int(step))
 
     def state_dict(self) -> dict[str, Any]:
         """A small dict of JSON values, the same on every rank. It counts only batches that were delivered."""
@@ -116,6 +132,8 @@ class Stream:
             samples_in_step=cursor.samples_in_step,
             world_size=self._local.world_size if cursor.samples_in_step else None,
         )
+        if batcher.since != from_the_start(len(batcher.parts)):
+            state.format_version, state.continued = CONTINUED_VERSION, batcher.since
         saved: dict[str, Any] = msgspec.to_builtins(state)
         return saved
 
@@ -126,7 +144,8 @@ class Stream:
         check_settings(state.settings, msgspec.structs.replace(batcher.settings, global_batch_size=int(global_batch)))
         if (weights := [part.weight for part in state.data]) != batcher.weights:
             raise UsageError(
-                f"this state is from a mix with the weights {weights}, not {batcher.weights}. Use the same."
+                f"this state is from a mix with the weights {weights}, not {batcher.weights}. Use the same, "
+                "or call continue_from to change them."
             )
         if state.samples_in_step and (state.world_size != local.world_size or state.samples_in_step % local.batch_size):
             raise UsageError(
@@ -134,19 +153,42 @@ class Stream:
                 "same world_size and batch_size, or save after an optimizer step."
             )
         catalogs = list(map(_as_saved, batcher.catalogs, state.data))
-        if state.settings != batcher.settings or catalogs != batcher.catalogs:
-            self._batcher = Batcher(catalogs, weights, state.settings, local, state.step)
-        self._cursor.load(state, self._batcher.epoch_steps)
+        if (state.settings, catalogs, state.continuation) != (batcher.settings, batcher.catalogs, batcher.since):
+            self._batcher = Batcher(catalogs, weights, state.settings, state.continuation, local, state.step)
+        self._cursor.load(state, self._batcher.calendar)
+
+    def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
+        """Go on from the state of a stream with other weights, parts, global batch size or shuffle window.
+
+        Returns how many samples of each dataset are put off to its next epoch. Steps go on counting.
+        """
+        saved, batcher, local = parse_state(find_state(state)), self._batcher, self._local
+        if saved.samples_in_step:
+            raise UsageError("this state was saved within a global batch. Save one after an optimizer step.")
+        global_batch = int(self._fixed_global_batch or local.batch_size * local.world_size)
+        changes = {"global_batch_size": global_batch, "shuffle_window": batcher.settings.shuffle_window}
+        settings = msgspec.structs.replace(batcher.settings, **changes)
+        check_settings(msgspec.structs.replace(saved.settings, **changes), settings)
+        catalogs, since = continuation(saved, batcher.catalogs, batcher.weights, settings)
+        data = [(catalog.digest, weight) for catalog, weight in zip(catalogs, batcher.weights, strict=True)]
+        is_unchanged = (settings, data) == (saved.settings, [(part.digest, part.weight) for part in saved.data])
+        since = saved.continuation if is_unchanged else since
+        self._batcher = Batcher(catalogs, batcher.weights, settings, since, local, saved.step)
+        self._cursor.load(saved, self._batcher.calendar)
+        self._cursor.seek(saved.step)  # the old loop may have ended
+        return {_name(part.catalog): 0 if is_unchanged else part.place.put_off for part in self._batcher.parts}
 
     def stats(self) -> dict[str, Any]:
-        """This rank's batches, seconds spent waiting, bytes read and retries, and each dataset's epochs."""
+        """This rank's batches, wait, bytes read and retries, and each dataset's epochs and samples put off."""
         parts, drawn = self._batcher.parts, self._batcher.drawn(self._cursor.step)
+        ranks = self._local.world_size
         return {
             "batches": self._cursor.batches,
             "wait_seconds": sum(part.stats.wait_seconds for part in parts),
             "bytes_read": sum(part.stats.bytes_read for part in parts),
             "retries": sum(part.stats.retries for part in parts),
-            "epochs": {_name(p.catalog): sum(d) / (len(d) * p.steps) for p, d in zip(parts, drawn, strict=True)},
+            "epochs": {_name(p.catalog): p.epochs_done(sum(d) * ranks) for p, d in zip(parts, drawn, strict=True)},
+            "put_off": {_name(part.catalog): part.place.put_off for part in parts},
         }
 
 
