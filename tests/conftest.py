@@ -1,14 +1,18 @@
 """Servers are started once and shared. Nothing here reaches any host but loopback and the Hub."""
 
 import os
+import random
 import secrets
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
 
+import shardmill
 from shardmill.storage import Location, faults
 from shardmill.tasks import executor
 from tests.support import environment, servers, stores, tokenizers
+from tests.support.building import build, counting, write
 
 environment.isolate()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -69,6 +73,21 @@ def prefect_api():
 def numbers(tmp_path_factory):
     """A tokenizer in which the word "17" has the id 17, and 0 ends a document."""
     return tokenizers.numbers(tmp_path_factory.mktemp("numbers"))
+
+
+@pytest.fixture(scope="session")
+def make_dataset(tmp_path_factory, numbers):
+    """A dataset in which every token but the end token is unique, with uneven shards and tiny row groups."""
+
+    def make(documents, start=1, output=None, **options):
+        folder = tmp_path_factory.mktemp("dataset")
+        texts = counting(random.Random(documents).choices([1, 2, 5, 9, 30], k=documents), start)
+        source = write(folder / "in.jsonl", [{"text": text, "id": start + n} for n, text in enumerate(texts)])
+        with patch("shardmill.format.writer.GROUP_WEIGHT", 700):
+            build(source, output or folder / "out", numbers, shard_size=3000, replace=True, **options)
+        return shardmill.Dataset(str(output or folder / "out"))
+
+    return make
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS
+from shardmill.reader.callers import lightning_trainer, refuse_second_division
 from shardmill.reader.dataset import Dataset, Url
-from shardmill.reader.mix import Mix
+from shardmill.reader.mix import Mix, as_mix
 from shardmill.reader.stream import Stream, internals
 
 _LONG = (INPUT_IDS, ATTENTION_MASK, LABELS, POSITION_IDS)
+_ENDLESS = 10**12
+_STATE_BYTES = 1 << 16  # beyond a first state's size, for what continue_from adds
 
 
 class _SharedCursor:
@@ -26,7 +30,7 @@ class _SharedCursor:
         self._buffer = torch.zeros(size, dtype=torch.uint8).share_memory_()
 
     def get(self) -> dict[str, Any]:
-        value: dict[str, Any] = json.loads(self._buffer.numpy().tobytes().rstrip(b"\0"))
+        value: dict[str, Any] = json.loads(self._buffer.numpy().tobytes().rstrip(b"\0") or b"{}")
         return value
 
     def set(self, **value: Any) -> None:
@@ -43,38 +47,61 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
     def __init__(
         self, dataset: Dataset | Mix | Url, batch_size: int = 8, seq_len: int | None = None, **options: Any
     ) -> None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if distributed := joined and options.get("rank") is None and options.get("world_size") is None:
-            options |= {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
-        self._stream = Stream(dataset, batch_size, seq_len, **options)
-        state = self._stream.state_dict()
-        if distributed:
-            _check_ranks_agree(state)
-        self._shared = _SharedCursor(len(json.dumps(state)) + 4096)
-        self._save()
+        self._source = as_mix(dataset)
+        self._options: dict[str, Any] = options | {"batch_size": batch_size, "seq_len": seq_len}
+        self._finds_rank = options.get("rank") is None and options.get("world_size") is None
+        self._lightning_batches: int | None = None  # in one of its epochs
+        if self._finds_rank and _is_distributed():
+            self._open(rank=torch.distributed.get_rank(), world_size=torch.distributed.get_world_size())
+            _check_ranks_agree(self._stream.state_dict())
+        else:
+            self._open()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._check_caller()
         worker = get_worker_info()
         # Worker 0 does all the reading, on threads. Sharing it out would fetch the data several times.
         if worker and worker.id > 0:
             return iter(())
-        self._restore()
-        batcher, cursor = internals(self._stream)
-        loop = cursor.begin_loop(restart=True)
-        self._save(in_worker=bool(worker))
-        specs = batcher.collator.specs
-        longs = {name: np.dtype(np.int64) for name in _LONG if name in specs and specs[name].dtype.kind in "iu"}
-        batches = batcher.run(cursor, loop, longs)
-        return ({name: _as_tensor(values) for name, values in batch.items()} for batch in batches)
+        if self._lightning_batches is None and lightning_trainer():  # it only checks that this is iterable
+            return (batch for _ in range(1) for batch in self._loop())
+        return self._loop()
 
     def __len__(self) -> int:
-        return len(self._stream)
+        if (trainer := lightning_trainer()) is None:
+            return len(self._stream)
+        self._join(trainer.distributed_sampler_kwargs)
+        # Without a length, Lightning reads a batch ahead, and its checkpoints would count that as trained.
+        length = _ENDLESS if internals(self._stream)[1].epochs is None else len(self._stream)
+        limit = trainer.limit_train_batches
+        self._lightning_batches = min(length, limit) if isinstance(limit, int) else int(length * limit)
+        return length
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_caller()  # a spawned worker can't see who started it
+        return dict(vars(self))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop start at this epoch, unless a state from that very loop was just loaded."""
+        self._check_caller()
         self._restore()
         self._stream.set_epoch(epoch)
         self._save()
+
+    def seek(self, step: int) -> None:
+        """Go to a global batch. With loader workers, this holds from the next loop on."""
+        is_running = internals(self._stream)[1].phase == "running"
+        if not is_running:
+            self._restore()
+        self._stream.seek(step)
+        # A StatefulDataLoader hands over the state that it was given only as its next loop begins.
+        self._save(seek=None if is_running else int(step))
+
+    def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
+        """As `Stream.continue_from`. The state may also be a StatefulDataLoader's."""
+        put_off = self._stream.continue_from(state)
+        self._save(seek=None)
+        return put_off
 
     def state_dict(self) -> dict[str, Any]:
         if get_worker_info() is None and self._shared.get()["in_worker"]:
@@ -93,14 +120,79 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         """`Stream.stats` for this process. With loader workers, the reading happens in theirs."""
         return self._stream.stats()
 
-    def _save(self, *, in_worker: bool = False) -> None:
+    def _open(self, **place: Any) -> None:
+        self._stream = Stream(self._source, **self._options | place)
+        self._shared = _SharedCursor(len(json.dumps(self._stream.state_dict())) + _STATE_BYTES)
+        self._save(seek=None)
+
+    def _loop(self) -> Iterator[dict[str, Any]]:
+        self._restore()
+        if (step := self._shared.get()["seek"]) is not None:
+            self._stream.seek(step)
+        if self._lightning_batches and internals(self._stream)[1].phase == "loaded":
+            return self._resumed_in_lightning(self._lightning_batches)
+        batches = self._begin_loop()
+        self._save(in_worker=bool(get_worker_info()), seek=None)
+        return batches
+
+    def _begin_loop(self) -> Iterator[dict[str, Any]]:
+        batcher, cursor = internals(self._stream)
+        specs = batcher.collator.specs
+        longs = {name: np.dtype(np.int64) for name in _LONG if name in specs and specs[name].dtype.kind in "iu"}
+        batches = batcher.run(cursor, cursor.begin_loop(restart=True), longs)
+        return ({name: _as_tensor(values) for name, values in batch.items()} for batch in batches)
+
+    def _check_caller(self) -> None:
+        refuse_second_division(internals(self._stream)[0].local.world_size)
+
+    def _join(self, replicas: Mapping[str, int] | None) -> None:
+        """Lightning starts its processes only in `fit`, so a dataset that was made before has the wrong rank."""
+        batcher, cursor = internals(self._stream)
+        place = (replicas["rank"], replicas["num_replicas"]) if replicas else None
+        if not self._finds_rank or place is None or place == (batcher.local.rank, batcher.local.world_size):
+            return
+        is_placed, state, seek = cursor.step > 0, self._stream.state_dict(), self._shared.get()["seek"]
+        if is_placed and not self._options.get("global_batch_size"):
+            raise UsageError(
+                "this dataset was moved to a step before Lightning started its processes, when its global batch "
+                "wasn't known. Pass global_batch_size, or make it in train_dataloader()."
+            )
+        self._open(rank=place[0], world_size=place[1])
+        if is_placed:
+            self._stream.load_state_dict(state)
+            self._save(seek=seek)
+
+    def _resumed_in_lightning(self, length: int) -> Iterator[dict[str, Any]]:
+        """The rest of one of its epochs, or at the end of one the next.
+
+        There, Lightning takes from this loop a whole epoch, or else one batch or none before it starts another.
+        """
+        batcher, cursor = internals(self._stream)
+        steps = cursor.step - cursor.calendar.start_of(cursor.first_epoch)
+        done = (steps * batcher.samples_per_step + cursor.samples_in_step) // batcher.local.batch_size
+        if done == length:
+            cursor.phase = "finished"
+        in_worker, rest = bool(get_worker_info()), length - done % length
+        for number, batch in enumerate(islice(self._begin_loop(), rest), 1):
+            if number == rest or (in_worker and done != length):
+                self._save(in_worker=in_worker, seek=None)
+            elif not in_worker:  # a worker reads ahead, and can't tell what was taken
+                self._save(phase="loaded", seek=None)
+            yield batch
+
+    def _save(self, *, in_worker: bool = False, **changes: Any) -> None:
         _, cursor = internals(self._stream)
-        self._shared.set(state=self._stream.state_dict(), phase=cursor.phase, in_worker=in_worker)
+        own = {"state": self._stream.state_dict(), "phase": cursor.phase, "in_worker": in_worker}
+        self._shared.set(**self._shared.get() | own | changes)
 
     def _restore(self) -> None:
         saved, (_, cursor) = self._shared.get(), internals(self._stream)
         self._stream.load_state_dict(saved["state"])
         cursor.phase = saved["phase"]
+
+
+def _is_distributed() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
 def _check_ranks_agree(state: dict[str, Any]) -> None:

@@ -67,7 +67,7 @@ class Batcher:
         if memory is None:
             return [None] * len(self.parts)
         needs = [
-            part.order(part.calendar.locate(min(drawn))[0]).most_bytes(part.catalog.sizes, self.slots)
+            part.order(part.calendar.locate(min(drawn))[0]).most_bytes(part.sizes, self.slots)
             for part, drawn in zip(self.parts, self.drawn(step), strict=True)
         ]
         if sum(needs) > memory:
@@ -95,9 +95,9 @@ class Batcher:
         with ExitStack() as stack:
             feeds = [stack.enter_context(closing(feed)) for feed in self._open_feeds(cursor)]
             while cursor.has_next(loop):
-                samples = self._draw(feeds, cursor, at_once)
-                arrays = self.collator.collate(samples, dtypes)
-                for start in range(0, len(samples), size):
+                # Samples hold their row groups, so they must be gone before the next window is read.
+                arrays = self.collator.collate(self._draw(feeds, cursor, at_once), dtypes)
+                for start in range(0, len(next(iter(arrays.values()))), size):
                     cursor.advance(loop, size, self.samples_per_step)
                     yield {name: values[start : start + size] for name, values in arrays.items()}
                     if cursor.seeks != seeks:

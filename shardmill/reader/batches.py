@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DatasetError, UsageError
-from shardmill.format.arrays import Array, compact, is_list, is_numeric, offsets, to_numpy, to_python
+from shardmill.format.arrays import Array, compact, is_list, is_numeric, offsets, to_numpy
 from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
 from shardmill.format.token_parquet import TokenColumn
 from shardmill.reader.catalog import Catalog
@@ -95,7 +95,7 @@ class Collator:
     def batches_at_once(self, batch_size: int) -> int:
         """Small batches of one shape are collated together, since each NumPy call hands the GIL to a decoder."""
         shapes = [spec.shape for spec in self.specs.values()]
-        if any(None in shape for shape in shapes):
+        if any(None in spec.shape or spec.dtype.kind == "O" for spec in self.specs.values()):
             return 1
         values = batch_size * sum(math.prod(side or 0 for side in shape) for shape in shapes)
         return min(max(_VALUES_AT_ONCE // max(values, 1), 1), _MOST_AT_ONCE)
@@ -126,7 +126,7 @@ class Collator:
                     f'{catalog.locate(group)[0].location} has nulls in "{name}", which a {spec.dtype} '
                     "array can't hold. Leave it out with columns=, or fill them in a --transform."
                 )
-            values[name] = _as_numpy(array, spec)
+            values[name] = _to_hold(array, spec)
         if LOSS_MASK in self._copied and LOSS_MASK not in values:  # plain text, mixed with chat data
             values[LOSS_MASK] = np.ones(len(values[INPUT_IDS]), np.bool_)
             if not self.sequences:
@@ -196,9 +196,10 @@ def _common_specs(catalogs: list[Catalog]) -> dict[str, ArraySpec]:
     return common
 
 
-def _as_numpy(array: pa.Array, spec: ArraySpec) -> Array:
+def _to_hold(array: pa.Array, spec: ArraySpec) -> Array | pa.Array:
     if spec.dtype.kind == "O":
-        return np.fromiter(to_python(array), object, len(array))
+        # As Python objects, texts would take up to four times their size. The copy has no spare capacity.
+        return pa.concat_arrays([array])
     if spec.dtype.kind not in "biuf" or array.null_count:
         return np.asarray(array.to_numpy(zero_copy_only=False))
     return compact(to_numpy(array))  # the copy lets Arrow use its own buffer again, while that is in cache

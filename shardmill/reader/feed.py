@@ -65,11 +65,10 @@ class Feed:
         """From a slot of a step on, as far as its window goes. `slot` counts from this rank's first."""
         window = self._window_at(step)
         first = (step - window.first) * len(self._slots) + slot
-        edges = window.edges[first : first + most + 1]
-        numbers, starts, stops = window.spans[:, edges[0] : edges[-1]].tolist()
+        (numbers, starts, stops), counts = window.spans(first, most)
         ready = self._ready
         groups = [ready.get(number) or self._wait(number) for number in numbers]
-        return Samples(list(zip(groups, starts, stops, strict=True)), (edges[1:] - edges[:-1]).tolist())
+        return Samples(list(zip(groups, starts, stops, strict=True)), counts)
 
     def _window_at(self, step: int) -> Window:
         while step >= self._windows[-1].stop:
@@ -79,14 +78,17 @@ class Feed:
     def _request(self) -> None:
         """Hold the current window's groups, and as many of the next one's as the memory allows."""
         current = self._windows[0]
-        wanted = dict.fromkeys(current.needed)
-        held = int(self._sizes[current.needed].sum())
-        if self._memory is not None and held > self._memory:
-            raise too_little_memory(self._memory, held)
-        spare = math.inf if self._memory is None else self._memory - held
+        wanted, rows = dict(current.needed), self._part.catalog.rows
+
+        def cost(groups: int | list[int]) -> int:
+            return int((self._sizes[groups] + rows[groups] * self._part.row_bytes).sum())
+
+        if self._memory is not None and (least := int(self._part.sizes[list(wanted)].sum())) > self._memory:
+            raise too_little_memory(self._memory, least)
+        spare = math.inf if self._memory is None else self._memory - cost(list(wanted))
         if self._stop is None or current.stop < self._stop:
             for group in self._window_at(current.stop).needed:
-                if group not in wanted and (spare := spare - int(self._sizes[group])) >= 0:
+                if group not in wanted and (spare := spare - cost(group)) >= 0:
                     wanted[group] = None
         self._spent.clear()
         for group in [group for group in self._futures if group not in wanted]:

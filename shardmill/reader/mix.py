@@ -33,9 +33,13 @@ class Mix:
         return f"<Mix {', '.join(f'{catalog.root.url!r}: {weight:.3g}' for catalog, weight in self._parts)}>"
 
 
+def as_mix(source: Dataset | Mix | Url) -> Mix:
+    return source if isinstance(source, Mix) else Mix({source: 1})
+
+
 def parts_of(source: Dataset | Mix | Url) -> list[tuple[Catalog, float]]:
     """Each dataset that a stream draws from, with its share."""
-    return (source if isinstance(source, Mix) else Mix({source: 1}))._parts  # noqa: SLF001
+    return as_mix(source)._parts  # noqa: SLF001
 
 
 def _open(part: Dataset | Url, split: str, storage_options: Mapping[str, Any] | None) -> Catalog:

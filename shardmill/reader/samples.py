@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.format.arrays import Array
+from shardmill.format.arrays import Array, to_python
 
 
 @dataclass(frozen=True, slots=True)
 class Group:
     """A decoded row group."""
 
-    values: dict[str, Array]  # For a list column, all its values end to end. For any other, one for each row.
+    values: dict[str, Any]
+    """For a list of numbers, all its values end to end. For any other column, one for each row: in an Arrow array
+    if they are to become Python objects."""
     edges: dict[str, Array]  # where each row starts in a list column's values
     documents: Array | None  # where each document starts in the ids
 
@@ -53,10 +55,11 @@ class Samples:
     def stacked(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         out = np.empty((len(self), *shape), dtype)
         for row, spans in enumerate(self.each()):
-            if spans:
-                out[row] = spans[0][0].values[name][spans[0][1]]
-            else:
+            if not spans:
                 out[row] = "" if dtype.kind == "O" else 0
+                continue
+            group, start, stop = spans[0]
+            out[row] = to_python(group.values[name][start:stop])[0] if dtype.kind == "O" else group.values[name][start]
         return out
 
     def padded(self, name: str, dtype: np.dtype[Any], length: int | None, pad: int) -> Array:

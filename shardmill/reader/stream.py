@@ -11,6 +11,7 @@ import numpy as np
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batcher import Batcher, RankSettings
+from shardmill.reader.callers import refuse_second_division
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.continuing import continuation
 from shardmill.reader.cursor import Cursor
@@ -99,6 +100,7 @@ class Stream:
             _warn_if_coarse(part)
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
+        refuse_second_division(self._local.world_size)
         return self._batcher.run(self._cursor, self._cursor.begin_loop(restart=False), {})
 
     def __len__(self) -> int:

@@ -3,9 +3,11 @@ import subprocess
 import sys
 import threading
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardmill
@@ -258,3 +260,25 @@ def test_a_stream_says_when_gc_has_removed_its_version(make_dataset, tmp_path):
     collect_garbage(Location(tmp_path), 1, delete=True)
     with pytest.raises(DatasetError, match=r"version 1 of .* was removed by gc"):
         list(stream)
+
+
+HELD = """
+import sys, tracemalloc, pyarrow as pa, shardmill
+stream = shardmill.Stream(sys.argv[1], 64, shuffle_window="16MiB", memory_limit="16MiB")
+next(iter(stream))  # for the imports
+tracemalloc.start()
+most = 0
+for _, batch in zip(range(1200), stream):
+    most = max(most, tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes())
+print(most)
+"""
+
+
+@pytest.mark.parametrize(("text", "rows"), [("a" * 2000 + "😀", 20_000), ("ab", 300_000)], ids=["long", "short"])
+def test_rows_are_held_within_the_memory_limit(tmp_path, text, rows):
+    table = pa.table({"text": [f"{n}{text}" for n in range(rows)]})
+    pq.write_table(table, tmp_path / "in.parquet")
+    with patch("shardmill.format.writer.GROUP_WEIGHT", 2**17):
+        build(tmp_path / "in.parquet", tmp_path / "out")
+    held = subprocess.run([sys.executable, "-c", HELD, tmp_path / "out"], capture_output=True, check=True).stdout
+    assert 2**20 < int(held) < 18 * 2**20

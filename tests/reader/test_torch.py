@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from itertools import islice
 
 import pytest
@@ -7,7 +5,7 @@ import pytest
 import shardmill
 from shardmill.errors import UsageError
 from tests.support.building import ROOT, write
-from tests.support.servers import free_port
+from tests.support.launch import torchrun
 
 torch = pytest.importorskip("torch")
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
@@ -23,17 +21,6 @@ LOADERS = [
 
 def ids(batches):
     return [batch["input_ids"].tolist() for batch in batches]
-
-
-def torchrun(processes, *arguments):
-    place = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", processes]
-    command = [sys.executable, "-m", "torch.distributed.run", *place, *arguments]
-    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
-
-
-@pytest.fixture(autouse=True)
-def loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
 
 
 @pytest.mark.parametrize("options", LOADERS)
@@ -61,6 +48,21 @@ def test_a_checkpoint_counts_only_the_batches_received(dataset, options, stop):
     while len(seen) < len(expected):
         seen += ids(second)
     assert seen == expected
+
+
+@pytest.mark.parametrize("options", LOADERS[:2])
+def test_a_loaders_state_can_be_sought_from_and_continued(dataset, options):
+    def loader(size):
+        return StatefulDataLoader(shardmill.torch.StreamDataset(dataset, size, 8), batch_size=None, **options)
+
+    first, sought, grown = loader(16), loader(16), loader(32)
+    plain, expected = shardmill.Stream(dataset, 16, 8), shardmill.Stream(dataset, 32, 8)
+    assert ids(islice(first, 3)) == ids(islice(plain, 3))
+    assert grown.dataset.continue_from(first.state_dict()) == expected.continue_from(plain.state_dict())
+    assert ids(grown) == ids(expected)
+    sought.load_state_dict(first.state_dict())
+    sought.dataset.seek(7)
+    assert ids(sought) == ids(plain)[4:]
 
 
 def test_the_datasets_own_state_is_refused_when_workers_read_ahead(dataset):
