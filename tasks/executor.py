@@ -80,7 +80,9 @@ class Task:
             self.error = error
             self.deaths += isinstance(error, WorkerDied)
             if self.may_retry:
-                self._reporter.warn(f"{inert(self.unit.label)} will be tried again: {error}")
+                label, tries = inert(self.unit.label), f"try {self.tries} of {self._retries + 1}"
+                cause = f"it{str(error).removeprefix(label)}" if str(error).startswith(f"{label} made") else error
+                self._reporter.warn(f"{label} will be tried again, after {tries}: {cause}")
             raise
 
     def report(self, size: int, tokens: int) -> None:
@@ -101,7 +103,7 @@ def watch(what: str, function: Callable[[], T], seconds: float) -> T:
 
 def stalled(what: str, seconds: float) -> Stalled:
     return Stalled(
-        f"{inert(what)} made no progress for {seconds:g} s. A store, a worker, the transform or the chat "
+        f"{inert(what)} made no progress for {seconds:g} s. A store, a worker, or any transform or chat "
         "template may be stuck. If it is only slow, raise --stall-timeout."
     )
 

@@ -184,16 +184,8 @@ def _guard_latest(plan: Plan, latest: Manifest) -> None:
     if latest.recipe.get("tokenizer") != describe(plan.recipe).get("tokenizer"):
         old = latest.tokenizer.name if latest.tokenizer else "no tokenizer"
         raise UsageError(f"{plan.output} was built with {old}, and this job's tokenizer differs. {remedy}")
-    files = plan.listing.files
-    sizes = {file.url: file.size for file in files}
-    moved = {(file.url.rpartition("/")[2], file.size) for file in files}
-    kept = 0
     try:
-        for batch in read_index(plan.output, latest, ["sources"]):
-            ranges = batch["sources"].flatten()
-            for url, size, start in zip(*(ranges.field(n).to_pylist() for n in ("url", "size", "start")), strict=True):
-                if start == 0:
-                    kept += size if (url.rpartition("/")[2], size) in moved else min(sizes.get(url, 0), size)
+        kept = _bytes_kept(plan, latest)
     except DatasetError:
         if not plan.job.write.repair:
             raise
@@ -205,6 +197,24 @@ def _guard_latest(plan: Plan, latest: Manifest) -> None:
         )
 
 
+def _bytes_kept(plan: Plan, latest: Manifest) -> int:
+    """A file that is gone may have been moved, and grown since. Each new file stands in for one of its name."""
+    sizes, kept, gone = {file.url: file.size for file in plan.listing.files}, 0, defaultdict(list)
+    for batch in read_index(plan.output, latest, ["sources"]):
+        ranges = batch["sources"].flatten()
+        for url, size, start in zip(*(ranges.field(n).to_pylist() for n in ("url", "size", "start")), strict=True):
+            if start == 0 and url in sizes:
+                kept += min(sizes.pop(url), size)
+            elif start == 0:
+                gone[url.rpartition("/")[2]].append(size)
+    new = defaultdict(list)
+    for url, size in sizes.items():
+        if (name := url.rpartition("/")[2]) in gone:
+            new[name].append(size)
+    pairs = (pair for name in new for pair in zip(sorted(gone[name])[::-1], sorted(new[name])[::-1], strict=False))
+    return kept + sum(map(min, pairs))
+
+
 def _add_remarks(plan: Plan, shard_size: int) -> None:
     plan.notes += plan.listing.notes
     if plan.recipe.tokenizer and (note := plan.recipe.tokenizer.slow_path_note()):
@@ -213,5 +223,9 @@ def _add_remarks(plan: Plan, shard_size: int) -> None:
     if whole and (largest := max(whole, key=weight)).size > shard_size and 2 * largest.size > plan.source_bytes:
         plan.warnings.append(
             f"{largest.url} is most of the input, and must be read from start to end by one worker. "
-            "To use more, cut it into several files, or store it as uncompressed JSON Lines or Parquet."
+            + (
+                "To use more, cut it into several files, or store it as uncompressed JSON Lines or Parquet."
+                if largest.seekable
+                else "Its server doesn't send ranges. To use more, copy it to a disk or S3."
+            )
         )

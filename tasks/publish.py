@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 import shardmill
-from shardmill.errors import DatasetError
+from shardmill.errors import DatasetError, UsageError
 from shardmill.format import layout
 from shardmill.format.index import encode_index, read_checked
 from shardmill.format.manifest import Manifest, encode_manifest, latest_manifest, read_manifest, summarize_splits
@@ -19,6 +19,7 @@ from shardmill.stages.pipeline import describe
 from shardmill.storage import Location
 from shardmill.tasks.plan import Plan
 from shardmill.tasks.receipts import stored_sizes, write_bundle
+from shardmill.text import format_size
 
 _LISTED = 100
 
@@ -87,7 +88,16 @@ def _check_counts(plan: Plan, receipts: Iterable[Receipt], counts: Counts) -> No
     if counts.rejected_share > plan.job.write.max_rejected:
         raise too_many_rejects(counts, plan.job.write.max_rejected, read_rejects(plan.output, receipts))
     if counts.rows == 0:
-        raise no_rows(counts)
+        raise no_rows(counts, read_rejects(plan.output, receipts))
+    # Planning can't compare the sizes of files whose server doesn't tell them.
+    is_unsized = any(not file.size and not file.seekable for file in plan.listing.files)
+    before = plan.latest.counts.read_bytes if plan.latest and is_unsized and not plan.job.write.replace else 0
+    if 2 * counts.read_bytes < before:
+        raise UsageError(
+            f"these sources hold only {format_size(counts.read_bytes)}, where those behind the latest version of "
+            f"{plan.output} held {format_size(before)}. Check that nothing is missing. "
+            "If that is meant, pass --replace."
+        )
 
 
 def _are_stored(root: Location, receipts: Iterable[Receipt]) -> bool:

@@ -56,13 +56,14 @@ def too_many_rejects(
     return ShardmillError(
         f"{plural(counts.all_rejected, 'record')} of {read} can't be used: {counts.rejected_share:.2%} "
         f"of the records or their bytes, which is over --max-rejected {limit:g}. The first:\n{shown}\n"
-        "Mend them, or raise --max-rejected to publish without them."
+        + ("Mend them, or raise --max-rejected to publish without them." if counts.rows else "Mend them.")
     )
 
 
-def no_rows(counts: Counts) -> ShardmillError:
+def no_rows(counts: Counts, examples: Iterable[Reject] = ()) -> ShardmillError:
     dropped = f", with {counts.dropped:,} dropped by --sample or --max-tokens" if counts.dropped else ""
     return ShardmillError(
         f"the sources give no rows: {plural(counts.read, 'record')} read, {counts.all_skipped:,} skipped as "
         f"blank and {counts.all_rejected:,} rejected{dropped}. Check the sources, the columns and any transform."
+        + "".join(f"\n  {describe_reject(reject)}" for reject in first_rejects(examples))
     )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS
-from shardmill.reader.callers import lightning_trainer, refuse_second_division
+from shardmill.reader.callers import lightning_loop, refuse_second_division
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix, as_mix
-from shardmill.reader.stream import Stream, internals
+from shardmill.reader.state import find_state
+from shardmill.reader.stream import TIMEOUT, Stream, internals, opened
 
 _LONG = (INPUT_IDS, ATTENTION_MASK, LABELS, POSITION_IDS)
 _ENDLESS = 10**12
@@ -47,7 +49,7 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
     def __init__(
         self, dataset: Dataset | Mix | Url, batch_size: int = 8, seq_len: int | None = None, **options: Any
     ) -> None:
-        self._source = as_mix(dataset)
+        self._source = opened(partial(as_mix, dataset), options.get("timeout") or TIMEOUT)
         self._options: dict[str, Any] = options | {"batch_size": batch_size, "seq_len": seq_len}
         self._finds_rank = options.get("rank") is None and options.get("world_size") is None
         self._lightning_batches: int | None = None  # in one of its epochs
@@ -63,14 +65,17 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         # Worker 0 does all the reading, on threads. Sharing it out would fetch the data several times.
         if worker and worker.id > 0:
             return iter(())
-        if self._lightning_batches is None and lightning_trainer():  # it only checks that this is iterable
+        if self._lightning_batches is None and lightning_loop():  # it only checks that this is iterable
             return (batch for _ in range(1) for batch in self._loop())
         return self._loop()
 
     def __len__(self) -> int:
-        if (trainer := lightning_trainer()) is None:
+        if (loop := lightning_loop()) is None:
             return len(self._stream)
+        trainer = loop.trainer
         self._join(trainer.distributed_sampler_kwargs)
+        if self._lightning_batches is None and loop is trainer.fit_loop:
+            self._catch_up(loop)
         # Without a length, Lightning reads a batch ahead, and its checkpoints would count that as trained.
         length = _ENDLESS if internals(self._stream)[1].epochs is None else len(self._stream)
         limit = trainer.limit_train_batches
@@ -161,6 +166,14 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         if is_placed:
             self._stream.load_state_dict(state)
             self._save(seek=seek)
+
+    def _catch_up(self, loop: Any) -> None:
+        """Resumed at an epoch's end, Lightning may not give the loader its state, and a plain loader has none."""
+        states, cursor = getattr(loop, "_combined_loader_states_to_load", []), internals(self._stream)[1]
+        if len(states) == 1 and "order_version" in (state := find_state(states[0])):
+            self.load_state_dict(state)
+        elif (cursor.phase, cursor.step) == ("placed", 0):
+            self.set_epoch(loop.epoch_progress.current.processed * (cursor.epochs or 1))
 
     def _resumed_in_lightning(self, length: int) -> Iterator[dict[str, Any]]:
         """The rest of one of its epochs, or at the end of one the next.

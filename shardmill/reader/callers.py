@@ -22,12 +22,10 @@ def refuse_second_division(world_size: int) -> None:
             )
 
 
-def lightning_trainer() -> Any:
-    """The Lightning trainer that is calling, if any."""
-    for frame in _frames_of("lightning.pytorch.loops", "pytorch_lightning.loops"):
-        if trainer := getattr(frame.f_locals.get("self"), "trainer", None):
-            return trainer
-    return None
+def lightning_loop() -> Any:
+    """The loop of Lightning's that is calling, if any."""
+    loops = (frame.f_locals.get("self") for frame in _frames_of("lightning.pytorch.loops", "pytorch_lightning.loops"))
+    return next((loop for loop in loops if hasattr(loop, "trainer")), None)
 
 
 def _frames_of(*modules: str) -> Iterator[FrameType]:

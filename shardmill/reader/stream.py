@@ -2,13 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from shardmill.errors import UsageError
+from shardmill.errors import Stalled, TransientError, UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batcher import Batcher, RankSettings
 from shardmill.reader.callers import refuse_second_division
@@ -20,6 +21,7 @@ from shardmill.reader.mix import Mix, parts_of
 from shardmill.reader.part import Part
 from shardmill.reader.state import (
     CONTINUED_VERSION,
+    Continuation,
     PartState,
     Settings,
     State,
@@ -29,7 +31,10 @@ from shardmill.reader.state import (
     parse_state,
 )
 from shardmill.text import MIB, format_size, parse_size
+from shardmill.threads import unless_stalled
 
+T = TypeVar("T")
+TIMEOUT = 600.0
 _GROUPS_THAT_MIX_WELL = 16
 
 
@@ -73,7 +78,7 @@ class Stream:
         drop_last: bool = True,
         shuffle_window: int | str = 256 * MIB,
         memory_limit: int | str | None = None,
-        timeout: float = 600.0,
+        timeout: float = TIMEOUT,
     ) -> None:
         rank = int(os.environ.get("RANK", 0)) if rank is None else rank
         world_size = int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
@@ -85,7 +90,7 @@ class Stream:
             raise UsageError(f"rank {rank} is not within world_size {world_size}. Ranks count from 0.")
         if not timeout > 0:
             raise UsageError(f"timeout is {timeout!r}. It must be a positive number of seconds.")
-        catalogs, weights = map(list, zip(*parts_of(dataset), strict=True))
+        catalogs, weights = map(list, zip(*opened(partial(parts_of, dataset), timeout), strict=True))
         if len(catalogs) > 1 and not drop_last:
             raise UsageError("a Mix has no last batch to fill, since its parts start over. Leave out drop_last.")
         memory = None if memory_limit is None else parse_size(memory_limit)
@@ -94,7 +99,7 @@ class Stream:
         settings = Settings(int(seed), bool(shuffle), parse_size(shuffle_window), length, bool(drop_last), global_batch)
         self._fixed_global_batch = global_batch_size
         self._local = RankSettings(rank, world_size, int(batch_size), columns, memory, timeout)
-        self._batcher = Batcher(catalogs, weights, settings, from_the_start(len(catalogs)), self._local, step=0)
+        self._open(catalogs, weights, settings, from_the_start(len(catalogs)), step=0)
         self._cursor = Cursor(epochs, self._batcher.calendar)
         for part in self._batcher.parts:
             _warn_if_coarse(part)
@@ -156,7 +161,7 @@ class Stream:
             )
         catalogs = list(map(_as_saved, batcher.catalogs, state.data))
         if (state.settings, catalogs, state.continuation) != (batcher.settings, batcher.catalogs, batcher.since):
-            self._batcher = Batcher(catalogs, weights, state.settings, state.continuation, local, state.step)
+            self._open(catalogs, weights, state.settings, state.continuation, state.step)
         self._cursor.load(state, self._batcher.calendar)
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
@@ -175,7 +180,7 @@ class Stream:
         data = [(catalog.digest, weight) for catalog, weight in zip(catalogs, batcher.weights, strict=True)]
         is_unchanged = (settings, data) == (saved.settings, [(part.digest, part.weight) for part in saved.data])
         since = saved.continuation if is_unchanged else since
-        self._batcher = Batcher(catalogs, batcher.weights, settings, since, local, saved.step)
+        self._open(catalogs, batcher.weights, settings, since, saved.step)
         self._cursor.load(saved, self._batcher.calendar)
         self._cursor.seek(saved.step)  # the old loop may have ended
         return {_name(part.catalog): 0 if is_unchanged else part.place.put_off for part in self._batcher.parts}
@@ -192,6 +197,22 @@ class Stream:
             "epochs": {_name(p.catalog): p.epochs_done(sum(d) * ranks) for p, d in zip(parts, drawn, strict=True)},
             "put_off": {_name(part.catalog): part.place.put_off for part in parts},
         }
+
+    def _open(
+        self, catalogs: list[Catalog], weights: list[float], settings: Settings, since: Continuation, step: int
+    ) -> None:
+        make = partial(Batcher, catalogs, weights, settings, since, self._local, step)
+        self._batcher: Batcher = opened(make, self._local.timeout)
+
+
+def opened(open_data: Callable[[], T], timeout: float) -> T:
+    """A store that refuses is an error within seconds, since the address may be wrong. One may also be silent."""
+    try:
+        return unless_stalled(open_data, timeout)
+    except Stalled:
+        raise TransientError(
+            f"no data came for {timeout:g} s while the stream was opened. Check the store, or raise timeout."
+        ) from None
 
 
 def internals(stream: Stream) -> tuple[Batcher, Cursor]:

@@ -106,7 +106,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _explain(error: Exception, action: str, url: str) -> StorageError:
     detail = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(". ")
-    what = f"can't {action} {url}: {detail}."
+    below = str(getattr(error, "filename", "")) if action == "list" else ""
+    what = f"can't {action} {below if below.startswith(url) else url}: {detail}."
     status = http_status(error)
     number = getattr(error, "errno", None)
     is_remote = "://" in url

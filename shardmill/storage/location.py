@@ -130,7 +130,10 @@ class Location:
 
     def stream(self, block: int) -> Generator[bytes, None, None]:
         """The whole file over one connection, for servers that can't send ranges."""
-        with self.call("read", lambda: self.fs.open(self.path, "rb", block_size=0)) as file:
+        # aiohttp would take a gzipped answer that is cut off for a whole one.
+        options = {"auto_decompress": False} if self.is_web else {}
+        with self.call("read", lambda: self.fs.open(self.path, "rb", block_size=0, **options)) as answer:
+            file = remote.web_content(answer) if self.is_web else answer
 
             def read_block() -> bytes:  # a whole one, so that a trickle of bytes doesn't count as progress
                 data = bytearray()

@@ -1,5 +1,6 @@
 """fsspec file systems, set up to be safe for shardmill's use, and the identity of their files."""
 
+import gzip
 import inspect
 import os
 import threading
@@ -171,3 +172,11 @@ def probe_http(fs: Any, url: str) -> tuple[int | None, str | None, bool]:
 
     result: tuple[int | None, str | None, bool] = sync(fs.loop, probe)
     return result
+
+
+def web_content(answer: Any) -> Any:
+    """An open answer of a web server, without any compression that the server added."""
+    encoding = answer.r.headers.get("Content-Encoding", "identity").lower()
+    if encoding not in ("identity", "gzip", "x-gzip"):
+        raise UsageError(f"{answer.url} is sent as {encoding}, though it was asked for as it is. Download it first.")
+    return answer if encoding == "identity" else gzip.GzipFile(fileobj=answer)

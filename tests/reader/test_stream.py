@@ -250,6 +250,9 @@ def test_a_stream_waits_out_an_outage_up_to_its_timeout(make_dataset, s3, s3_end
         with pytest.raises(shardmill.ShardmillError, match=r"no data came.*raise timeout"):
             next(iter(impatient))
         assert "Waited" in caplog.text
+        if fault == "silence":
+            with pytest.raises(shardmill.ShardmillError, match=r"no data came for 1 s while"):
+                shardmill.Stream(dataset, 2, 8, timeout=1)
         threading.Timer(1, is_back.set).start()
         assert ids(patient) == expected
 

@@ -5,6 +5,7 @@ import gzip
 import json
 import os
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 
 import botocore.session
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 import shardmill
-from shardmill.errors import DatasetError, DeniedError, StorageError
+from shardmill.errors import DatasetError, DeniedError, ShardmillError, StorageError
 from shardmill.storage import Location, remote
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
@@ -163,6 +164,42 @@ def test_a_web_server_may_gzip_its_answers(tmp_path, always):
         build(f"{address}/a.jsonl", tmp_path / "out")
         assert Location(address).fs.client_kwargs["timeout"].total is None
     assert column(tmp_path / "out", "text") == TEXTS
+
+
+def test_a_gzipped_answer_of_no_stated_length_is_not_taken_in_part(tmp_path, quick_retries):
+    class Unsized(Web):
+        body, share = jsonl(f"text {number**3}" for number in range(9000)), 0.5
+
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Encoding", "gzip")
+            self.send_header("ETag", f'"{len(self.body)}"')
+            self.end_headers()
+            sent = gzip.compress(self.body)
+            self.wfile.write(sent[: int(len(sent) * self.share)])
+
+    with http_server(Unsized) as address:
+        run = partial(build, f"{address}/a.jsonl", tmp_path / "out")
+        with pytest.raises(ShardmillError, match=r"can't read .*a\.jsonl: Compressed file ended"):
+            run()
+        Unsized.share = 1
+        assert run().counts.rows == 9000
+        Unsized.body = gzip.compress(jsonl(["few"]))  # and so gzipped twice
+        with pytest.raises(ShardmillError, match=r"hold only.*--replace"):
+            run()
+        assert run(replace=True).counts.rows == 1
+
+
+def test_the_folder_that_can_not_be_listed_is_named(tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if path.endswith("locked"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real(path)
+
+    write(tmp_path / "locked/a.jsonl", ["a"])
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(ShardmillError, match=f"can't list {tmp_path}/locked: Permission"):
+        Location(tmp_path).walk()
 
 
 def test_retry_after_is_honoured(monkeypatch):

@@ -26,7 +26,7 @@ def test_stuck_work_is_tried_again_and_then_named(tmp_path, numbers, quick_retri
     source, code = write(tmp_path / "in.jsonl", TEXTS), write(tmp_path / "t.py", STUCK_ONCE)
     options = {"transform": f"{code}:f", "stall_timeout": 2}
     assert (
-        "will be tried again: in.jsonl made no progress for 2 s"
+        "will be tried again, after try 1 of 4: it made no progress for 2 s"
         in build(source, tmp_path / "a", numbers, **options).warnings[0]
     )
     (tmp_path / "t.py.tried").unlink()

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from shardmill.errors import ShardmillError
 from shardmill.storage import Location, faults
 from shardmill.tasks.gc import collect_garbage
 from tests.support.building import Recorder, build, column, jsonl, write
@@ -167,3 +168,12 @@ def test_the_requests_of_a_run_with_nothing_to_do_do_not_grow_with_its_shards(s3
         assert not build(f"{s3}/in", f"{s3}/out", shard_size=600).is_new
         counts.append(len(calls))
     assert counts[0] == counts[1] < 40, calls
+
+
+def test_a_corpus_may_be_moved_and_added_to(tmp_path):
+    for folder, rows in (("old", 100), ("new", 110)):
+        for name in ("a/data", "b/data", "c/data"):
+            write(tmp_path / f"{folder}/{name}.jsonl", [f"{name} {number}" for number in range(rows)])
+        assert build(tmp_path / folder, tmp_path / "out").counts.rows == 3 * rows
+    with pytest.raises(ShardmillError, match="keep only"):
+        build(tmp_path / "old/a", tmp_path / "out")

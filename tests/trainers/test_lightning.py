@@ -24,6 +24,7 @@ def url(make_dataset, tmp_path_factory):
     return str(folder)
 
 
+@pytest.mark.parametrize("end", [{"max_steps": 16}, {"max_epochs": 3}])
 @pytest.mark.parametrize("workers", ["no loader", 0, 1])
 @pytest.mark.parametrize(
     ("epochs", "saving", "options"),
@@ -36,22 +37,31 @@ def url(make_dataset, tmp_path_factory):
         (1, {}, {"limit_train_batches": 0.8}),
     ],
 )
-def test_a_resume_from_any_checkpoint_gives_the_unbroken_runs_batches(url, tmp_path, workers, epochs, saving, options):
+def test_any_checkpoint_resumes_exactly(url, tmp_path, workers, epochs, saving, options, end):
     def loader():
         source = StreamDataset(url, 12, 8, epochs=epochs)
         return source if workers == "no loader" else StatefulDataLoader(source, batch_size=None, num_workers=workers)
 
     assert len(shardmill.Stream(url, 12, 8)) == 6
     # With max_steps, Lightning resumes from an epoch's end with one batch of a loop that it then drops.
-    options = options | ({"max_epochs": 3} if workers == 1 and not saving else {"max_steps": 16})
+    if workers == 1 and not saving and "max_steps" in end:
+        end = {"max_epochs": 4}
+    options = options | ({"max_steps": 20} if epochs is None and saving else end)
     _, unbroken = fit(loader(), tmp_path / "first", saving, **options)
     if "limit_train_batches" not in options:
         assert unbroken == ids(islice(shardmill.Stream(url, 12, 8, epochs=None), len(unbroken)))
-    steps = [step for step in (4, 6, 8, 12) if (tmp_path / f"first/step={step}.ckpt").exists()]
+    steps = [step for step in (4, 6, 8, 12) if (tmp_path / f"first/step={step}.ckpt").exists() and step < len(unbroken)]
     assert len(steps) >= 2
     for step in steps:
         _, resumed = fit(loader(), tmp_path / "next", saving, tmp_path / f"first/step={step}.ckpt", **options)
         assert resumed == unbroken[step:], step
+
+
+def test_a_plain_loader_resumes_at_an_epochs_end(url, tmp_path):
+    def run(*resume):
+        return fit(torch.utils.data.DataLoader(StreamDataset(url, 12, 8), None), tmp_path, {}, *resume, max_epochs=3)[1]
+
+    assert run()[12:] == run(tmp_path / "step=12.ckpt")
 
 
 @pytest.mark.parametrize("epochs", [None, 1])
