@@ -59,6 +59,7 @@ class Ledger:
         self.tallies = Counts()  # what stages count beside records: bytes, tokens, truncations and the like
         self.lengths = np.zeros(LENGTH_BINS, np.int64)
         self.source_bytes = 0  # read so far, as they are stored
+        self.lines = 0  # in the last range
         self.read_as: Counter[str] = Counter()  # files, by how they were read
         self.warning: str | None = None  # the first
         self.is_cut_short = False  # by a limit on tokens

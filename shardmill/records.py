@@ -17,7 +17,7 @@ Values = Any  # a column of a batch: an Arrow array, or a Python list where the 
 Rows = slice | Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OriginFile:
     url: str
     unit: str  # what positions in it count: line, byte, row or record
@@ -30,17 +30,19 @@ class Origins:
     files: Array
     positions: Array
     sizes: Array
+    numbers: Array  # The positions again, but where those count bytes, the line within the shard's range.
 
     @classmethod
-    def in_file(cls, url: str, unit: str, positions: Array, sizes: Array) -> "Origins":
-        return cls(np.full(len(positions), OriginFile(url, unit), object), positions, sizes)
+    def in_file(cls, url: str, unit: str, positions: Array, sizes: Array, numbers: Array | None = None) -> "Origins":
+        files = np.full(len(positions), OriginFile(url, unit), object)
+        return cls(files, positions, sizes, positions if numbers is None else numbers)
 
     @classmethod
     def join(cls, parts: Sequence["Origins"]) -> "Origins":
         return cls(*(np.concatenate(arrays) for arrays in zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __getitem__(self, rows: Rows) -> "Origins":
-        return Origins(self.files[rows], self.positions[rows], self.sizes[rows])
+        return Origins(self.files[rows], self.positions[rows], self.sizes[rows], self.numbers[rows])
 
     def url(self, row: int) -> str:
         return str(self.files[row].url)

@@ -1,31 +1,27 @@
 """Build one shard: stream its rows to the output under a fresh attempt id, then commit its receipt."""
 
 import itertools
-import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import msgspec
-import pyarrow as pa
 
 from shardmill.budget import Budget
 from shardmill.encode.encoder import EnginesDiffer
-from shardmill.errors import ShardmillError, SourceError, StorageError, TransientError
+from shardmill.errors import ShardmillError, SourceError, TransientError
 from shardmill.format import layout
 from shardmill.format.index import read_checked
-from shardmill.format.receipt import DataFile, Receipt, Reject, StoredFile
+from shardmill.format.receipt import Receipt, Reject
 from shardmill.format.rejects import is_hopeless, too_many_rejects
-from shardmill.format.writer import HashedUpload, SplitWriter
 from shardmill.ledger import Ledger
 from shardmill.recipe import Recipe
-from shardmill.records import Records
 from shardmill.sources.files import SourceFile
 from shardmill.stages.pipeline import run_stages
 from shardmill.stages.stage import Context
 from shardmill.storage import Location, hub
+from shardmill.tasks.attempt import AttemptFiles, remove_files
 from shardmill.tasks.executor import OnProgress, Outcome
 from shardmill.tasks.receipts import REVISION, commit_receipt, whole_receipt
 from shardmill.tasks.reuse import digest_sources
@@ -64,7 +60,7 @@ class BuildShard:
         # From here on a failure leaves the files alone: the receipt may have got through, and be in use.
         ours, outcome.receipt = outcome.receipt, commit_receipt(root, outcome.receipt)
         if outcome.receipt.attempt != ours.attempt:
-            _remove(root, ours.stored)
+            remove_files(root, ours.stored)
         return outcome
 
     def _replace_older(self, older: Receipt, outcome: Outcome[Receipt]) -> Outcome[Receipt]:
@@ -76,12 +72,12 @@ class BuildShard:
                 older, revision=REVISION, read_as=ours.read_as, source_digest=ours.source_digest
             )
             outcome.reused = True
-            _remove(self.root, ours.stored)
+            remove_files(self.root, ours.stored)
         (self.root / layout.receipt_path(ours.key)).write(msgspec.json.encode(outcome.receipt))
         return outcome
 
     def _attempt(self, budget: Budget, on_progress: OnProgress, *, fast: bool) -> Outcome[Receipt]:
-        files, spec = _AttemptFiles(self.root, self.shard.key, self.recipe), self.recipe.tokenizer
+        files, spec = AttemptFiles(self.root, self.shard, self.recipe), self.recipe.tokenizer
         examples: list[Reject] = []
 
         def reject(item: Reject) -> None:
@@ -105,7 +101,7 @@ class BuildShard:
         try:
             run_stages(self.recipe, context)
             started = time.perf_counter()
-            data, rejects = files.commit()
+            files.commit()
             ledger.accounts["write"].seconds += time.perf_counter() - started
             # Where most of the bytes were left unread, as Parquet's other columns are, hashing would cost too much.
             was_read = self.shard.size <= 4 * ledger.tallies.read_bytes + 16 * MIB
@@ -119,10 +115,16 @@ class BuildShard:
             raise
         counts, seconds = ledger.counts(), {name: account.seconds for name, account in ledger.accounts.items()}
         receipt = Receipt(
-            self.shard.key, files.attempt, self.shard.sources, data, rejects, counts, ledger.lengths.tolist()
+            self.shard.key,
+            files.attempt,
+            self.shard.sources,
+            files.data,
+            files.rejects,
+            counts,
+            ledger.lengths.tolist(),
         )
         receipt.revision, receipt.read_as, receipt.is_cut_short = REVISION, dict(ledger.read_as), ledger.is_cut_short
-        receipt.source_digest = source_digest
+        receipt.source_digest, receipt.origins, receipt.lines = source_digest, files.origins, ledger.lines
         return Outcome(receipt, counts.tokens, seconds=seconds, warnings=[ledger.warning] if ledger.warning else [])
 
     def _check_unchanged(self) -> None:
@@ -134,46 +136,3 @@ class BuildShard:
         cause = "changed, or went missing, after it was listed. Run the build again once it is at rest."
         if causes := {file.url: cause for file, bad in zip(files, map_ahead(changed, files), strict=True) if bad}:
             raise SourceError(causes)
-
-
-def _remove(root: Location, files: list[StoredFile]) -> None:
-    with suppress(StorageError):  # gc takes whatever is left
-        for file in files:
-            (root / file.path).delete()
-
-
-class _AttemptFiles:
-    def __init__(self, root: Location, key: str, recipe: Recipe) -> None:
-        self.attempt = secrets.token_hex(6)
-        self._root, self._key, self._recipe = root, key, recipe
-        self._writers: dict[str, SplitWriter] = {}
-        self._rejects: HashedUpload | None = None
-        self._stored_rejects: StoredFile | None = None
-
-    def write(self, rows: pa.RecordBatch, records: Records) -> None:
-        if (split := records.split) not in self._writers:
-            name = partial(layout.data_path, split, self._key, self.attempt)
-            self._writers[split] = SplitWriter(
-                self._root, split, name, self._recipe.parquet_encoding, tokenized=bool(self._recipe.tokenizer)
-            )
-        self._writers[split].write(rows)
-
-    def reject(self, reject: Reject) -> None:
-        self._rejects = self._rejects or HashedUpload(self._root, layout.rejects_path(self._key, self.attempt))
-        self._rejects.write(msgspec.json.encode(reject) + b"\n")
-
-    def commit(self) -> tuple[list[DataFile], StoredFile | None]:
-        for writer in self._writers.values():
-            writer.commit()
-        self._stored_rejects = self._rejects.commit() if self._rejects else None
-        return self._data(), self._stored_rejects
-
-    def discard(self) -> None:
-        for writer in self._writers.values():
-            writer.discard()
-        if self._rejects:
-            self._rejects.discard()
-        _remove(self._root, [*self._data(), *([self._stored_rejects] if self._stored_rejects else [])])
-
-    def _data(self) -> list[DataFile]:
-        return [file for split in sorted(self._writers) for file in self._writers[split].files]

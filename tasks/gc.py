@@ -13,7 +13,7 @@ from shardmill.storage.upload import abort_upload, unfinished_uploads
 from shardmill.threads import map_ahead
 
 # Whenever gc stops, no manifest or receipt is left that names a deleted file.
-_ORDER = ("manifests", "receipts", "indexes", "data", "rejects", "tokenizers", "leases")
+_ORDER = ("manifests", "receipts", "indexes", "data", "rejects", "origins", "tokenizers", "leases")
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,13 @@ from shardmill.cli.build import build, preview
 from shardmill.cli.inspect import inspect
 from shardmill.cli.maintain import gc, verify
 from shardmill.cli.operate import deploy, serve
+from shardmill.cli.trace import trace
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.text import inert
 
 
 @click.group(
-    commands=[build, preview, inspect, verify, gc, serve, deploy],
+    commands=[build, preview, inspect, trace, verify, gc, serve, deploy],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(shardmill.__version__, prog_name="shardmill")

@@ -58,22 +58,16 @@ def inspect(
 
 def _show_split(root: "Location", manifest: "Manifest", split: str, rows: int | None, as_json: bool) -> None:
     from shardmill import Dataset
-    from shardmill.format.index import read_checked
 
     dataset = Dataset(root.url, split, manifest.version, root.options)
     if not rows:
         click.echo("\n".join(dataset.files))
         return
-    decode = None
-    if manifest.tokenizer and not as_json:
-        from shardmill.encode.engines import Reference
-
-        decode = Reference(read_checked(root, manifest.tokenizer.definition), parse_special=True).decode
     for number in range(min(rows, len(dataset))):
         if as_json:
             print_json(dataset[number])
         else:
-            print_row(number, dataset[number], decode)
+            print_row(number, dataset[number], dataset.decode if manifest.tokenizer else None)
 
 
 def _show_rejects(root: "Location", manifest: "Manifest", as_json: bool) -> None:

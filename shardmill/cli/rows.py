@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import sys
 from collections.abc import Callable
 from itertools import accumulate, groupby, pairwise
 from typing import Any
@@ -34,25 +35,29 @@ def _jsonable(value: Any) -> Any:
 
 
 def print_row(number: int, row: dict[str, Any], decode: Decode | None, split: str | None = None) -> None:
+    print_under(f"row {number}" + (f" ({split})" if split else ""), row, decode)
+
+
+def print_under(heading: str, row: dict[str, Any], decode: Decode | None, *, whole: bool = False) -> None:
     """Decoded tokens, with the part that is trained on between ⟦ and ⟧, then any other columns."""
-    row, heading, lines = dict(row), f"row {number}" + (f" ({split})" if split else ""), []
+    row, lines = dict(row), []
     if decode:
         ids, mask, lengths = row.pop("input_ids"), row.pop("loss_mask", None), row.pop("doc_lengths", None)
         heading += f": {plural(len(ids), 'token')}" + (f", {sum(mask):,} ⟦trained⟧" if mask else "")
         heading += f", {plural(len(lengths), 'document')}" if lengths else ""
         for start, stop in pairwise(accumulate(lengths or [len(ids)], initial=0)):
-            lines.append(_decoded(ids[start:stop], mask and mask[start:stop], decode))
+            lines.append(_decoded(ids[start:stop], mask and mask[start:stop], decode, whole))
         lines.append(f"ids: {' '.join(map(str, ids[:16]))}{' …' if len(ids) > 16 else ''}")
     lines += [f"{inert(name)}: {_brief(value)}" for name, value in row.items()]
     click.echo("\n  ".join([click.style(heading, bold=True), *lines]))
 
 
-def _decoded(ids: list[int], mask: list[bool] | None, decode: Decode) -> str:
+def _decoded(ids: list[int], mask: list[bool] | None, decode: Decode, whole: bool) -> str:
     if not mask:
-        return _shorten(decode(ids), 600)
+        return _shorten(decode(ids), sys.maxsize if whole else 600)
     parts = []
     for trained, run in groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
-        text = _shorten(decode([token for token, _ in run]), _SHOWN)
+        text = _shorten(decode([token for token, _ in run]), sys.maxsize if whole else _SHOWN)
         parts.append(click.style(f"⟦{text}⟧", fg="green") if trained else text)
     return "".join(parts)
 

@@ -11,9 +11,10 @@ import pyarrow as pa
 
 from shardmill.budget import Budget
 from shardmill.encode.doubtful import doubtful_rows
-from shardmill.encode.engines import LEGACY, Gigatoken, Outline, Reference, outline
+from shardmill.encode.engines import Gigatoken, Outline, Reference, outline
 from shardmill.encode.resolve import TokenizerSpec
 from shardmill.format.arrays import byte_values, from_numpy, offsets
+from shardmill.format.tokenizer import LEGACY
 from shardmill.memory import return_freed_memory
 from shardmill.text import KIB, MIB
 from shardmill.tokens import Tokens

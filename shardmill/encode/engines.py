@@ -9,9 +9,9 @@ import pyarrow as pa
 import tokenizers
 
 from shardmill.format.arrays import Array, byte_values, offsets
+from shardmill.format.tokenizer import LEGACY, load_tokenizer
 from shardmill.tokens import Tokens
 
-LEGACY = int(tokenizers.__version__.partition(".")[0]) < 1
 _MANY_TEXTS = 1000  # gigatoken's batch call costs about as much as this many single calls, and imports awkward
 
 
@@ -43,27 +43,14 @@ def use_one_thread() -> None:
         tokenizers.set_max_threads(1)
 
 
-def string_array(texts: list[str]) -> pa.Array:
-    data = [text.encode() for text in texts]
-    edges = np.cumsum([0, *map(len, data)], dtype=np.int32)
-    return pa.Array.from_buffers(pa.string(), len(data), [None, pa.py_buffer(edges), pa.py_buffer(b"".join(data))])
-
-
 class Reference:
-    """`tokenizers`, whose ids are the definition of right. Saved truncation and padding are turned off."""
+    """`tokenizers`, whose ids are the definition of right."""
 
     def __init__(self, definition: bytes, parse_special: bool) -> None:
-        tokenizer = tokenizers.Tokenizer.from_str(definition.decode())
-        self._options: dict[str, bool] = {}
+        self.tokenizer = load_tokenizer(definition)
+        self._options = {} if LEGACY else {"encode_special_tokens": not parse_special}
         if LEGACY:
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
-            tokenizer.encode_special_tokens = not parse_special
-        else:
-            tokenizer.truncation = tokenizer.padding = None
-            tokenizer = tokenizer.compile()
-            self._options = {"encode_special_tokens": not parse_special}
-        self.tokenizer: Any = tokenizer
+            self.tokenizer.encode_special_tokens = not parse_special
 
     def encode_one(self, text: str, post_process: bool = False) -> Array:
         result = self.tokenizer.encode(text, add_special_tokens=post_process, **self._options)

@@ -11,9 +11,8 @@ from shardmill.encode.chat_spans import Span, SpanFinder
 from shardmill.encode.chat_template import BadConversation
 from shardmill.encode.conversation import as_messages, as_tools, strings_in
 from shardmill.encode.encoder import Encoder
-from shardmill.encode.engines import string_array
 from shardmill.encode.resolve import TokenizerSpec
-from shardmill.format.arrays import Array
+from shardmill.format.arrays import Array, string_array
 from shardmill.tokens import Tokens
 
 

@@ -11,11 +11,13 @@ import tokenizers
 
 from shardmill.config import EncodeOptions
 from shardmill.encode.chat_template import ChatTemplate, choose_template
-from shardmill.encode.engines import LEGACY, Gigatoken, Reference, outline, string_array
+from shardmill.encode.engines import Gigatoken, Reference, outline
 from shardmill.errors import UsageError
+from shardmill.format.arrays import string_array
 from shardmill.format.layout import tokenizer_path
 from shardmill.format.manifest import TokenizerInfo
 from shardmill.format.receipt import StoredFile
+from shardmill.format.tokenizer import LEGACY
 
 _PROBES = [
     "The miller's wheel didn't turn; WE'LL wait 12345 days, or 3.14159.",

@@ -94,6 +94,12 @@ def compact(values: Array) -> Array:
     return values.astype(np.uint16) if narrow else values.copy()
 
 
+def string_array(texts: list[str]) -> pa.Array:
+    data = [text.encode() for text in texts]
+    edges = np.cumsum([0, *map(len, data)], dtype=np.int32)
+    return pa.Array.from_buffers(pa.string(), len(data), [None, pa.py_buffer(edges), pa.py_buffer(b"".join(data))])
+
+
 def list_array(edges: Array, values: Array) -> pa.Array:
     return pa.ListArray.from_arrays(from_numpy(edges.astype(np.int32)), from_numpy(values))
 

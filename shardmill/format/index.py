@@ -38,6 +38,8 @@ _SCHEMA = pa.schema(
         "rejects": pa.struct(_STORED),
         "counts": pa.struct(dict.fromkeys(Counts.__struct_fields__, _NUMBER)),
         "lengths": _NUMBERS,
+        "origins": pa.struct(_STORED),
+        "lines": _NUMBER,
     }
 )
 _ROWS_AT_ONCE = 256

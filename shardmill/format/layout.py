@@ -28,6 +28,7 @@ _OURS = re.compile(
     r"|indexes/[0-9a-f]{64}\.parquet"
     r"|data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet"
     r"|rejects/[0-9a-f]{32}-[0-9a-f]{12}\.jsonl"
+    r"|origins/[0-9a-f]{32}-[0-9a-f]{12}\.parquet"
     r"|receipts/([0-9a-f]{32}\.json|[0-9a-f]{64}\.jsonl\.gz)"
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
     rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"
@@ -49,6 +50,10 @@ def data_path(split: str, key: str, attempt: str, number: int) -> str:
 
 def rejects_path(key: str, attempt: str) -> str:
     return f"rejects/{key}-{attempt}.jsonl"
+
+
+def origins_path(key: str, attempt: str) -> str:
+    return f"origins/{key}-{attempt}.parquet"
 
 
 def receipt_path(key: str) -> str:

@@ -104,6 +104,8 @@ class Receipt(msgspec.Struct, gc=False):
     rejects: StoredFile | None
     counts: Counts
     lengths: list[int]  # entry i counts the documents of 2**i to 2**(i+1) - 1 tokens
+    origins: StoredFile | None = None
+    lines: int | None = None  # in the last of `sources`, if that is read by line
     # The index leaves out the rest.
     revision: int = 1  # of the code that built the shard, or found that it would build the same
     read_as: dict[str, int] = msgspec.field(default_factory=dict)  # files, by how they were read
@@ -113,7 +115,7 @@ class Receipt(msgspec.Struct, gc=False):
 
     @property
     def stored(self) -> list[StoredFile]:
-        return [*self.files, *([self.rejects] if self.rejects else [])]
+        return [*self.files, *filter(None, [self.rejects, self.origins])]
 
 
 class Receipts(MutableMapping[str, Receipt]):

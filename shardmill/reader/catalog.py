@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import DatasetError, UsageError
-from shardmill.format.arrays import Array, is_list, offsets, running_total, to_numpy
+from shardmill.format.arrays import Array, is_list, offsets, running_total, to_numpy, to_python
 from shardmill.format.index import read_index
 from shardmill.format.layout import INPUT_IDS, inside
 from shardmill.format.manifest import Manifest, Tensor, list_versions, read_manifest
@@ -67,6 +67,15 @@ class Catalog:
                 f'{self.locate(group)[0].location}: a row of "{name}" {error}. '
                 f"Check that it is {tensor.dtype} of shape {tensor.shape}."
             ) from None
+
+    def row(self, group: int, arrays: Mapping[str, pa.Array], row: int) -> dict[str, Any]:
+        """One row of a decoded group, as Python values and NumPy tensors."""
+        return {
+            name: self.stack(group, name, values[row : row + 1])[0].copy()
+            if name in self.tensors
+            else to_python(values[row : row + 1])[0]
+            for name, values in arrays.items()
+        }
 
     def with_content(self, *digests: str) -> "Catalog | None":
         """This dataset as it was when it had one of these contents. The newest such version is the repaired one."""

@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import UsageError
-from shardmill.format.arrays import Array, running_total, to_python
+from shardmill.format.arrays import Array, running_total
+from shardmill.format.index import read_checked
+from shardmill.format.layout import INPUT_IDS
 from shardmill.format.manifest import read_manifest
 from shardmill.reader.catalog import Catalog, catalog_of_parquet, catalog_of_version
 from shardmill.reader.groups import GroupReader
@@ -78,20 +80,16 @@ class Dataset:
         group = int(np.searchsorted(self._first_rows, index, side="right")) - 1
         if self._last_group is None or self._last_group[0] != group:
             self._last_group = (group, self._reader.read(group, self._catalog.columns))
-        row = index - int(self._first_rows[group])
-        return {
-            name: self._catalog.stack(group, name, values[row : row + 1])[0].copy()
-            if name in self._catalog.tensors
-            else to_python(values[row : row + 1])[0]
-            for name, values in self._last_group[1].items()
-        }
+        return self._catalog.row(group, self._last_group[1], index - int(self._first_rows[group]))
 
     def __repr__(self) -> str:
         version = f", split={self._catalog.split!r}, version={self.version}" if self._catalog.manifest else ""
         return f"<Dataset {self._catalog.root.url!r}{version}: {len(self):,} rows, {self.num_tokens:,} tokens>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_reader"} | {"_last_group": None}
+        return {name: value for name, value in vars(self).items() if name not in ("_reader", "_tokenizer")} | {
+            "_last_group": None
+        }
 
     @property
     def num_tokens(self) -> int:
@@ -117,6 +115,33 @@ class Dataset:
         manifest = self._catalog.manifest
         return manifest.tokenizer.vocab_size if manifest and manifest.tokenizer else None
 
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer that made the ids, as the `tokenizers` library loads the dataset's own copy."""
+        return self._tokenizer
+
+    def decode(self, row: Any) -> str:
+        """The text of a row, with its special tokens. `row` is a row's number, a row, or ids."""
+        if isinstance(row, int | np.integer):
+            row = self[int(row)]
+        tokenizer = self._tokenizer
+        ids = row[INPUT_IDS] if isinstance(row, Mapping) else row
+        ids = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids, np.int64)
+        if ids.ndim != 1:
+            raise UsageError(f"decode takes the ids of one sample, and these have the shape {ids.shape}. Pass one.")
+        return str(tokenizer.decode(ids[ids >= 0].tolist(), skip_special_tokens=False))
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        root, manifest = self._catalog.root, self._catalog.manifest
+        if not (manifest and manifest.tokenizer):
+            raise UsageError(f"{root} has no tokenizer. Only a dataset that was built with one has.")
+        try:
+            from shardmill.format.tokenizer import load_tokenizer
+        except ImportError:
+            raise UsageError("decoding needs the tokenizers library. Run: pip install tokenizers") from None
+        return load_tokenizer(read_checked(root, manifest.tokenizer.definition))
+
     @cached_property
     def _reader(self) -> GroupReader:
         return GroupReader(self._catalog)
@@ -129,3 +154,9 @@ class Dataset:
 def catalog_of(dataset: Dataset) -> Catalog:
     """A function, since any attribute without an underscore would be public."""
     return dataset._catalog  # noqa: SLF001
+
+
+def dataset_of(catalog: Catalog) -> Dataset:
+    dataset = Dataset.__new__(Dataset)
+    dataset._catalog = catalog  # noqa: SLF001
+    return dataset

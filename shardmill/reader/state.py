@@ -9,6 +9,7 @@ from shardmill.errors import UsageError
 from shardmill.reader.order import ORDER_VERSION, Start
 
 PLAIN_VERSION, CONTINUED_VERSION = 1, 2
+STATE_FILE = "stream_state.json"  # in a checkpoint folder
 
 
 class Settings(msgspec.Struct, frozen=True):

@@ -9,7 +9,7 @@ from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.receipt import Reject
 from shardmill.records import SHOWN_CONTENT, Origins, Records, Values
-from shardmill.sources.content import Dialect, SourceBytes
+from shardmill.sources.content import Dialect, LineCount, SourceBytes
 from shardmill.text import GIB, KIB, format_size
 
 NOT_UTF8 = "not valid UTF-8; if the file has a legacy encoding, pass it with --encoding (such as cp1252)"
@@ -25,6 +25,7 @@ class Block:
     data: bytes
     edges: Array
     positions: Array
+    numbers: Array  # as in Origins
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -42,7 +43,7 @@ class Block:
             return self
         sizes = np.diff(self.edges)
         data = self.view[np.repeat(mask, sizes)].tobytes()
-        return Block(self.url, self.unit, data, running_total(sizes[mask]), self.positions[mask])
+        return Block(self.url, self.unit, data, running_total(sizes[mask]), self.positions[mask], self.numbers[mask])
 
     def without_empty_lines(self) -> "Block":
         first = self.view[self.edges[:-1]]
@@ -60,14 +61,17 @@ class Block:
             if row > start:
                 edges = self.edges[start : row + 1]
                 data = self.data[edges[0] : edges[-1]]
-                yield Block(self.url, self.unit, data, edges - edges[0], self.positions[start:row])
+                yield Block(
+                    self.url, self.unit, data, edges - edges[0], self.positions[start:row], self.numbers[start:row]
+                )
             if row < len(self):
                 yield self.reject(row, too_large(int(sizes[row]), limit))
             start = row + 1
 
     def records(self, columns: dict[str, Values], rows: list[int] | None = None, surrogates: int = 0) -> Records:
         chosen = slice(None) if rows is None else rows
-        origins = Origins.in_file(self.url, self.unit, self.positions[chosen], np.diff(self.edges)[chosen])
+        sizes = np.diff(self.edges)[chosen]
+        origins = Origins.in_file(self.url, self.unit, self.positions[chosen], sizes, self.numbers[chosen])
         return Records(origins, columns, surrogates=surrogates)
 
 
@@ -91,10 +95,10 @@ def check_skip(url: str, place: str, size: int, limit: int) -> None:
 def read_lines(content: SourceBytes, dialect: Dialect, start: int, end: int, limit: int) -> Iterator[Block | Reject]:
     """The lines that start in [start, end). Line numbers are known only from a file's start."""
     if start == 0 and end >= content.file.size:
-        return cut_lines(content.text(dialect), content.url, "line", 1, limit, dialect.newline)
+        return cut_lines(content.text(dialect), content.url, "line", 1, limit, dialect.newline, content.lines)
     chunks = _to_line_end(content, start - 1 if start else dialect.bom, end, dialect.newline)
     if start == 0:
-        return cut_lines(chunks, content.url, "line", 1, limit, dialect.newline)
+        return cut_lines(chunks, content.url, "line", 1, limit, dialect.newline, content.lines)
     return _after_first_line(content, chunks, start, end, limit, dialect.newline)
 
 
@@ -120,7 +124,7 @@ def _after_first_line(
             return
         if skipped:
             rest = (data for part in ([chunk[skipped:]], chunks) for data in part)
-            yield from cut_lines(rest, content.url, "byte", at, limit, newline)
+            yield from cut_lines(rest, content.url, "byte", at, limit, newline, content.lines)
             return
 
 
@@ -149,13 +153,20 @@ def unread(url: str, reached: int) -> SourceError:
 
 
 def cut_lines(
-    chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes = b"\n"
+    chunks: Iterable[bytes],
+    url: str,
+    unit: str,
+    position: int,
+    limit: int,
+    newline: bytes = b"\n",
+    lines: LineCount | None = None,
 ) -> Iterator[Block | Reject]:
-    return accounted(chunks, url, lambda counted: _cut_lines(counted, url, unit, position, limit, newline))
+    count = lines or LineCount()
+    return accounted(chunks, url, lambda counted: _cut_lines(counted, url, unit, position, limit, newline, count))
 
 
 def _cut_lines(
-    chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes
+    chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes, lines: LineCount
 ) -> Iterator[Block | Reject]:
     held: list[bytes] = []  # the unfinished line; just its start once it is over the limit
     size = 0
@@ -165,13 +176,16 @@ def _cut_lines(
             size += int(ends[0])
             yield raw_reject(url, f"{unit} {position}", too_large(size, limit), held[0], size)
             position += size if unit == "byte" else 1
+            lines.passed += 1
             chunk, ends, held, size = chunk[ends[0] :], ends[1:] - ends[0], [], 0
         if len(ends):
             edges = np.concatenate([[0], ends + size])
             steps = edges if unit == "byte" else np.arange(len(edges))
             data = b"".join([*held, memoryview(chunk)[: ends[-1]]])
             chunk, held, size = chunk[ends[-1] :], [], 0
-            yield from Block(url, unit, data, edges, position + steps[:-1]).within(limit)
+            numbers = lines.passed + np.arange(1, len(edges))
+            yield from Block(url, unit, data, edges, position + steps[:-1], numbers).within(limit)
+            lines.passed += len(ends)
             position += int(steps[-1])
         held.append(chunk)
         if (size := size + len(chunk)) > limit:

@@ -46,6 +46,13 @@ class Dialect:
     otherwise: str = ""  # for json-table: the format if it turns out to hold plain records
 
 
+@dataclass
+class LineCount:
+    """The lines, or other records, that a reader has passed."""
+
+    passed: int = 0
+
+
 class SourceBytes:
     def __init__(self, file: SourceFile, options: dict[str, Any], budget: Budget, *, bulk: bool = False) -> None:
         """`bulk` lets chunks grow with the memory. It is not for a caller whose result depends on where they end."""
@@ -53,6 +60,7 @@ class SourceBytes:
         self.location = Location(file.url, options)
         self.consumed = 0  # the stored bytes handed out so far, for progress
         self.reached = 0  # the end of the last chunk handed out
+        self.lines = LineCount()  # in the range that is read
         self.read_as: Counter[str] = Counter()  # how the file, or each of its members, was read
         self.warning: str | None = None
         self._head: bytes | None = None

@@ -44,6 +44,6 @@ class Read(Stage):
             finally:
                 ledger.warning = ledger.warning or content.warning
                 ledger.read_as += content.read_as if span.start == 0 else Counter()
-            ledger.source_bytes = before + span.end - span.start
+            ledger.source_bytes, ledger.lines = before + span.end - span.start, content.lines.passed
         if causes:
             raise SourceError(causes)

@@ -78,7 +78,8 @@ def apply(function: UserFunction, records: Records) -> Records:
     if rows == len(records):
         return replace(records, columns=records.columns | columns)
     unit, size = f"transformed batch from {origins.files[0].unit}", origins.sizes.sum() // max(rows, 1)
-    origins = Origins.in_file(origins.url(0), unit, np.full(rows, origins.positions[0]), np.full(rows, size))
+    positions, sizes, numbers = (np.full(rows, value) for value in (origins.positions[0], size, origins.numbers[0]))
+    origins = Origins.in_file(origins.url(0), unit, positions, sizes, numbers)
     return replace(records, origins=origins, columns=columns)
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from shardmill.encode.doubtful import doubtful_rows
-from shardmill.encode.engines import Gigatoken, Reference, outline, string_array
+from shardmill.encode.engines import Gigatoken, Reference, outline
+from shardmill.format.arrays import string_array
 from tests.support.tokenizers import llama_style
 
 CONTEXTS = [

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from shardmill.encode.doubtful import DOUBTFUL, doubtful_rows
-from shardmill.encode.engines import string_array
+from shardmill.format.arrays import string_array
 from tests.encode import code_points
 from tests.support import tokenizers
 from tests.support.building import build, column, write

@@ -77,8 +77,17 @@ def _blocks(
         chunks = drop(content.text(dialect, chunks), header.size)
     position = (start or dialect.bom + header.size) if unit == "byte" else header.lines + 1
     delimiter, quoted = header.delimiter.encode(), not request.options.no_quotes
+    content.lines.passed = 0 if start else header.lines
     cutter = CsvCutter(
-        content.url, delimiter, quoted, header.spaced, request.record_limit, unit, position, dialect.newline
+        content.url,
+        delimiter,
+        quoted,
+        header.spaced,
+        request.record_limit,
+        unit,
+        position,
+        dialect.newline,
+        content.lines,
     )
     return accounted(chunks, content.url, cutter.blocks)
 

@@ -15,7 +15,7 @@ from shardmill.format.arrays import Array
 from shardmill.format.receipt import Reject
 from shardmill.records import SHOWN_CONTENT
 from shardmill.sources.blocks import Block, check_skip, raw_reject, too_large
-from shardmill.sources.content import CHUNK
+from shardmill.sources.content import CHUNK, LineCount
 
 BAD_QUOTE = "a quoted cell isn't closed properly; if quotes are ordinary text in this file, pass --no-quotes"
 _REST_OF_CELL = re.compile(rb'[^"]*+(?:""[^"]*+)*+"')
@@ -90,7 +90,8 @@ class CsvCutter:
     limit: int
     unit: str
     position: int
-    newline: bytes = b"\n"
+    newline: bytes
+    lines: LineCount
 
     def blocks(self, chunks: Iterable[bytes]) -> Iterator[Block | Reject]:
         held = b""
@@ -105,6 +106,7 @@ class CsvCutter:
                 yield raw_reject(self.url, self._place, too_large(size, self.limit), shown, size)
                 lines = skipped_lines + data.count(self.newline, 0, scan.ends[0])
                 self.position += size if self.unit == "byte" else lines
+                self.lines.passed += lines
                 data, skipped, skipped_lines = data[scan.ends[0] :], 0, 0
                 scan = self._scan(data, final)
             held = data[scan.ends[-1] :] if len(scan.ends) else data
@@ -134,11 +136,12 @@ class CsvCutter:
         return scan or _scan_each(data, self.delimiter, self.quoted, self.spaced, final)
 
     def _emit(self, data: bytes, scan: _Scan) -> Iterator[Block | Reject]:
-        edges = steps = np.concatenate([[0], scan.ends])
-        if self.unit == "line":
-            steps = np.searchsorted(np.flatnonzero(np.frombuffer(data, np.uint8) == self.newline[0]), edges)
-        block = Block(self.url, self.unit, data, edges, self.position + steps[:-1])
+        edges = np.concatenate([[0], scan.ends])
+        lines = np.searchsorted(np.flatnonzero(np.frombuffer(data, np.uint8) == self.newline[0]), edges)
+        steps = lines if self.unit == "line" else edges
+        block = Block(self.url, self.unit, data, edges, self.position + steps[:-1], self.lines.passed + 1 + lines[:-1])
         self.position += int(steps[-1])
+        self.lines.passed += int(lines[-1])
         good = np.ones(len(block), np.bool_)
         good[scan.bad] = False
         yield from (block.reject(row, BAD_QUOTE) for row in scan.bad)

@@ -90,7 +90,7 @@ def _as_blocks(records: list[_Gathered]) -> Iterator[Block | Reject]:
     if good:
         edges = running_total(np.array([record.size for record in good]))
         lines = np.array([record.line for record in good])
-        yield Block(good[0].url, "line", b"".join(record.data for record in good), edges, lines)
+        yield Block(good[0].url, "line", b"".join(record.data for record in good), edges, lines, lines)
 
 
 def _whole_file(content: SourceBytes, dialect: Dialect, limit: int) -> Iterator[Block | Reject]:
