@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
-PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/encode/test_transformers.py
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/encode/test_transformers.py --ignore tests/trainers
 
-.PHONY: demo test test-slow lint frameworks benchmark
+.PHONY: demo test test-slow test-trainers lint frameworks benchmark
 
 demo: .venv/installed
 	$(BIN)/shardmill build examples/sample.jsonl --output demo-output --tokenizer openai-community/gpt2
@@ -17,6 +17,13 @@ test: .venv/dev .venv-legacy/installed
 # Clusters, deployments, signals and faults on real processes, and the examples.
 test-slow: .venv/dev
 	$(PYTEST) -m slow
+
+# Hugging Face's trainers, Lightning, and the readers of Megatron and datatrove, on CPU.
+test-trainers: frameworks .venv-legacy/installed
+	grep -v '^tokenizers=' constraints.txt > .venv-legacy/constraints.txt
+	.venv-legacy/bin/python -m pip install --quiet --constraint .venv-legacy/constraints.txt \
+		accelerate datatrove lightning megatron-core trl
+	.venv-legacy/bin/python -m pytest --numprocesses 2 --dist loadfile tests/trainers
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -4,20 +4,25 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from shardmill.errors import check_whole_install
+
 if TYPE_CHECKING:
     from shardmill.config import EncodeOptions, ReadOptions, RunOptions, WriteOptions
-    from shardmill.flows.definitions import build_dataset, verify_dataset
+    from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
+    from shardmill.tasks.export import ExportResult
     from shardmill.tasks.summary import BuildResult
     from shardmill.tasks.verify import VerifyResult
 
 __all__ = [
     "BuildResult",
     "EncodeOptions",
+    "ExportResult",
     "ReadOptions",
     "RunOptions",
     "VerifyResult",
     "WriteOptions",
     "build_dataset",
+    "export_dataset",
     "verify_dataset",
 ]
 
@@ -31,7 +36,8 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use: Dask's workers import this package too, and have no use for Prefect.
     if name not in __all__:
         raise AttributeError(f"module 'shardmill.flows' has no attribute {name!r}")
-    results = {"BuildResult": "tasks.summary", "VerifyResult": "tasks.verify"}
+    check_whole_install()
+    results = {"BuildResult": "tasks.summary", "ExportResult": "tasks.export", "VerifyResult": "tasks.verify"}
     module = results.get(name, "config" if name.endswith("Options") else "flows.definitions")
     return getattr(import_module(f"shardmill.{module}"), name)
 

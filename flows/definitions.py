@@ -1,6 +1,7 @@
 """The flows as Prefect sees them: their names and parameters."""
 
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from shardmill.config import EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job, refuse_secrets
 from shardmill.flows.executor import DaskExecutor
@@ -9,6 +10,7 @@ from shardmill.flows.runs import is_deployed, reported, shardmill_flow
 from shardmill.jobs import refuse_relative_paths
 from shardmill.storage import Location
 from shardmill.tasks.build import build
+from shardmill.tasks.export import ExportPlan, ExportResult, export, plan_export
 from shardmill.tasks.plan import Plan
 from shardmill.tasks.summary import BuildResult, Summary
 from shardmill.tasks.verify import VerifyResult, verify
@@ -61,6 +63,43 @@ def verify_dataset(
     return reported(body)
 
 
+@shardmill_flow(
+    "export-dataset",
+    dataset="The dataset's folder or URL. In a deployment, a path is absolute.",
+    output="The folder or URL for the exported files. In a deployment, a path is absolute.",
+    to="The trainer's format. bin is nanoGPT's.",
+    version="The version to export. The latest if unset.",
+    tokens_only="Leave out kept columns, and a loss mask that the format can't hold.",
+    replace="Remove an export of other data from the output first.",
+    source_options="Non-secret fsspec settings for the dataset.",
+)
+def export_dataset(
+    dataset: str,
+    output: str,
+    to: Literal["megatron", "nanotron", "bin"],
+    *,
+    version: int | None = None,
+    tokens_only: bool = False,
+    replace: bool = False,
+    source_options: dict[str, Any] = {},  # noqa: B006
+    output_options: dict[str, Any] = {},  # noqa: B006
+    run: RunOptions = RunOptions(),  # noqa: B008
+) -> ExportResult:
+    """Write a version's tokens as another trainer's files, going on from any that are already there."""
+
+    def body(reporter: PrefectReporter) -> ExportResult:
+        urls = [str(url).strip() for url in (dataset, output)]
+        refuse_secrets([*urls, source_options, output_options])
+        for url in urls if is_deployed() else ():
+            refuse_relative_paths({"output": url})
+        places = Location(urls[0], source_options), Location(urls[1], output_options)
+        plan = partial(plan_export, *places, to, version, tokens_only=tokens_only, replace=replace)
+        options = RunOptions.model_validate(run or {})
+        return run_export(DaskExecutor(options, reporter).call("plan", plan), options, reporter)
+
+    return reported(body)
+
+
 def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None) -> Summary:
     summary = build(job, DaskExecutor(job.run, reporter), reporter, plan)
     reporter.announce(summary)
@@ -70,4 +109,10 @@ def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None) -> 
 def run_verify(root: Location, version: int | None, run: RunOptions, reporter: PrefectReporter) -> VerifyResult:
     result = verify(root, version, DaskExecutor(run, reporter), reporter)
     reporter.logger.info(str(result))
+    return result
+
+
+def run_export(plan: ExportPlan, run: RunOptions, reporter: PrefectReporter) -> ExportResult:
+    result = export(plan, DaskExecutor(run, reporter), reporter)
+    reporter.logger.info(f"{result} For the trainer's settings:\n{result.settings}")
     return result

@@ -16,13 +16,14 @@ from prefect.types.entrypoint import EntrypointType
 
 from shardmill.config import EITHER_TOKENIZER_OR_NONE, make_job, with_field_names
 from shardmill.errors import UsageError
-from shardmill.flows.definitions import build_dataset, verify_dataset
+from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
 from shardmill.flows.orphans import watch_for_orphans
 from shardmill.flows.server import check_healthy
 from shardmill.jobs import JobFile
 from shardmill.sources.listing import list_sources
 
 MANUAL = "manual"
+_ON_DEMAND: list[Flow[..., Any]] = [build_dataset, verify_dataset, export_dataset]
 
 
 def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[RunnerDeployment]:
@@ -48,7 +49,7 @@ def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[Runner
 
 def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str], str | None], None]) -> None:
     """Run these and the on-demand deployments until interrupted."""
-    deployments = [_deployment(build_dataset, MANUAL), _deployment(verify_dataset, MANUAL), *deployments]
+    deployments = [*(_deployment(flow, MANUAL) for flow in _ON_DEMAND), *deployments]
     runner = Runner("shardmill", query_seconds=2, prefetch_seconds=2, pause_on_shutdown=True)
     ids: list[Any] = [runner.add_deployment(deployment) for deployment in deployments]
     stopped = threading.Event()

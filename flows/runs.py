@@ -115,7 +115,7 @@ def run_as(
 
 
 def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = None) -> R:
-    """The body of either flow."""
+    """The body of any flow."""
     outcome, stack = _call.get(_Call(Future(), ExitStack()))  # a deployment's run has no caller
     reporter = PrefectReporter(terminal)
     for name in ("prefect.engine", "prefect.flow_runs", "prefect.task_runs"):
@@ -145,8 +145,13 @@ def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = N
             if not isinstance(error, ShardmillError):
                 raise
             # Raised, it would be logged several times over, with tracebacks. A caller still gets it as an exception.
-            return cast(R, Failed(message=with_field_names(str(error)) if is_deployed() else str(error), data=error))
+            return cast(R, Failed(message=_for_a_form(error) if is_deployed() else str(error), data=error))
     return cast(R, outcome.result())
+
+
+def _for_a_form(error: ShardmillError) -> str:
+    context: Any = FlowRunContext.get()
+    return with_field_names(str(error), context.flow.parameters.properties)
 
 
 def _is_generated(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Tokenize corpora of any size into Parquet in flat memory, and stream them into training.
 
-The public interface is the names below, `shardmill.flows`, `shardmill.torch` and `shardmill.tensorflow`.
-Every other module is internal.
+The public interface is the names below, `shardmill.flows`, `shardmill.torch`, `shardmill.transformers` and
+`shardmill.tensorflow`. Every other module is internal.
 """
 
 from importlib import import_module
@@ -22,7 +22,7 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `shardmill --help` doesn't wait for NumPy and pyarrow.
     if name in ("Dataset", "Mix", "Stream"):
         return getattr(import_module(f"shardmill.reader.{name.lower()}"), name)
-    if name in ("torch", "tensorflow"):
+    if name in ("torch", "tensorflow", "transformers"):
         return import_module(f"shardmill.{name}")
     raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
 

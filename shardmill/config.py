@@ -4,6 +4,7 @@ import codecs
 import datetime
 import os
 import re
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qs, urlsplit
 
@@ -24,6 +25,8 @@ from shardmill.text import parse_size
 
 SPLIT_NAME = re.compile(r"\w[\w.-]*")
 EITHER_TOKENIZER_OR_NONE = "give either --tokenizer NAME_OR_PATH or --no-tokenize."
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""Transforms that were passed as functions, by the text that stands for each in the options and in Prefect."""
 _SECRET = re.compile(
     r"^(key|sig|auth|cookie)$|secret|passw|token|credential|signature|authorization|(access|account|api|customer).?key"
     r"|connection_string",
@@ -123,6 +126,15 @@ class ReadOptions(_Options):
     )
     max_record_size: Size = option("32MiB", "A larger record is rejected unread.", "SIZE")
     shard_size: Size = option("128MiB", "The input that one task reads.", "SIZE")
+
+    @field_validator("transform", mode="before")
+    @classmethod
+    def _name_function(cls, value: Any) -> Any:
+        if not callable(value):
+            return value
+        name = f"<function {getattr(value, '__name__', type(value).__name__)} at {id(value):#x}>"
+        FUNCTIONS[name] = value
+        return name
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -250,10 +262,10 @@ GROUPS: dict[str, type[BaseModel]] = {
 }
 
 
-def with_field_names(message: str) -> str:
-    """A message for someone who filled in a form or a job file, and has no flags."""
+def with_field_names(message: str, own: Iterable[str] = ()) -> str:
+    """A message for someone who filled in a form or a job file, and has no flags. `own` are ungrouped fields."""
     fields = {name: f"{group}.{name}" for group, model in GROUPS.items() for name in model.model_fields}
-    fields |= {name: name for name in Job.model_fields} | {"split": "splits"}
+    fields |= {name: name for name in (*Job.model_fields, *own)} | {"split": "splits"}
     return re.sub(r"(?<![\w/-])--([a-z-]+)", lambda flag: fields.get(flag[1].replace("-", "_"), flag[0]), message)
 
 

@@ -1,6 +1,7 @@
 """The errors that shardmill raises on purpose. Each message says what, where and what to do."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -69,3 +70,8 @@ def import_extra(module: str, extra: str, need: str) -> Any:
         return import_module(module)
     except ImportError:
         raise UsageError(f"{need}, and that needs an extra. Run: pip install 'shardmill[{extra}]'") from None
+
+
+def check_whole_install() -> None:
+    if find_spec("prefect") is None:
+        raise UsageError("this install of shardmill only reads. For its commands and flows, run: pip install shardmill")

@@ -3,9 +3,8 @@
 import hashlib
 import importlib.util
 import os
-import site
+import pickle
 import sys
-import sysconfig
 import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +13,13 @@ from dataclasses import dataclass
 from functools import cache
 from linecache import cache as source_lines
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
+from shardmill.config import FUNCTIONS
 from shardmill.errors import ShardmillError, UsageError
+from shardmill.pickled_function import LIBRARIES, pickle_function
 
 _imported: dict[str, tuple[str, object]] = {}  # the file of each module that a transform imported, and its state then
 
@@ -31,10 +32,11 @@ class UserFunction:
     module: str | None
     root: str  # the folder from which its own imports are found
     version: str
+    digest: str | None = None  # set if `source` is a pickled function
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(self.source).hexdigest()
+        return self.digest or hashlib.sha256(self.source).hexdigest()
 
     def __call__(self, batch: dict[str, list[Any]], where: str) -> dict[str, list[Any]]:
         function = _load(self)
@@ -54,6 +56,9 @@ class UserFunction:
 
 
 def find_transform(name: str, version: str) -> UserFunction:
+    if given := FUNCTIONS.get(name):
+        pickled, digest = pickle_function(given)
+        return UserFunction(name, pickled, name.split()[1], None, os.getcwd(), version, digest)
     target, _, function = name.rpartition(":")
     if not target or not function:
         raise UsageError(f"--transform {name} names no function. Write MODULE:FN or FILE.py:FN.")
@@ -82,6 +87,14 @@ def _load(transform: UserFunction) -> Callable[[dict[str, list[Any]]], Any]:
     """Run the very bytes that were fingerprinted, whatever the file holds by now."""
     _forget_edited_imports()
     _allow_imports_from(transform.root)
+    if transform.digest:
+        try:
+            with _imports_noted():
+                return cast(Callable[..., Any], pickle.loads(transform.source))
+        except Exception as error:
+            raise UsageError(
+                f"a worker can't load the transform {transform.function}: {error}. Give it the same packages."
+            ) from None
     module = types.ModuleType(f"shardmill_transform_{transform.sha256[:12]}")
     module.__file__, module.__package__ = transform.path, (transform.module or "").rpartition(".")[0]
     sys.modules[module.__name__] = module
@@ -121,9 +134,8 @@ def _forget_edited_imports() -> None:
     if not edited:
         return
     packages = {name.partition(".")[0] for name in edited}
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     for name, (path, _) in noted.items():
-        if name.partition(".")[0] in packages or not path.startswith(libraries):
+        if name.partition(".")[0] in packages or not path.startswith(LIBRARIES):
             sys.modules.pop(name, None)
             _imported.pop(name, None)
     _load.cache_clear()

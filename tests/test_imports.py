@@ -9,12 +9,13 @@ import pytest
 from tests.support.building import ROOT
 
 LAYERS = [
-    *("errors", "text", "threads", "memory", "config", "budget", "jobs", "storage", "format"),
-    *("tokens", "records", "ledger", "user_function", "sources", "encode", "recipe", "stages", "tasks", "flows"),
-    *("reader", "integrations", "torch", "tensorflow", "__init__", "cli", "__main__"),
+    *("errors", "text", "threads", "memory", "config", "budget", "jobs", "storage", "format", "reader", "export"),
+    *("tokens", "records", "ledger", "pickled_function", "user_function"),
+    *("sources", "encode", "recipe", "stages", "tasks", "flows"),
+    *("integrations", "torch", "tensorflow", "transformers", "__init__", "cli", "__main__"),
 ]
 """Each may import only those before it."""
-READING = {"reader", "integrations", "torch", "tensorflow", "__init__"}
+READING = {"reader", "integrations", "torch", "tensorflow", "transformers", "__init__"}
 PACKAGE = ROOT / "shardmill"
 FILES = [
     Path(top, name) for top, _, names in os.walk(PACKAGE, followlinks=True) for name in names if name[-3:] == ".py"

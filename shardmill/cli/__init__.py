@@ -9,6 +9,7 @@ import click
 
 import shardmill
 from shardmill.cli.build import build, preview
+from shardmill.cli.export import export
 from shardmill.cli.inspect import inspect
 from shardmill.cli.maintain import gc, verify
 from shardmill.cli.operate import deploy, serve
@@ -18,7 +19,7 @@ from shardmill.text import inert
 
 
 @click.group(
-    commands=[build, preview, inspect, trace, verify, gc, serve, deploy],
+    commands=[build, preview, inspect, trace, export, verify, gc, serve, deploy],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(shardmill.__version__, prog_name="shardmill")

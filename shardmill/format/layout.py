@@ -33,7 +33,7 @@ _OURS = re.compile(
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
     rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"
 )
-_STAGED = re.compile(r"(.*/)\.([^/]+)\.[0-9a-f]{8}\.tmp")
+_STAGED = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.tmp")
 
 
 def manifest_path(version: int) -> str:
@@ -70,8 +70,13 @@ def tokenizer_path(tokenizer_hash: str, name: str) -> str:
 
 def is_ours(path: str) -> bool:
     """Whether shardmill writes files of this name, finished or half-written."""
+    return bool(_OURS.fullmatch(final_name(path)))
+
+
+def final_name(path: str) -> str:
+    """The name that a half-written file is to get."""
     staged = _STAGED.fullmatch(path)
-    return bool(_OURS.fullmatch("".join(staged.groups()) if staged else path))
+    return "".join(staged.groups("")) if staged else path
 
 
 def inside(root: Location, path: str) -> Location:

@@ -53,7 +53,7 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         self._options: dict[str, Any] = options | {"batch_size": batch_size, "seq_len": seq_len}
         self._finds_rank = options.get("rank") is None and options.get("world_size") is None
         self._lightning_batches: int | None = None  # in one of its epochs
-        if self._finds_rank and _is_distributed():
+        if self._finds_rank and is_distributed():
             self._open(rank=torch.distributed.get_rank(), world_size=torch.distributed.get_world_size())
             _check_ranks_agree(self._stream.state_dict())
         else:
@@ -204,7 +204,7 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         cursor.phase = saved["phase"]
 
 
-def _is_distributed() -> bool:
+def is_distributed() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
 
@@ -227,3 +227,8 @@ def _check_ranks_agree(state: dict[str, Any]) -> None:
 
 def _as_tensor(values: Array) -> Any:
     return torch.from_numpy(values) if values.dtype.kind in "biuf" else values.tolist()
+
+
+def arguments_of(dataset: StreamDataset) -> tuple[Mix, dict[str, Any], Stream]:
+    """What it was made from, and its stream."""
+    return dataset._source, dict(dataset._options), dataset._stream  # noqa: SLF001

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,12 @@ class Catalog:
         """The file of a row group, and its number there."""
         file = int(np.searchsorted(self.first_groups, group, side="right")) - 1
         return self.files[file], group - int(self.first_groups[file])
+
+    def of_files(self, first: int, stop: int) -> "Catalog":
+        edges = self.first_groups[first : stop + 1]
+        rows, tokens, sizes = (array[edges[0] : edges[-1]] for array in (self.rows, self.tokens, self.sizes))
+        files = self.files[first:stop]
+        return replace(self, files=files, first_groups=edges - edges[0], rows=rows, tokens=tokens, sizes=sizes)
 
     def stack(self, group: int, name: str, values: pa.Array) -> Array:
         """Rows of a tensor column as one array."""

@@ -13,7 +13,7 @@ from shardmill.storage.location import Location
 from shardmill.text import MIB
 
 PART_SIZE = 5 * MIB
-_PARTS_IN_FLIGHT = 3
+_PARTS_IN_FLIGHT, _MOST_PARTS = 3, 10_000
 
 
 class Upload(Protocol):
@@ -23,22 +23,31 @@ class Upload(Protocol):
         """Drop what was written, as far as the store allows. Never raises."""
 
 
-def open_upload(target: Location) -> Upload:
+def open_upload(target: Location, size: int = 0, *, replace: bool = False) -> Upload:
+    """`size` matters only for files of many GiB. A remote file is always replaced."""
     if target.is_local:
-        return _LocalUpload(target)
-    return _S3Upload(target) if target.is_s3 else _FsspecUpload(target)
+        return _LocalUpload(target, replace)
+    return (_S3Upload if target.is_s3 else _FsspecUpload)(target, _part_size(size))
+
+
+def upload_memory(target: Location, size: int) -> int:
+    return 0 if target.is_local else (_PARTS_IN_FLIGHT + 2) * _part_size(size)
+
+
+def _part_size(size: int) -> int:
+    return PART_SIZE * max(-(-size // (_MOST_PARTS * PART_SIZE)), 1)
 
 
 class _LocalUpload:
-    def __init__(self, target: Location) -> None:
-        self._target = target
+    def __init__(self, target: Location, replace: bool) -> None:
+        self._target, self._replace = target, replace
         self._file = target.call("write", lambda: StagedFile(target.url))
 
     def write(self, data: bytes) -> None:
         self._target.call("write", lambda: self._file.write(data), attempts=1)
 
     def commit(self) -> None:
-        if not self._target.call("write", self._file.commit, attempts=1):
+        if not self._target.call("write", lambda: self._file.commit(replace=self._replace), attempts=1):
             raise TransientError(f"can't write {self._target}: it already exists.")
 
     def discard(self) -> None:
@@ -48,8 +57,8 @@ class _LocalUpload:
 class _S3Upload:
     """Parts go up on threads, each with its own retries, while the caller computes the next."""
 
-    def __init__(self, target: Location) -> None:
-        self._target = target
+    def __init__(self, target: Location, part_size: int) -> None:
+        self._target, self._part_size = target, part_size
         self._buffer = bytearray()
         self._upload_id: str | None = None
         self._starting = threading.Lock()
@@ -58,7 +67,7 @@ class _S3Upload:
 
     def write(self, data: bytes) -> None:
         self._buffer += data
-        while len(self._buffer) >= PART_SIZE:  # some stores insist on equal parts
+        while len(self._buffer) >= self._part_size:  # some stores insist on equal parts
             self._send_part()
 
     def commit(self) -> None:
@@ -82,8 +91,8 @@ class _S3Upload:
         if len(self._parts) >= _PARTS_IN_FLIGHT:
             self._parts[-_PARTS_IN_FLIGHT].result()
         with memoryview(self._buffer) as view:
-            body = bytes(view[:PART_SIZE])
-        del self._buffer[:PART_SIZE]
+            body = bytes(view[: self._part_size])
+        del self._buffer[: self._part_size]
         self._parts.append(self._pool.submit(copy_context().run, self._put_part, len(self._parts) + 1, body))
 
     def _put_part(self, number: int, body: bytes) -> dict[str, Any]:
@@ -100,8 +109,8 @@ class _S3Upload:
 
 
 class _FsspecUpload:
-    def __init__(self, target: Location) -> None:
-        self._target = target
+    def __init__(self, target: Location, part_size: int) -> None:
+        self._target, self._part_size = target, part_size
         self._file = target.call("write", self._open)
 
     def _open(self) -> Any:
@@ -109,7 +118,7 @@ class _FsspecUpload:
         if remote.has_folders(self._target.url):
             fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         # With autocommit, closing the file after an error would publish whatever it held by then.
-        return fs.open(path, "wb", autocommit=False, block_size=8 * MIB)
+        return fs.open(path, "wb", autocommit=False, block_size=max(8 * MIB, self._part_size))
 
     def write(self, data: bytes) -> None:
         self._target.call("write", lambda: self._file.write(data), attempts=1)

@@ -212,3 +212,27 @@ def test_a_signal_stops_the_run_and_leaves_no_process(api, tmp_path, output, num
     assert run["state_type"] == "CRASHED"
     assert {task["state_type"] for task in api.ended_tasks(run, 1)} == {"CANCELLED"}
     assert not list((output / "leases").iterdir())
+
+
+IN_A_NOTEBOOK = """
+import asyncio, sys
+from pathlib import Path
+from shardmill.flows import ReadOptions, build_dataset
+
+def twice(batch):
+    return {"text": [f"{text} {text}" for text in batch["text"]]}
+
+async def cell():  # Jupyter has an event loop running
+    source, output, tokenizer = map(Path, sys.argv[1:])
+    print(build_dataset([source], output, tokenizer, read={"transform": twice}, run={"workers": 1}).shards_built)
+    print(build_dataset(source, output, tokenizer, read=ReadOptions(transform=twice)).shards_built)
+
+asyncio.run(cell())
+"""
+
+
+@pytest.mark.slow
+def test_with_paths_and_a_function(api, tmp_path, output, numbers):
+    command = [sys.executable, "-c", IN_A_NOTEBOOK, write(tmp_path / "in.jsonl", ["4", "5"]), output, numbers]
+    assert subprocess.check_output(command, env=os.environ | api.env, timeout=200).split() == [b"1", b"0"]
+    assert column(output) == [[4, 4, 0], [5, 5, 0]]

@@ -78,6 +78,16 @@ def test_a_manual_runs_exit_status_is_the_builds(served, tmp_path, output, numbe
     assert "is a relative path" in served.runs("relative")[0]["state"]["message"]
 
 
+def test_an_export_from_its_deployment(served, make_dataset, tmp_path, output):
+    tokens = make_dataset(20, output=tmp_path / "set").num_tokens
+    parameters = {"dataset": f"{tmp_path}/set\n", "output": str(output), "to": "bin"}
+    write(output / "train.bin", "in the way")
+    assert start(served, "export-dataset/manual", *WATCH, **parameters).returncode == 1
+    assert "another output, or replace to" in served.runs(output.name)[0]["state"]["message"]
+    assert start(served, "export-dataset/manual", *WATCH, replace=True, **parameters).returncode == 0
+    assert (output / "train.bin").stat().st_size == 2 * tokens
+
+
 def test_a_mistake_in_the_form_is_logged_once_and_a_secret_is_removed(served, tmp_path, numbers):
     source = str(write(tmp_path / "in.jsonl", TEXTS))
     mistakes = {"typo": {"read": {"text_column": "txet"}}, "secret": {"source_options": {"secret": "hunter2"}}}

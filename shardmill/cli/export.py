@@ -1,0 +1,75 @@
+"""shardmill export."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import click
+import pydantic
+
+from shardmill.cli.options import storage_option, store_options, version_option
+from shardmill.cli.rows import print_json
+from shardmill.config import RunOptions, refuse_secrets
+from shardmill.errors import UsageError
+
+
+def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    field = RunOptions.model_fields[name]
+    return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=field.description)
+
+
+@click.command()
+@click.argument("url")
+@click.option("--to", required=True, type=click.Choice(["megatron", "nanotron", "bin"]), help="bin is nanoGPT's.")
+@click.option("--output", "-o", required=True, metavar="URL", help="The folder or URL for the files.")
+@version_option
+@click.option("--tokens-only", is_flag=True, help="Leave out kept columns, and a mask that the format can't hold.")
+@click.option("--replace", is_flag=True, help="Remove an export of other data from the output first.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+@storage_option
+@click.option("--output-option", metavar="KEY=VALUE", multiple=True, help="The same, for the output.")
+@_run_option("workers", click.IntRange(1), "N")
+@_run_option("worker_memory", str, "SIZE")
+@_run_option("retries", click.IntRange(0), "N")
+@_run_option("stall_timeout", click.FloatRange(0, min_open=True), "SECONDS")
+@_run_option("scheduler", str, "ADDRESS")
+def export(
+    url: str,
+    to: str,
+    output: str,
+    version: int | None,
+    tokens_only: bool,
+    replace: bool,
+    as_json: bool,
+    storage: tuple[str, ...],
+    output_option: tuple[str, ...],
+    **given: Any,
+) -> None:
+    """Write the tokens of the dataset at URL as another trainer's files, and print its settings.
+
+    Running the same command again writes only what is missing.
+    """
+    from shardmill.cli.terminal import terminal_run
+    from shardmill.storage import Location
+    from shardmill.tasks.executor import watch
+    from shardmill.tasks.export import plan_export
+
+    try:
+        run = RunOptions(**{name: value for name, value in given.items() if value is not None})
+    except pydantic.ValidationError as error:
+        raise UsageError(str(error.errors()[0]["ctx"]["error"])) from None
+    root, target = Location(url, store_options(storage)), Location(output, store_options(output_option))
+    parameters: dict[str, Any] = {"dataset": root.url, "output": target.url, "to": to, "version": version, "run": run}
+    parameters |= {"source_options": root.options, "output_options": target.options}
+    refuse_secrets(list(parameters.values()))
+    choices = {"tokens_only": tokens_only, "replace": replace}
+    plan = watch("the plan step", partial(plan_export, root, target, to, version, **choices), run.stall_timeout)
+    with terminal_run() as terminal:
+        from shardmill.flows.definitions import export_dataset, run_export
+        from shardmill.flows.runs import run_as
+
+        result = run_as(export_dataset, parameters | choices, terminal, partial(run_export, plan, run))
+    if as_json:
+        print_json(vars(result))
+    else:
+        click.echo(f"{result}\nFor the trainer's settings:\n\n{result.settings}")

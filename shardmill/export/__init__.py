@@ -1,0 +1,10 @@
+"""Other trainers' token files, one module a format. All are little-endian."""
+
+from shardmill.export.format import ExportFormat
+from shardmill.export.megatron import Megatron
+from shardmill.export.nanotron import Nanotron
+from shardmill.export.raw import Raw
+
+__all__ = ["FORMATS", "ExportFormat"]
+
+FORMATS: dict[str, type[ExportFormat]] = {"megatron": Megatron, "nanotron": Nanotron, "bin": Raw}

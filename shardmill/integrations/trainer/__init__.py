@@ -1,0 +1,1 @@
+"""Hugging Face's trainers, fed from streams."""

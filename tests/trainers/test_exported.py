@@ -1,0 +1,67 @@
+"""Exported files, opened by the trainers' own readers."""
+
+import shlex
+
+import numpy as np
+import pytest
+import yaml
+from datatrove.utils.dataset import DatatroveFolderDataset
+from megatron.core.datasets.indexed_dataset import IndexedDataset
+
+from tests.support import tokenizers
+from tests.support.building import build, column, counting, write
+from tests.support.exporting import export
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module", params=[65_499, 65_500, 65_536, 65_537])
+def built(request, tmp_path_factory):
+    """Its texts use the highest ids. The second is packed."""
+    folder, size = tmp_path_factory.mktemp("built"), request.param
+    tokenizer = tokenizers.numbers(folder, size - 1)
+    source = write(folder / "in.jsonl", [*counting([3, 1, 9, 5] * 30, size - 541), "unknown"])
+    for name, pack in (("rows", None), ("packed", 16)):
+        built = build(source, folder / name, tokenizer, shard_size=2000, validation_fraction=0.2, pack=pack)
+        assert built.manifest.tokenizer.vocab_size == size
+    return folder, size
+
+
+@pytest.mark.parametrize("name", ["rows", "packed"])
+def test_megatron_reads_each_document(built, tmp_path, name):
+    folder, size = built
+    settings = export(folder / name, tmp_path / "an export", "megatron").settings
+    flags = {flag: paths for flag, *paths in (shlex.split(line.removesuffix("\\")) for line in settings.splitlines())}
+    for flag, split in (("--train-data-path", "train"), ("--valid-data-path", "validation")):
+        parts = list(map(IndexedDataset, flags[flag]))
+        documents = [part[number].tolist() for part in parts for number in range(len(part))]
+        assert (sorted if name == "packed" else list)(documents) == (sorted if name == "packed" else list)(
+            column(folder / "rows", split=split)
+        )
+        assert [part.document_indices.tolist() for part in parts] == [list(range(len(p) + 1)) for p in parts]
+        assert (len(parts) > 1, parts[0].index.dtype) == (True, np.uint16 if size < 65_500 else np.int32)
+
+
+def test_datatrove_reads_the_tokens_and_where_documents_end(built, tmp_path):
+    folder, size = built
+    settings = yaml.safe_load(export(folder / "rows", tmp_path, "nanotron").settings)
+    path, documents = settings["data_stages"][0]["data"]["dataset"]["dataset_folder"], column(folder / "rows")
+    name, width = (tmp_path / "train/00000.ds.metadata").read_text().split("\n")[0].split("|")
+    assert (name, int(width)) == (settings["tokenizer"]["tokenizer_name_or_path"], 2 if size <= 65_536 else 4)
+    samples = list(
+        DatatroveFolderDataset(path, 1, token_size=int(width), return_positions=True).files[0][n] for n in range(60)
+    )
+    tokens = [token for document in documents for token in document]
+    assert [token for sample in samples for token in sample["input_ids"].tolist()] == tokens[:120]
+    assert [int(sample["positions"][1]) for sample in samples] == [int(token != 0) for token in tokens[:120:2]]
+    singly = DatatroveFolderDataset(path, 0, token_size=int(width))
+    assert [int(singly[number]["input_ids"]) for number in range(len(singly))] == tokens
+
+
+def test_bin_is_the_ids_end_to_end(built, tmp_path):
+    folder, size = built
+    settings, dtype = export(folder / "rows", tmp_path, "bin").settings, "uint16" if size <= 65_536 else "uint32"
+    assert f"np.{dtype}" in settings
+    for name, split in (("train.bin", "train"), ("val.bin", "validation")):
+        tokens = [token for document in column(folder / "rows", split=split) for token in document]
+        assert np.memmap(tmp_path / name, dtype, "r").tolist() == tokens

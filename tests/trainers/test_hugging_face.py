@@ -1,0 +1,217 @@
+import json
+from functools import partial
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import shardmill
+from shardmill.errors import UsageError
+from shardmill.torch import StreamDataset
+from tests.support.building import build, cli, column, counting, write
+from tests.support.launch import torchrun
+from tests.test_public import PROMISED, surface
+from tests.trainers import hugging_face_run
+from tests.trainers.hugging_face_run import label_sum, make, small_model, train
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+KINDS = ["Trainer", "SFTTrainer"]
+GPT2 = {"kind": "gpt2", "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+
+
+class NeedsOneRow(transformers.LlamaForCausalLM):
+    """As with flash attention, which has no CPU kernel, the documents end only where cu_seq_lens says."""
+
+    def forward(self, input_ids, position_ids=None, labels=None, cu_seq_lens_q=None, **options):
+        if cu_seq_lens_q is not None:
+            position_ids = torch.cat([torch.arange(length) for length in cu_seq_lens_q.diff()])[None]
+        options.pop("seq_idx", None)
+        return super().forward(
+            input_ids, labels=labels, position_ids=None if cu_seq_lens_q is None else position_ids, **options
+        )
+
+
+def needs_one_row():
+    model = small_model()
+    model.__class__ = NeedsOneRow
+    return model
+
+
+def ids(batches):
+    return [batch["input_ids"].tolist() for batch in batches]
+
+
+def samples(batches):
+    return [sample for batch in batches for sample in batch]
+
+
+def alone(model, documents, masks=None):
+    """The mean loss of the trained tokens, with each document on its own."""
+    losses = []
+    for number, document in enumerate(documents):
+        logits = model.eval()(input_ids=torch.tensor([document])).logits[0, :-1]
+        each = torch.nn.functional.cross_entropy(logits, torch.tensor(document[1:]).long(), reduction="none")
+        losses += (each[torch.tensor(masks[number][1:])] if masks else each).tolist()
+    return pytest.approx(np.mean(losses), rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def url(make_dataset, tmp_path_factory):
+    make_dataset(60, output=(folder := tmp_path_factory.mktemp("trainer") / "set"), keep=["id"])
+    return str(folder)
+
+
+def test_exactly_what_was_promised_is_public():
+    module = "shardmill.transformers"
+    assert set(surface(module)) == {line for line in PROMISED if line.startswith(f"{module}:")}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resume_gives_the_unbroken_runs_batches_and_model(url, numbers, tmp_path, kind):
+    seen, metrics = train(kind, url, numbers, tmp_path)
+    assert seen == ids(stream := shardmill.Stream(url, 2, 8, global_batch_size=4, epochs=3))
+    assert len(stream) == 3 * 2 * 19
+    for step in (8, 38, 40):  # in the first epoch, at the second's end, and in the third
+        resumed, same = train(kind, url, numbers, tmp_path / "next", f"{tmp_path}/checkpoint-{step}")
+        assert (resumed, same["eval_loss"]) == (seen[2 * step :], pytest.approx(metrics["eval_loss"]))
+    with pytest.raises(UsageError, match=r"global batch of 4 samples.*gradient_accumulation_steps"):
+        train(kind, url, numbers, tmp_path, True, accumulation=1)
+
+
+def test_a_resume_reads_no_earlier_batch_and_its_checkpoint_can_be_traced(url, tmp_path):
+    def trainer():
+        arguments = {"max_steps": 9, "save_strategy": "steps", "save_steps": 7}
+        return make("Trainer", tmp_path, None, arguments, train_dataset=StreamDataset(url, 2, 8, seed=5))
+
+    trainer().train()
+    (resumed := trainer()).train(str(tmp_path / "checkpoint-7"))
+    assert resumed.train_dataset.stats()["batches"] == 2
+    assert resumed.seen == ids(islice(shardmill.Stream(url, 2, 8, seed=5), 7, 9))
+    first = json.loads(cli("trace", url, "--state", tmp_path / "checkpoint-7", "--json").stdout.splitlines()[0])
+    assert [token for piece in first["documents"] for token in piece["values"]["input_ids"]] == resumed.seen[0][0]
+
+
+def test_two_processes_see_each_sample_once_and_one_can_take_over(url, numbers, tmp_path):
+    done = torchrun(2, hugging_face_run.__file__, url, numbers, tmp_path)
+    assert done.returncode == 0, done.stderr
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    expected = ids(shardmill.Stream(url, 8, 8, epochs=3))
+    whole = list(shardmill.Stream(url, 1, 8, shuffle=False, drop_last=False, columns=["labels"]))
+    assert len(whole) % 12 == 5  # so one process has a short last batch, and the other has none
+    for name, first in (("Trainer", 0), ("SFTTrainer", 0), ("resumed", 12)):
+        (a, metrics), (b, _) = (rank[name] for rank in ranks)
+        assert [samples([*a[n : n + 2], *b[n : n + 2]]) for n in range(0, len(a), 2)] == expected[first:]
+        assert metrics["eval_rows"] == len(whole)
+        assert metrics["eval_label_sum"] == sum(batch["labels"].clip(min=0).sum() for batch in whole)
+    seen, metrics = train("Trainer", url, numbers, tmp_path / "one", f"{tmp_path}/Trainer/checkpoint-12", 4)
+    assert samples(seen) == samples(expected[12:])
+    assert metrics["eval_loss"] == pytest.approx(ranks[0]["Trainer"][1]["eval_loss"], rel=1e-5)
+    refusals = [message for rank in ranks for message in rank["refusals"]]
+    assert ["Use shardmill.transformers.Trainer" in message for message in refusals] == [True] * 8
+
+
+def test_the_stock_trainer_on_one_process_gets_every_sample_once(url, tmp_path):
+    def run(resume=None):
+        arguments = {"per_device_train_batch_size": 1, "num_train_epochs": 3, "save_strategy": "steps", "save_steps": 8}
+        options = {"train_dataset": StreamDataset(url, 12, 8, columns=["input_ids", "labels"])}
+        trainer = make("stock", tmp_path, None, arguments, data_collator=lambda batches: batches[0], **options)
+        trainer.train(resume)
+        return trainer.seen
+
+    expected = ids(shardmill.Stream(url, 12, 8, epochs=3))
+    assert (run(), run(str(tmp_path / "checkpoint-8"))) == (expected, expected[8:])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("model", [small_model, partial(small_model, **GPT2), needs_one_row])
+def test_a_packed_batch_has_the_loss_of_its_documents_alone(tmp_path, numbers, kind, model):
+    texts = counting([3, 5, 2, 9, 4, 1, 6, 7, 2, 8, 3, 3])
+    source = write(
+        tmp_path / "in.jsonl", [{"q": a, "a": f" {b}"} for a, b in zip(texts[::2], texts[1::2], strict=True)]
+    )
+    options = {"prompt_column": "q", "completion_column": "a"}
+    build(source, tmp_path / "rows", numbers, **options)
+    rows = build(source, tmp_path / "packed", numbers, pack=24, **options).counts.rows
+    expected = alone(model(), column(tmp_path / "rows"), column(tmp_path / "rows", "loss_mask"))
+    arguments = {"per_device_train_batch_size": rows, "max_steps": 1}
+    arguments |= {"packing": True, "assistant_only_loss": True} if kind == "SFTTrainer" else {}
+    trainer = make(kind, tmp_path, model(), arguments, train_dataset=tmp_path / "packed", tokenizer=numbers)
+    assert [trainer.evaluate(tmp_path / name)["eval_loss"] for name in ("packed", "rows")] == [expected] * 2
+    assert trainer.predict(tmp_path / "packed").predictions.shape == (rows, 24, 6000)
+    assert (rows, trainer.train().training_loss) == (3, expected)
+
+
+def test_a_model_that_ignores_boundaries_is_refused(url, tmp_path):
+    with pytest.raises(UsageError, match="attend to each other"):
+        make("Trainer", tmp_path, small_model("bloom"), {"max_steps": 1}, train_dataset=url, seq_len=8).train()
+    accepted = StreamDataset(url, 2, 8, columns=["input_ids", "labels"])
+    assert make("Trainer", tmp_path, small_model("bloom"), {"max_steps": 1}, train_dataset=accepted).train()[0] == 1
+
+
+def test_each_kind_of_source_is_evaluated_whole(make_dataset, url, tmp_path):
+    other = make_dataset(21, 5001, output=tmp_path / "other", validation_fraction=0.4)
+    mix, (own, theirs) = shardmill.Mix({url: 9, other: 1}), (column(url), column(tmp_path / "other"))
+    sources = {"url": str(tmp_path / "other"), "dataset": other, "mix": mix, "stream": StreamDataset(url, 6)}
+    trainer = make(
+        "Trainer", tmp_path, None, {"max_steps": 3}, train_dataset=mix, eval_dataset=sources, compute_metrics=label_sum
+    )
+    metrics = trainer.evaluate()
+    for name, rows in zip(
+        sources, [column(tmp_path / "other", split="validation"), theirs, own + theirs, own], strict=True
+    ):
+        assert (metrics[f"eval_{name}_rows"], metrics[f"eval_{name}_loss"]) == (len(rows), alone(small_model(), rows))
+    trainer.train()
+    assert trainer.seen == ids(islice(shardmill.Stream(mix, 2), 3))
+
+
+def test_a_classifier_and_a_collator(tmp_path, numbers):
+    records = [{"text": text, "label": n % 2, "note": "x"} for n, text in enumerate(counting([3, 9, 5, 2, 7]))]
+    build(write(tmp_path / "in.jsonl", records), url := tmp_path / "set", numbers, keep=["label", "note"])
+    model = small_model("bert", transformers.AutoModelForSequenceClassification)
+    predicted = make("Trainer", tmp_path, model, {"per_device_eval_batch_size": 3}).predict(url)
+    each = [model(torch.tensor([row]), labels=torch.tensor([n % 2])).loss.item() for n, row in enumerate(column(url))]
+    assert predicted.label_ids.tolist() == [0, 1, 0, 1, 0]
+    assert predicted.metrics["test_loss"] == pytest.approx(np.mean(each), rel=1e-4)
+    collator = transformers.DataCollatorWithPadding(
+        transformers.AutoTokenizer.from_pretrained(numbers, pad_token="<end>")
+    )
+    loss = make("Trainer", tmp_path, data_collator=collator).evaluate(url)["eval_loss"]
+    assert loss == alone(small_model(), column(url))
+
+
+def test_a_stream_that_was_continued_goes_on_from_there(url, tmp_path):
+    old, new, expected = shardmill.Stream(url, 4, 8), StreamDataset(url, 2, 8), shardmill.Stream(url, 2, 8, epochs=None)
+    list(islice(old, 5))
+    for stream in (new, expected):
+        stream.continue_from(old.state_dict())
+    (trainer := make("Trainer", tmp_path, None, {"max_steps": 40}, train_dataset=new)).train()
+    assert trainer.seen == ids(islice(expected, 40))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 3}, "batch_size=3, and the trainer's arguments come to 2"),
+        ({"batch_size": 2, "global_batch_size": 4}, "global_batch_size=4"),
+        ({"batch_size": 2, "epochs": 2}, "epochs=2"),
+        ({"batch_size": 2, "rank": 0, "world_size": 2}, "world_size=2"),
+    ],
+)
+def test_a_stream_that_disagrees_is_refused(url, tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        make("Trainer", tmp_path, train_dataset=StreamDataset(url, **options))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"packing": True}, "--pack"),
+        ({"max_length": 8}, "--max-length 8"),
+        ({"completion_only_loss": True}, "no loss mask"),
+    ],
+)
+def test_what_trl_would_have_done_to_the_data_is_not_passed_over(url, numbers, tmp_path, arguments, message):
+    with pytest.raises(UsageError, match=message):
+        make("SFTTrainer", tmp_path, None, arguments, train_dataset=url, tokenizer=numbers)
