@@ -32,7 +32,8 @@ def test_the_python_examples_run(tmp_path, prefect_api, with_torch):
         pytest.importorskip("torchdata")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     build(ROOT / "examples/sample.jsonl", tmp_path / "demo-output", "openai-community/gpt2")
-    blocks = [block for page in PAGES for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
+    pages = [page for page in PAGES if page.name != "training.md"]  # that is run where the trainers are installed
+    blocks = [block for page in pages for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
     blocks = [block for block in blocks if ("torch" in block) == with_torch]
     assert blocks
     script = write(tmp_path / "script.py", f"for block in {blocks!r}:\n    exec(block, {{}})")

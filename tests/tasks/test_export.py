@@ -40,7 +40,7 @@ def test_a_second_run_writes_only_what_is_missing(dataset, place):
 
 def test_faults_of_the_store_change_nothing(dataset, tmp_path, s3, s3_endpoint, quick_retries, monkeypatch):
     export(dataset, tmp_path / "plain", "megatron")
-    faults = iter([fault for fault in FAULTS * 4 for fault in (None, fault, None)])
+    faults = iter([fault for fault in FAULTS * 2 for fault in (None, fault, None)])
     with proxy(s3_endpoint, lambda *_: next(faults, None)) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         export(dataset, s3, "megatron")

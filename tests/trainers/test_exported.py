@@ -48,9 +48,8 @@ def test_datatrove_reads_the_tokens_and_where_documents_end(built, tmp_path):
     path, documents = settings["data_stages"][0]["data"]["dataset"]["dataset_folder"], column(folder / "rows")
     name, width = (tmp_path / "train/00000.ds.metadata").read_text().split("\n")[0].split("|")
     assert (name, int(width)) == (settings["tokenizer"]["tokenizer_name_or_path"], 2 if size <= 65_536 else 4)
-    samples = list(
-        DatatroveFolderDataset(path, 1, token_size=int(width), return_positions=True).files[0][n] for n in range(60)
-    )
+    pairs = DatatroveFolderDataset(path, 1, token_size=int(width), return_positions=True)
+    samples = [pairs[number] for number in range(60)]
     tokens = [token for document in documents for token in document]
     assert [token for sample in samples for token in sample["input_ids"].tolist()] == tokens[:120]
     assert [int(sample["positions"][1]) for sample in samples] == [int(token != 0) for token in tokens[:120:2]]

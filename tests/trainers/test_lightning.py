@@ -25,7 +25,7 @@ def url(make_dataset, tmp_path_factory):
 
 
 @pytest.mark.parametrize("end", [{"max_steps": 16}, {"max_epochs": 3}])
-@pytest.mark.parametrize("workers", ["no loader", 0, 1])
+@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
     ("epochs", "saving", "options"),
     [
@@ -39,8 +39,7 @@ def url(make_dataset, tmp_path_factory):
 )
 def test_any_checkpoint_resumes_exactly(url, tmp_path, workers, epochs, saving, options, end):
     def loader():
-        source = StreamDataset(url, 12, 8, epochs=epochs)
-        return source if workers == "no loader" else StatefulDataLoader(source, batch_size=None, num_workers=workers)
+        return StatefulDataLoader(StreamDataset(url, 12, 8, epochs=epochs), batch_size=None, num_workers=workers)
 
     assert len(shardmill.Stream(url, 12, 8)) == 6
     # With max_steps, Lightning resumes from an epoch's end with one batch of a loop that it then drops.
@@ -57,11 +56,13 @@ def test_any_checkpoint_resumes_exactly(url, tmp_path, workers, epochs, saving, 
         assert resumed == unbroken[step:], step
 
 
-def test_a_plain_loader_resumes_at_an_epochs_end(url, tmp_path):
+@pytest.mark.parametrize("wrap", [lambda source: source, lambda source: torch.utils.data.DataLoader(source, None)])
+def test_without_a_stateful_loader_an_epochs_end_resumes(url, tmp_path, wrap):
     def run(*resume):
-        return fit(torch.utils.data.DataLoader(StreamDataset(url, 12, 8), None), tmp_path, {}, *resume, max_epochs=3)[1]
+        return fit(wrap(StreamDataset(url, 12, 8)), tmp_path, {}, *resume, max_epochs=3)[1]
 
-    assert run()[12:] == run(tmp_path / "step=12.ckpt")
+    expected = ids(shardmill.Stream(url, 12, 8, epochs=3))
+    assert (run(), run(tmp_path / "step=12.ckpt")) == (expected, expected[12:])
 
 
 @pytest.mark.parametrize("epochs", [None, 1])

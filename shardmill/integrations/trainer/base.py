@@ -61,6 +61,7 @@ class Streaming(transformers.Trainer):  # type: ignore[misc]
         if not is_ours(self._train_source):
             return super().get_train_dataloader()
         loader = TrainLoader(self._train_source, self.args, self._train_batch_size, self._seq_len, self._inputs)
+        self._check_options(loader)
         if self._checkpoint and (self._checkpoint / STATE_FILE).exists():
             loader.load(json.loads((self._checkpoint / STATE_FILE).read_text()))
         elif self._checkpoint:  # another trainer's
@@ -134,6 +135,9 @@ class Streaming(transformers.Trainer):  # type: ignore[misc]
     def _for_base_class(self, given: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
         """Its arguments, with stand-ins that pass its checks of the datasets."""
         return given | {name: [None] for name in sources}
+
+    def _check_options(self, loader: TrainLoader) -> None:
+        """Raise if the arguments ask for something that these batches don't have."""
 
     def _inputs(self, catalogs: list[Catalog]) -> Inputs:
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:

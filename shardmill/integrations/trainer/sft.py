@@ -9,7 +9,7 @@ import trl
 from shardmill.errors import UsageError
 from shardmill.format.layout import LOSS_MASK
 from shardmill.integrations.trainer.base import Streaming
-from shardmill.reader.catalog import Catalog
+from shardmill.integrations.trainer.loaders import TrainLoader
 
 _STAND_IN = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
 
@@ -33,13 +33,8 @@ class SFTTrainer(Streaming, trl.SFTTrainer):  # type: ignore[misc]
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         return dataset if dataset is _STAND_IN else super()._prepare_dataset(dataset, *args, **kwargs)
 
-    def get_train_dataloader(self) -> Any:
-        loader = super().get_train_dataloader()
-        if self._train_loader:
-            self._check_options(self._train_loader.inputs.catalogs, self._train_loader.seq_len)
-        return loader
-
-    def _check_options(self, catalogs: list[Catalog], seq_len: int | None) -> None:
+    def _check_options(self, loader: TrainLoader) -> None:
+        catalogs, seq_len = loader.inputs.catalogs, loader.seq_len
         root, length, most = catalogs[0].root, catalogs[0].pack or seq_len, self.args.max_length
         if self._wants_mask and not any(LOSS_MASK in catalog.columns for catalog in catalogs):
             raise UsageError(
