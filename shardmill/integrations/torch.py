@@ -15,6 +15,7 @@ from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS
 from shardmill.reader.callers import lightning_loop, refuse_second_division
+from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix, as_mix
 from shardmill.reader.state import find_state
@@ -91,16 +92,16 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         self._check_caller()
         self._restore()
         self._stream.set_epoch(epoch)
-        self._save()
+        has_moved = internals(self._stream)[1].phase == "placed"
+        self._save(seek=None if has_moved else self._shared.get()["seek"])
 
     def seek(self, step: int) -> None:
         """Go to a global batch. With loader workers, this holds from the next loop on."""
-        is_running = internals(self._stream)[1].phase == "running"
-        if not is_running:
+        if self._shared.get()["in_worker"]:
             self._restore()
         self._stream.seek(step)
-        # A StatefulDataLoader hands over the state that it was given only as its next loop begins.
-        self._save(seek=None if is_running else int(step))
+        # It is kept until a batch is delivered, since a new loop, or a state that a loader holds back, would undo it.
+        self._save(seek=int(step))
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
         """As `Stream.continue_from`. The state may also be a StatefulDataLoader's."""
@@ -132,8 +133,6 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
 
     def _loop(self) -> Iterator[dict[str, Any]]:
         self._restore()
-        if (step := self._shared.get()["seek"]) is not None:
-            self._stream.seek(step)
         if self._lightning_batches and internals(self._stream)[1].phase == "loaded":
             return self._resumed_in_lightning(self._lightning_batches)
         batches = self._begin_loop()
@@ -145,7 +144,15 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         specs = batcher.collator.specs
         longs = {name: np.dtype(np.int64) for name in _LONG if name in specs and specs[name].dtype.kind in "iu"}
         batches = batcher.run(cursor, cursor.begin_loop(restart=True), longs)
-        return ({name: _as_tensor(values) for name, values in batch.items()} for batch in batches)
+        return self._as_tensors(batches, cursor)
+
+    def _as_tensors(self, batches: Iterator[dict[str, Array]], cursor: Cursor) -> Iterator[dict[str, Any]]:
+        seeks = cursor.seeks
+        for batch in batches:
+            if cursor.seeks != seeks:  # this loop has followed it
+                seeks = cursor.seeks
+                self._save(seek=None)
+            yield {name: _as_tensor(values) for name, values in batch.items()}
 
     def _check_caller(self) -> None:
         refuse_second_division(internals(self._stream)[0].local.world_size)
@@ -201,7 +208,10 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
     def _restore(self) -> None:
         saved, (_, cursor) = self._shared.get(), internals(self._stream)
         self._stream.load_state_dict(saved["state"])
-        cursor.phase = saved["phase"]
+        if saved["seek"] is None:
+            cursor.phase = saved["phase"]
+        else:
+            self._stream.seek(saved["seek"])
 
 
 def is_distributed() -> bool:

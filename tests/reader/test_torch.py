@@ -65,6 +65,26 @@ def test_a_loaders_state_can_be_sought_from_and_continued(dataset, options):
     assert ids(sought) == ids(plain)[4:]
 
 
+@pytest.mark.parametrize("options", LOADERS[:3])
+def test_a_seek_after_a_loop_that_was_left_holds_once(dataset, options):
+    source, expected = shardmill.torch.StreamDataset(dataset, 16, 8), ids(shardmill.Stream(dataset, 16, 8, epochs=2))
+    loader = torch.utils.data.DataLoader(source, batch_size=None, **options)
+    assert ids(islice(loader, 2)) == expected[:2]
+    source.seek(6)
+    source.set_epoch(0)
+    assert ids(loader) + ids(loader) == expected[6:]
+
+
+def test_a_running_loop_follows_a_seek(dataset):
+    source, seen = shardmill.torch.StreamDataset(dataset, 16, 8), []
+    for batch in source:
+        seen += ids([batch])
+        if len(seen) == 2:
+            source.seek(6)
+    expected = ids(shardmill.Stream(dataset, 16, 8, epochs=2))
+    assert seen + ids(source) == expected[:2] + expected[6:]
+
+
 def test_the_datasets_own_state_is_refused_when_workers_read_ahead(dataset):
     source = shardmill.torch.StreamDataset(dataset, 4, 8)
     next(iter(torch.utils.data.DataLoader(source, batch_size=None, num_workers=1)))

@@ -181,6 +181,27 @@ def test_a_classifier_and_a_collator(tmp_path, numbers):
     assert loss == alone(small_model(), column(url))
 
 
+def test_a_resume_may_skip_steps_or_change_the_mix(make_dataset, url, tmp_path):
+    def run(source, steps, resume=None, seek=None):
+        arguments = {"max_steps": steps, "save_strategy": "steps", "save_steps": 3}
+        trainer = make("Trainer", tmp_path, None, arguments, train_dataset=source)
+        if seek:
+            trainer.train_dataset.seek(seek)
+        trainer.train(resume and f"{tmp_path}/checkpoint-{resume}")
+        return trainer.seen
+
+    plain = ids(shardmill.Stream(url, 2))
+    assert run(url, 3) + run(url, 9, 3, seek=10) == plain[:3] + plain[10:16]
+    assert run(url, 9, 6, seek=10) == plain[13:16]
+    state = json.loads((tmp_path / "checkpoint-3/stream_state.json").read_text())
+    mix = shardmill.Mix({url: 1, make_dataset(21, 5001): 1})
+    annealing, expected = StreamDataset(mix, 2), shardmill.Stream(mix, 2)
+    for stream in (annealing, expected):
+        stream.continue_from(state)
+    expected = ids(islice(expected, 6))
+    assert (run(annealing, 9, 3), run(annealing, 9, 6)) == (expected, expected[3:])
+
+
 def test_a_stream_that_was_continued_goes_on_from_there(url, tmp_path):
     old, new, expected = shardmill.Stream(url, 4, 8), StreamDataset(url, 2, 8), shardmill.Stream(url, 2, 8, epochs=None)
     list(islice(old, 5))

@@ -11,6 +11,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from shardmill.errors import UsageError
 from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
+from shardmill.integrations.torch import StreamDataset
 from shardmill.integrations.trainer.boundaries import Layout, choose_layout
 from shardmill.integrations.trainer.inputs import Inputs
 from shardmill.integrations.trainer.loaders import SOURCES, EvalLoader, TrainLoader
@@ -62,10 +63,9 @@ class Streaming(transformers.Trainer):  # type: ignore[misc]
             return super().get_train_dataloader()
         loader = TrainLoader(self._train_source, self.args, self._train_batch_size, self._seq_len, self._inputs)
         self._check_options(loader)
-        if self._checkpoint and (self._checkpoint / STATE_FILE).exists():
-            loader.load(json.loads((self._checkpoint / STATE_FILE).read_text()))
-        elif self._checkpoint:  # another trainer's
-            loader.stream.seek(json.loads((self._checkpoint / "trainer_state.json").read_text())["global_step"])
+        earlier = self._train_loader
+        placed = earlier.stream if earlier and not earlier.was_read else self._train_source
+        loader.start_at(placed.state_dict() if isinstance(placed, StreamDataset) else None, self._saved_state(loader))
         self._train_loader, self.train_dataset = loader, loader.stream
         return loader
 
@@ -131,6 +131,14 @@ class Streaming(transformers.Trainer):  # type: ignore[misc]
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(self._train_loader.stream.state_dict()))
         super()._save_checkpoint(model, trial)
+
+    def _saved_state(self, loader: TrainLoader) -> Any:
+        if self._checkpoint is None:
+            return None
+        if (self._checkpoint / STATE_FILE).exists():
+            return json.loads((self._checkpoint / STATE_FILE).read_text())
+        step = json.loads((self._checkpoint / "trainer_state.json").read_text())["global_step"]  # another trainer's
+        return loader.stream.state_dict() | {"step": step}
 
     def _for_base_class(self, given: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
         """Its arguments, with stand-ins that pass its checks of the datasets."""

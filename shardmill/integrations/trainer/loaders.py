@@ -41,15 +41,14 @@ class TrainLoader:
         columns = given.get("columns") or self.inputs.columns(self.seq_len, only_used=args.remove_unused_columns)
         ours: dict[str, Any] = settled | seed | {"seq_len": self.seq_len, "columns": columns, "epochs": None}
         self.stream = StreamDataset(mix, **given | ours | _place_unless_known(args))
-        if given and internals(arguments_of(source)[2])[1].step:
-            self.load(source.state_dict())
         self._batches: Iterator[Batch] | None = None
+        self.was_read = False
 
     def __len__(self) -> int:
         return len(self.dataset) // self._slice
 
     def __iter__(self) -> Iterator[Batch]:
-        self._batches = self._batches or iter(self.stream)
+        self._batches, self.was_read = self._batches or iter(self.stream), True
         return map(self.inputs.prepare, islice(self._batches, len(self)))
 
     @property
@@ -57,13 +56,24 @@ class TrainLoader:
         """The Trainer counts an epoch's samples by this."""
         return range(internals(arguments_of(self.stream)[2])[0].calendar.steps * self._global_batch)
 
-    def load(self, state: dict[str, Any]) -> None:
+    def start_at(self, placed: dict[str, Any] | None, saved: dict[str, Any] | None) -> None:
+        """Where the user has put the stream, unless the checkpoint is further on, as a later one is."""
+        if not placed or not (placed["step"] or "continued" in placed) or (saved and saved["step"] > placed["step"]):
+            if saved:
+                self._load(saved)
+        elif saved and "continued" not in placed:
+            self._load(saved)  # for its version of the data
+            self.stream.seek(placed["step"])
+        else:
+            self._load(placed)
+
+    def _load(self, state: dict[str, Any]) -> None:
         if (saved := state["settings"]["global_batch_size"]) != self._global_batch:
             raise UsageError(
                 f"the stream's position is for a global batch of {saved} samples, and this run's has "
                 f"{self._global_batch}. Make per_device_train_batch_size x gradient_accumulation_steps x processes "
-                f"{saved}, or begin a new run with a StreamDataset that has global_batch_size={self._global_batch} "
-                "and was given the state with continue_from."
+                f"{saved}, or pass a StreamDataset that has global_batch_size={self._global_batch} and was given "
+                "the state with continue_from."
             )
         self.stream.load_state_dict(state)
 
