@@ -14,7 +14,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS
-from shardmill.reader.callers import lightning_loop, refuse_second_division
+from shardmill.integrations.stock_trainer import refuse_stacked_batches
+from shardmill.reader.callers import hugging_face_loop, lightning_loop, refuse_second_division
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix, as_mix
@@ -66,11 +67,18 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         # Worker 0 does all the reading, on threads. Sharing it out would fetch the data several times.
         if worker and worker.id > 0:
             return iter(())
+        # Trainer can't set the epoch through a plain loader, so a resumed run would have the first one again.
+        if (epoch := hugging_face_loop()[1]) and self._is_at_start():
+            self.set_epoch(epoch)
         if self._lightning_batches is None and lightning_loop():  # it only checks that this is iterable
             return (batch for _ in range(1) for batch in self._loop())
         return self._loop()
 
     def __len__(self) -> int:
+        trainer, epoch = hugging_face_loop()
+        if trainer and epoch is None and trainer.train_dataset is self:
+            self._check_caller()
+            refuse_stacked_batches(trainer)
         if (loop := lightning_loop()) is None:
             return len(self._stream)
         trainer = loop.trainer
@@ -91,6 +99,8 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         """Make the next loop start at this epoch, unless a state from that very loop was just loaded."""
         self._check_caller()
         self._restore()
+        if hugging_face_loop()[1] == epoch:  # it counts loops
+            epoch *= internals(self._stream)[1].epochs or 1
         self._stream.set_epoch(epoch)
         has_moved = internals(self._stream)[1].phase == "placed"
         self._save(seek=None if has_moved else self._shared.get()["seek"])
@@ -153,6 +163,10 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
                 seeks = cursor.seeks
                 self._save(seek=None)
             yield {name: _as_tensor(values) for name, values in batch.items()}
+
+    def _is_at_start(self) -> bool:
+        saved = self._shared.get()
+        return (saved["phase"], saved["state"]["step"]) == ("placed", 0)
 
     def _check_caller(self) -> None:
         refuse_second_division(internals(self._stream)[0].local.world_size)

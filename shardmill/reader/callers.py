@@ -1,4 +1,4 @@
-"""Which training library is calling. Two of them change what a stream must do, and tell it nothing."""
+"""Which training library is calling. Some of them change what a stream must do, and tell it nothing."""
 
 import inspect
 from collections.abc import Iterator
@@ -26,6 +26,14 @@ def lightning_loop() -> Any:
     """The loop of Lightning's that is calling, if any."""
     loops = (frame.f_locals.get("self") for frame in _frames_of("lightning.pytorch.loops", "pytorch_lightning.loops"))
     return next((loop for loop in loops if hasattr(loop, "trainer")), None)
+
+
+def hugging_face_loop() -> tuple[Any, int | None]:
+    """The Trainer that is calling in order to train, if any, and its epoch once it has begun one."""
+    frames = {frame.f_code.co_name: frame.f_locals for frame in _frames_of("transformers.trainer")}
+    if "train" not in frames or "evaluate" in frames or "predict" in frames:
+        return None, None
+    return frames["train"]["self"], frames.get("_inner_training_loop", {}).get("epoch")
 
 
 def _frames_of(*modules: str) -> Iterator[FrameType]:

@@ -112,16 +112,33 @@ def test_two_processes_see_each_sample_once_and_one_can_take_over(url, numbers, 
     assert ["Use shardmill.transformers.Trainer" in message for message in refusals] == [True] * 8
 
 
-def test_the_stock_trainer_on_one_process_gets_every_sample_once(url, tmp_path):
+@pytest.mark.parametrize(("epochs", "workers"), [(1, None), (2, None), (None, None), (1, 0), (2, 1)])
+def test_the_stock_trainer_on_one_process_gets_every_sample_once(url, tmp_path, epochs, workers):
     def run(resume=None):
-        arguments = {"per_device_train_batch_size": 1, "num_train_epochs": 3, "save_strategy": "steps", "save_steps": 8}
-        options = {"train_dataset": StreamDataset(url, 12, 8, columns=["input_ids", "labels"])}
-        trainer = make("stock", tmp_path, None, arguments, data_collator=lambda batches: batches[0], **options)
+        arguments = {"per_device_train_batch_size": 1, "max_steps": 26, "save_strategy": "steps", "save_steps": 14}
+        source = StreamDataset(url, 12, 8, columns=["input_ids", "labels"], epochs=epochs)
+        trainer = make("stock", tmp_path, None, arguments, train_dataset=source)
+        if workers is None:
+            trainer.data_collator = lambda batches: batches[0]
+        else:
+            trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(source, None, num_workers=workers)
         trainer.train(resume)
         return trainer.seen
 
-    expected = ids(shardmill.Stream(url, 12, 8, epochs=3))
-    assert (run(), run(str(tmp_path / "checkpoint-8"))) == (expected, expected[8:])
+    expected = ids(islice(shardmill.Stream(url, 12, 8, epochs=None), 26))
+    assert (run(), run(str(tmp_path / "checkpoint-14"))) == (expected, expected[14:])
+
+
+@pytest.mark.parametrize("epochs", [1, None])
+def test_the_stock_trainers_stacked_batches_are_refused_unless_the_model_takes_them(url, tmp_path, epochs):
+    def run(model):
+        source = StreamDataset(url, 2, 8, columns=["input_ids", "labels"], epochs=epochs)
+        (trainer := make("stock", tmp_path, model, {"max_steps": 2}, train_dataset=source)).train()
+        return samples(trainer.seen)
+
+    assert run(small_model(**GPT2)) == ids(islice(shardmill.Stream(url, 2, 8), 4))
+    with pytest.raises(UsageError, match=r"LlamaForCausalLM.*Use shardmill\.transformers\.Trainer"):
+        run(small_model())
 
 
 @pytest.mark.parametrize("kind", KINDS)
