@@ -63,7 +63,9 @@ def _read_json(path: Path) -> object:
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
-        raise UsageError(f"can't read {path}: {error.strerror}. Check --state.") from None
+        raise UsageError(
+            f"can't read {path}: {error.strerror}. Give --state a state's file, or one of a run's checkpoint-N folders."
+        ) from None
     except ValueError:
         raise UsageError(
             f"{path} is not JSON, and shardmill unpickles nothing. Write the state with "

@@ -15,7 +15,7 @@ from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS
 from shardmill.integrations.stock_trainer import refuse_stacked_batches
-from shardmill.reader.callers import hugging_face_loop, lightning_loop, refuse_second_division
+from shardmill.reader.callers import hugging_face_loop, is_under_accelerate, lightning_loop, refuse_second_division
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix, as_mix
@@ -55,6 +55,7 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         self._options: dict[str, Any] = options | {"batch_size": batch_size, "seq_len": seq_len}
         self._finds_rank = options.get("rank") is None and options.get("world_size") is None
         self._lightning_batches: int | None = None  # in one of its epochs
+        self._is_prepared = False  # by Accelerate, in this process
         if self._finds_rank and is_distributed():
             self._open(rank=torch.distributed.get_rank(), world_size=torch.distributed.get_world_size())
             _check_ranks_agree(self._stream.state_dict())
@@ -67,6 +68,7 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
         # Worker 0 does all the reading, on threads. Sharing it out would fetch the data several times.
         if worker and worker.id > 0:
             return iter(())
+        self._is_prepared = not worker and is_under_accelerate()
         # Trainer can't set the epoch through a plain loader, so a resumed run would have the first one again.
         if (epoch := hugging_face_loop()[1]) and self._is_at_start():
             self.set_epoch(epoch)
@@ -124,6 +126,11 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
             raise UsageError(
                 "loader workers read ahead, so the dataset can't tell which batches the loop has received. "
                 "Use torchdata's StatefulDataLoader, and save its state_dict()."
+            )
+        if self._is_prepared and internals(self._stream)[1].phase == "running":
+            raise UsageError(
+                "Accelerate's loader reads a batch ahead, so the dataset can't tell which the loop has received. "
+                "Leave the loader out of accelerator.prepare, or use shardmill.transformers.Trainer."
             )
         return self._stream.state_dict()
 

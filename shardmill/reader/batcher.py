@@ -49,7 +49,7 @@ class Batcher:
         if global_batch % (local.batch_size * local.world_size):
             raise UsageError(
                 f"the global batch size, {global_batch}, is not a multiple of batch_size {local.batch_size} times "
-                f"world_size {local.world_size}. Change batch_size."
+                f"world_size {local.world_size}. Change batch_size, or call continue_from for another global batch."
             )
         self.catalogs, self.weights, self.settings, self.local = catalogs, weights, settings, local
         self.since, self.samples_per_step = since, global_batch // local.world_size

@@ -22,6 +22,10 @@ def refuse_second_division(world_size: int) -> None:
             )
 
 
+def is_under_accelerate() -> bool:
+    return any(_frames_of("accelerate.data_loader"))
+
+
 def lightning_loop() -> Any:
     """The loop of Lightning's that is calling, if any."""
     loops = (frame.f_locals.get("self") for frame in _frames_of("lightning.pytorch.loops", "pytorch_lightning.loops"))

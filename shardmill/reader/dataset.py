@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -126,10 +127,16 @@ class Dataset:
             row = self[int(row)]
         tokenizer = self._tokenizer
         ids = row[INPUT_IDS] if isinstance(row, Mapping) else row
+        if isinstance(ids, str):
+            raise UsageError("decode takes a row's number, a row or ids, and this is text already.")
         ids = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids, np.int64)
         if ids.ndim != 1:
             raise UsageError(f"decode takes the ids of one sample, and these have the shape {ids.shape}. Pass one.")
-        return str(tokenizer.decode(ids[ids >= 0].tolist(), skip_special_tokens=False))
+        known = self.vocab_size or 0  # the library would leave the others out
+        return "".join(
+            tokenizer.decode(list(run), skip_special_tokens=False) if is_known else "".join(f"<id {n}>" for n in run)
+            for is_known, run in groupby(ids[ids >= 0].tolist(), lambda number: number < known)
+        )
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -84,7 +84,8 @@ def parse_state(saved: Mapping[str, Any]) -> State:
                 )
         return msgspec.convert(dict(saved), State)
     except (KeyError, TypeError, msgspec.ValidationError) as error:
-        raise UsageError(f"this is not a stream's state ({error}). Pass what state_dict() returned.") from None
+        why = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"this is not a stream's state ({why}). Pass what state_dict() returned.") from None
 
 
 def find_state(saved: Any) -> Any:

@@ -1,5 +1,6 @@
 """A stream of training batches that resumes exactly, at any world size."""
 
+import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -36,6 +37,8 @@ from shardmill.threads import unless_stalled
 T = TypeVar("T")
 TIMEOUT = 600.0
 _GROUPS_THAT_MIX_WELL = 16
+_MUCH_PUT_OFF = 0.1  # of an epoch
+_log = logging.getLogger("shardmill")
 
 
 class Stream:
@@ -183,6 +186,8 @@ class Stream:
         self._open(catalogs, batcher.weights, settings, since, saved.step)
         self._cursor.load(saved, self._batcher.calendar)
         self._cursor.seek(saved.step)  # the old loop may have ended
+        for part in () if is_unchanged else self._batcher.parts:
+            _warn_if_much_is_put_off(part)
         return {_name(part.catalog): 0 if is_unchanged else part.place.put_off for part in self._batcher.parts}
 
     def stats(self) -> dict[str, Any]:
@@ -246,4 +251,13 @@ def _warn_if_coarse(part: Part) -> None:
             f"well in a shuffle window of {format_size(window)}. Rebuild it with shardmill build --no-tokenize, "
             "or raise shuffle_window.",
             stacklevel=3,
+        )
+
+
+def _warn_if_much_is_put_off(part: Part) -> None:
+    if part.place.put_off > _MUCH_PUT_OFF * part.samples:
+        _log.warning(
+            f"{part.place.put_off:,} of the {part.samples:,} samples of {part.catalog.root} are skipped in this epoch, "
+            "as they were in the same shuffle window. That doesn't happen to a dataset that fits its share of "
+            "shuffle_window before and after the change."
         )

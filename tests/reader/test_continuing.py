@@ -165,3 +165,11 @@ def test_what_can_not_change_is_refused(dataset):
     next(iter(old))
     with pytest.raises(UsageError, match="within a global batch"):
         shardmill.Stream(dataset, 2, 8).continue_from(old.state_dict())
+
+
+def test_putting_off_much_of_an_epoch_is_logged(parts, caplog):
+    next(iter(old := shardmill.Stream(parts[0], 2, 8)))
+    shardmill.Stream(parts[0], 4, 8).continue_from(old.state_dict())
+    assert not caplog.messages
+    (put_off,) = shardmill.Stream(parts[0], 2, 8, shuffle_window=9000).continue_from(old.state_dict()).values()
+    assert caplog.messages[0].startswith(f"{put_off:,} of the ")

@@ -128,4 +128,5 @@ def test_a_dataset_gives_its_tokenizer_and_decodes(tmp_path, gpt2):
     batch = next(iter(shardmill.Stream(dataset, 1, columns=["input_ids", "labels"])))
     texts = {dataset.decode(row) for row in (0, dataset[0], batch["input_ids"][0])}
     assert (texts, dataset.decode(batch["labels"][0])) == ({"Grüße, world<|endoftext|>"}, "üße, world<|endoftext|>")
+    assert dataset.decode([11, 99_999, 995]) == ",<id 99999> world"
     assert [*dataset.tokenizer.encode("Grüße, world").ids, 50256] == dataset[0]["input_ids"]

@@ -2,6 +2,7 @@ import json
 from functools import partial
 from itertools import islice
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -82,7 +83,7 @@ def test_a_resume_gives_the_unbroken_runs_batches_and_model(url, numbers, tmp_pa
 
 def test_a_resume_reads_no_earlier_batch_and_its_checkpoint_can_be_traced(url, tmp_path):
     def trainer():
-        arguments = {"max_steps": 9, "save_strategy": "steps", "save_steps": 7}
+        arguments = {"max_steps": 9, "save_strategy": "steps", "save_steps": 7, "data_seed": None}
         return make("Trainer", tmp_path, None, arguments, train_dataset=StreamDataset(url, 2, 8, seed=5))
 
     trainer().train()
@@ -219,6 +220,47 @@ def test_a_resume_may_skip_steps_or_change_the_mix(make_dataset, url, tmp_path):
     assert (run(annealing, 9, 3), run(annealing, 9, 6)) == (expected, expected[3:])
 
 
+def test_a_checkpoint_without_a_state_needs_a_chosen_step(url, tmp_path):
+    def trainer(**more):
+        arguments = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "data_seed": 7} | more
+        return make("Trainer", tmp_path, None, arguments, train_dataset=StreamDataset(url, 2))
+
+    trainer().train()
+    (tmp_path / "checkpoint-1/stream_state.json").unlink()
+    with pytest.raises(UsageError, match=r"stream_state\.json is missing.*ignore_data_skip"):
+        trainer().train(f"{tmp_path}/checkpoint-1")
+    (chosen := trainer(ignore_data_skip=True)).train_dataset.seek(5)
+    chosen.train(f"{tmp_path}/checkpoint-1")
+    assert chosen.seen == ids(shardmill.Stream(url, 2, seed=7))[5:7]
+
+
+def test_another_tokenizer_and_a_plain_stream_are_refused(url, numbers, tmp_path):
+    other, grown = map(transformers.AutoTokenizer.from_pretrained, ("openai-community/gpt2", numbers))
+    with pytest.raises(UsageError, match="the trainer has openai-community/gpt2"):
+        make("Trainer", tmp_path, train_dataset=url, processing_class=other)
+    grown.add_tokens(["<pad>", "<tool>"])
+    assert make("Trainer", tmp_path, None, {"max_steps": 1}, train_dataset=url, processing_class=grown).train()[0] == 1
+    with pytest.raises(UsageError, match=r"shardmill\.torch\.StreamDataset"):
+        make("Trainer", tmp_path, train_dataset=shardmill.Stream(url))
+
+
+@pytest.mark.parametrize("dispatches", [None, False])
+def test_a_prepared_loader_on_one_process_gives_every_sample_but_no_state_that_is_ahead(url, dispatches):
+    def prepared(**options):
+        config = accelerate.DataLoaderConfiguration(dispatch_batches=dispatches, **options)
+        loader = torch.utils.data.DataLoader(source, batch_size=None)
+        return accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(loader)
+
+    source = StreamDataset(url, 2, 8)
+    loader = prepared()
+    assert ids(loader) == ids(shardmill.Stream(url, 2, 8))
+    assert source.state_dict()["step"] == len(source)
+    next(iter(loader))
+    for save in (source.state_dict, lambda: next(iter(prepared(use_stateful_dataloader=True)))):
+        with pytest.raises(UsageError, match=r"Leave the loader out of accelerator\.prepare"):
+            save()
+
+
 def test_a_stream_that_was_continued_goes_on_from_there(url, tmp_path):
     old, new, expected = shardmill.Stream(url, 4, 8), StreamDataset(url, 2, 8), shardmill.Stream(url, 2, 8, epochs=None)
     list(islice(old, 5))
@@ -234,6 +276,7 @@ def test_a_stream_that_was_continued_goes_on_from_there(url, tmp_path):
         ({"batch_size": 3}, "batch_size=3, and the trainer's arguments come to 2"),
         ({"batch_size": 2, "global_batch_size": 4}, "global_batch_size=4"),
         ({"batch_size": 2, "epochs": 2}, "epochs=2"),
+        ({"batch_size": 2, "seed": 3}, "seed=3"),
         ({"batch_size": 2, "rank": 0, "world_size": 2}, "world_size=2"),
     ],
 )

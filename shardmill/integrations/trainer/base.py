@@ -13,14 +13,18 @@ from shardmill.errors import UsageError
 from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
 from shardmill.integrations.torch import StreamDataset
 from shardmill.integrations.trainer.boundaries import Layout, choose_layout
-from shardmill.integrations.trainer.inputs import Inputs
+from shardmill.integrations.trainer.inputs import Inputs, check_tokenizer
 from shardmill.integrations.trainer.loaders import SOURCES, EvalLoader, TrainLoader
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.state import STATE_FILE
+from shardmill.reader.stream import Stream
 
 
 def is_ours(source: Any) -> bool:
-    return any(isinstance(one, SOURCES) for one in (source.values() if isinstance(source, dict) else [source]))
+    sources = source.values() if isinstance(source, dict) else [source]
+    if any(isinstance(one, Stream) for one in sources):
+        raise UsageError("a trainer takes no Stream. Pass the URL, or a shardmill.torch.StreamDataset in its place.")
+    return any(isinstance(one, SOURCES) for one in sources)
 
 
 class Streaming(transformers.Trainer):  # type: ignore[misc]
@@ -65,7 +69,7 @@ class Streaming(transformers.Trainer):  # type: ignore[misc]
         self._check_options(loader)
         earlier = self._train_loader
         placed = earlier.stream if earlier and not earlier.was_read else self._train_source
-        loader.start_at(placed.state_dict() if isinstance(placed, StreamDataset) else None, self._saved_state(loader))
+        loader.start_at(placed.state_dict() if isinstance(placed, StreamDataset) else None, self._saved_state())
         self._train_loader, self.train_dataset = loader, loader.stream
         return loader
 
@@ -132,13 +136,15 @@ class Streaming(transformers.Trainer):  # type: ignore[misc]
             (folder / STATE_FILE).write_text(json.dumps(self._train_loader.stream.state_dict()))
         super()._save_checkpoint(model, trial)
 
-    def _saved_state(self, loader: TrainLoader) -> Any:
+    def _saved_state(self) -> Any:
         if self._checkpoint is None:
             return None
-        if (self._checkpoint / STATE_FILE).exists():
-            return json.loads((self._checkpoint / STATE_FILE).read_text())
-        step = json.loads((self._checkpoint / "trainer_state.json").read_text())["global_step"]  # another trainer's
-        return loader.stream.state_dict() | {"step": step}
+        if not (path := self._checkpoint / STATE_FILE).exists():
+            raise UsageError(
+                f"{path} is missing, so it is unknown which samples were trained on. Restore it, or set "
+                "ignore_data_skip=True and choose where to go on with trainer.train_dataset.seek(step)."
+            )
+        return json.loads(path.read_text())
 
     def _for_base_class(self, given: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
         """Its arguments, with stand-ins that pass its checks of the datasets."""
@@ -153,6 +159,8 @@ class Streaming(transformers.Trainer):  # type: ignore[misc]
                 "this trainer shares samples out among all processes, which is wrong with tensor, context or sequence "
                 "parallelism. Use a StreamDataset with its data-parallel rank and world_size in a loop of your own."
             )
+        for catalog in catalogs:
+            check_tokenizer(getattr(self.processing_class, "tokenizer", self.processing_class), catalog)
         return Inputs(self.model, catalogs, self._own_collator)
 
     def _eval_loader(self, source: Any) -> EvalLoader:

@@ -10,8 +10,10 @@ from shardmill.errors import UsageError
 from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS
 from shardmill.reader.batches import IGNORED_LABEL
 from shardmill.reader.catalog import Catalog
+from shardmill.reader.dataset import dataset_of
 
 _CLASS = "label"  # transformers' own collators pass this column as `labels`
+_SAME_TOKENS = 0.9
 
 Batch = dict[str, Any]
 
@@ -61,6 +63,18 @@ class Inputs:
         if labels is None or labels.ndim < 2 or labels.is_floating_point():
             return len(next(iter(batch.values())))
         return int((labels[:, int(self.is_causal) :] != IGNORED_LABEL).sum())
+
+
+def check_tokenizer(tokenizer: Any, catalog: Catalog) -> None:
+    """The trainer's may have tokens added or renamed, but most ids must mean what they did in the build."""
+    if not (hasattr(tokenizer, "get_vocab") and catalog.manifest and (built := catalog.manifest.tokenizer)):
+        return
+    stored = dataset_of(catalog).tokenizer.get_vocab().items()
+    if len(stored & tokenizer.get_vocab().items()) < _SAME_TOKENS * len(stored):
+        raise UsageError(
+            f"{catalog.root} was built with the tokenizer {built.name}, and the trainer has {tokenizer.name_or_path}, "
+            "whose ids mean other tokens. Build it with the model's tokenizer, or pass that one as processing_class."
+        )
 
 
 def _samples(batch: Batch) -> list[Batch]:

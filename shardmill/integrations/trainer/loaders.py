@@ -34,8 +34,9 @@ class TrainLoader:
         self._slice: int = batch_size * args.world_size
         settled = {"batch_size": batch_size, "global_batch_size": self._global_batch, "drop_last": True}
         epochs = {"epochs": args.num_train_epochs} if args.max_steps <= 0 else {}
-        _check_agreement(given, settled | epochs | _place(args) | ({"seq_len": seq_len} if seq_len else {}))
-        seed = {} if given else {"seed": args.seed if args.data_seed is None else args.data_seed}
+        seed = {} if args.data_seed is None else {"seed": args.data_seed}
+        _check_agreement(given, settled | epochs | seed | _place(args) | ({"seq_len": seq_len} if seq_len else {}))
+        seed = seed or {"seed": given.get("seed", 0) if given else args.seed}
         self.seq_len = seq_len or given.get("seq_len")
         self.inputs = make_inputs([catalog for catalog, _ in parts_of(mix)])
         columns = given.get("columns") or self.inputs.columns(self.seq_len, only_used=args.remove_unused_columns)
