@@ -167,11 +167,17 @@ class EncodeOptions(_Options):
     parse_special_tokens: bool = option(False, "Give text such as <|endoftext|> its special id.")
     messages_column: str | None = option(None, "A column of conversations to render, with a loss mask.", "NAME")
     tools_column: str = option("tools", "The column, if there is one, with each conversation's tools.", "NAME")
+    system_column: str = option("system", "The column, if there is one, with each system message.", "NAME")
     prompt_column: str | None = option(None, "A column of prompts, which the loss mask leaves out.", "NAME")
     completion_column: str | None = option(None, "The column of completions to train on.", "NAME")
+    chat: bool = option(False, "Render each prompt and completion as a conversation, though they are text.")
+    input_column: str | None = option(None, "With --chat, a column that follows the prompt, as in Alpaca.", "NAME")
+    history_column: str | None = option(None, "With --chat, a column of earlier [prompt, answer] pairs.", "NAME")
+    train_on: Literal["all", "last"] = option("all", "Which of the assistant's turns to train on.")
+    allow_template_loss: bool = option(False, "Keep conversations of which the chat template leaves out a part.")
     chat_template: Path | None = option(None, "A Jinja file to use instead of the tokenizer's template.", "FILE")
     template_date: datetime.date | None = option(
-        None, "The date for a chat template that prints one. Today if unset.", "YYYY-MM-DD"
+        None, "The date for a chat template that prints one. If unset, the first build's.", "YYYY-MM-DD"
     )
     pack: int | None = option(None, "Pack documents by best fit into rows of at most N tokens.", "N", ge=2)
     pack_overflow: Literal["auto", "split", "truncate", "reject"] = option(
@@ -184,8 +190,13 @@ class EncodeOptions(_Options):
             raise UsageError("--prompt-column and --completion-column go together. Give both.")
         if self.messages_column and self.prompt_column:
             raise UsageError("--messages-column and --prompt-column are alternatives. Give one.")
-        if self.chat_template and not self.messages_column:
-            raise UsageError("--chat-template applies to conversations. Add --messages-column.")
+        if (self.chat or self.input_column or self.history_column) and not self.prompt_column:
+            raise UsageError(
+                "--chat, --input-column and --history-column apply to prompts and completions. "
+                "Add --prompt-column and --completion-column."
+            )
+        if (flag := chat_flag(self)) and not has_loss_mask(self):
+            raise UsageError(f"{flag} applies to conversations. Add --messages-column.")
         if self.no_tokenize and (has_loss_mask(self) or self.pack or self.max_length or self.max_tokens):
             raise UsageError("chat data, --pack, --max-length and --max-tokens need tokens. Drop --no-tokenize.")
         return self
@@ -193,6 +204,17 @@ class EncodeOptions(_Options):
 
 def has_loss_mask(options: EncodeOptions) -> bool:
     return bool(options.messages_column or options.prompt_column)
+
+
+def is_chat(options: EncodeOptions) -> bool:
+    return bool(options.messages_column or options.chat)
+
+
+def chat_flag(options: EncodeOptions) -> str | None:
+    """The first that is set of the options that only conversations use."""
+    names = ("chat_template", "system_column", "input_column", "history_column", "train_on", "allow_template_loss")
+    given = (name for name in names if getattr(options, name) != EncodeOptions.model_fields[name].default)
+    return next((f"--{name.replace('_', '-')}" for name in given), None)
 
 
 class WriteOptions(_Options):

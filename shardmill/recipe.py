@@ -34,9 +34,10 @@ class Recipe:
         if options.messages_column:
             return [ColumnRequest(options.messages_column, "--messages-column", need="record")]
         if options.prompt_column and options.completion_column:
+            kind = None if options.chat else pa.string()
             return [
-                ColumnRequest(options.prompt_column, "--prompt-column", pa.string(), "record"),
-                ColumnRequest(options.completion_column, "--completion-column", pa.string(), "record"),
+                ColumnRequest(options.prompt_column, "--prompt-column", kind, "record"),
+                ColumnRequest(options.completion_column, "--completion-column", kind, "record"),
             ]
         return [ColumnRequest(self.read.text_column, "--text-column", pa.string(), "record")]
 

@@ -7,7 +7,7 @@ from itertools import chain
 import msgspec
 
 from shardmill.budget import Budget
-from shardmill.config import Job
+from shardmill.config import Job, is_chat
 from shardmill.encode.encoder import borrow_engines
 from shardmill.encode.fetch import fetch_tokenizer
 from shardmill.encode.resolve import resolve_tokenizer
@@ -25,6 +25,7 @@ from shardmill.sources.read import can_cut
 from shardmill.stages.pipeline import describe, fingerprint, held_memory, with_columns
 from shardmill.storage import Location
 from shardmill.storage.location import pin_commits
+from shardmill.tasks.chat_options import with_chat_settled
 from shardmill.tasks.datasets import inherit
 from shardmill.tasks.receipts import read_bundle
 from shardmill.tasks.reuse import EarlierShards
@@ -74,7 +75,9 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     transform = find_transform(job.read.transform, job.read.transform_version) if job.read.transform else None
     files, spec = {}, None
     if job.tokenizer:
-        files = fetch_tokenizer(job.tokenizer, job.source_options)
+        job = with_chat_settled(job, listing, latest)
+        assert job.tokenizer
+        files = fetch_tokenizer(job.tokenizer, job.source_options, for_chat=is_chat(job.encode))
         spec, reference = resolve_tokenizer(job.tokenizer, files, job.encode, try_fast=not for_preview)
         if for_preview:
             with borrow_engines(spec, lambda: files["tokenizer.json"], reference):
@@ -219,6 +222,8 @@ def _add_remarks(plan: Plan, shard_size: int) -> None:
     plan.notes += plan.listing.notes
     if plan.recipe.tokenizer and (note := plan.recipe.tokenizer.slow_path_note()):
         plan.notes.append(note)
+    if plan.recipe.tokenizer and (warning := plan.recipe.tokenizer.stop_warning()):
+        plan.warnings.append(warning)
     whole = [shard.ranges[0].file for shard in plan.shards if shard.size == shard.ranges[0].file.size]
     if whole and (largest := max(whole, key=weight)).size > shard_size and 2 * largest.size > plan.source_bytes:
         plan.warnings.append(

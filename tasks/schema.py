@@ -75,6 +75,11 @@ def resolve_columns(
     return tuple(replace(c, is_json_text=c.json and name in inherited) for name, c in columns.items())
 
 
+def first_records(job: Job, listing: Listing, wanted: tuple[ColumnRequest, ...]) -> list[Records]:
+    """Of each of the first sources, before any transform."""
+    return _Sampler(job, Recipe(job.read, job.encode, job.write.parquet_encoding, None)).sample(listing, wanted, {})
+
+
 def _all_names(samples: list[Records], declared: dict[str, TypedColumn | None]) -> list[str]:
     names = list(dict.fromkeys(name for records in samples for name in records.columns))
     if not names:

@@ -1,103 +1,139 @@
-"""Find the assistant's text in a rendered conversation, for templates that don't mark it.
-
-The conversation is rendered again with a marker in place of an assistant's message. What differs
-between the two renderings is that message's text. Both renderings hold the whole conversation, so a
-template that rewrites earlier turns does so in both.
-"""
+"""Find the assistant's turns in a rendered conversation, and what the template has left out of it."""
 
 import re
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
+from shardmill.encode.chat_marks import ENDING, OPENING, THINK_END, Rendering, with_marks
+from shardmill.encode.chat_style import ChatStyle, any_of, common_opening
 from shardmill.encode.chat_template import BadConversation, ChatTemplate, Message
+from shardmill.encode.tool_calls import name_of
 
-_MARKER = "\U0010fff0\U0010fff1"
-_OWN_FIELDS = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 Span = tuple[int, int]
+_NAMES = {"system": "system message", "developer": "system message", "user": "user's text"}
+
+
+@dataclass
+class Rendered:
+    text: str
+    spans: dict[int, Span] = field(default_factory=dict)  # by message: what the model writes, to its stop token
+    losses: list[str] = field(default_factory=list)
+    lacks_reasoning: bool = False  # of earlier turns
+    lacks_tools: bool = False
 
 
 class SpanFinder:
-    def __init__(self, template: ChatTemplate, added_tokens: list[str]) -> None:
-        self._template = template
-        names = sorted((token for token in added_tokens if token.strip()), key=len, reverse=True)
-        self._names = tuple(names)
-        self._closer = re.compile(r"\s*(?:" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
-        self._closes_turns: bool | None = None
+    def __init__(self, template: ChatTemplate, style: ChatStyle, added_tokens: list[str]) -> None:
+        self._template, self._style = template, style
+        self._stop = any_of(style.stops)
+        self._after_text, self._after_calls = (any_of([*style.stops, *e.closers]) for e in (style.text, style.call))
+        self._next_token = re.compile(rf"\s*({any_of(filter(str.strip, added_tokens)).pattern})")
 
-    def find(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, list[Span]]:
-        """The rendering, and each assistant turn in it from its first character to its end-of-turn token."""
-        text = self._template.render(messages, tools)
-        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        if not turns:
-            raise BadConversation("there is no assistant message to train on")
-        if _MARKER in text:
-            raise BadConversation("the text holds the private-use characters U+10FFF0 U+10FFF1")
-        spans = self._all_at_once(text, messages, tools, turns)
-        spans = spans or [self._one_turn(text, messages, tools, turn) for turn in turns]
-        for turn, (start, end) in zip(turns, spans, strict=True):
-            if messages[turn].get("tool_calls") and self._is_only_content(text[start:end], messages[turn]):
-                raise BadConversation("the chat template leaves out the tool calls; pass one that has them")
-        if any(end > start for (_, end), (start, _) in zip(spans, spans[1:], strict=False)):  # noqa: RUF007
-            raise BadConversation("the chat template mixes the assistant's turns, so no mask can be found")
-        return text, spans
+    def find(self, messages: list[Message], tools: list[Any] | None) -> Rendered:
+        text, (marked, kinds) = self._template.render(messages, tools), with_marks(messages)
+        seen = Rendering(self._template.render(marked, tools))
+        if seen.text != text:
+            raise BadConversation("the chat template changes the messages' text in a way that leaves no mask to find")
+        turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+        if turns[-1] == len(messages) - 1:
+            seen.text += (self._style.call if self._shows_calls(messages[-1]) else self._style.text).appended
+        found = Rendered(seen.text, lacks_tools=bool(tools) and not self._style.shows_tools)
+        starts = [self._start(seen, messages[turn], kinds[turn], marked[:turn], tools) for turn in turns]
+        for turn, start, following in zip(turns, starts, [*starts[1:], len(seen.text)], strict=True):
+            found.spans[turn] = start, self._end(seen, messages[turn], turn, start, following)
+        for number, message in enumerate(messages):
+            missing = kinds[number] - seen.places[number].keys()
+            if message["role"] == "assistant":
+                self._check_turn(found, seen, message, number, missing, is_final=number == turns[-1])
+            elif missing:
+                found.losses.append(f"the {_NAMES.get(message['role'], 'tool result')} (message {number + 1})")
+        return found
 
-    def _is_only_content(self, shown: str, message: Message) -> bool:
-        rest = shown.strip().removeprefix(message["content"].strip()).strip()
-        return not rest or rest in self._names
+    def _shows_calls(self, message: Message) -> bool:
+        return "tool_calls" in message and self._style.most_calls != 0
 
-    def _marked(self, messages: list[Message], tools: list[Any] | None, turns: list[int]) -> list[str]:
-        """The rendering, cut where those turns' text would be."""
-        marked = list(messages)
-        for turn in turns:
-            marked[turn] = {k: v for k, v in messages[turn].items() if k not in _OWN_FIELDS} | {"content": _MARKER}
-        return self._template.render(marked, tools).split(_MARKER)
+    def _start(
+        self, seen: Rendering, message: Message, kinds: set[int], earlier: list[Message], tools: list[Any] | None
+    ) -> int:
+        style, own = self._style, seen.places[len(earlier)]
+        if len(earlier) in seen.repeated:
+            raise _unknown(len(earlier))
+        _, tag, answer = (message["content"] or "").rpartition(THINK_END)
+        is_answer_alone = own.keys() == {OPENING, ENDING} and (not tag or len(kinds) > len(own))
+        if not is_answer_alone or self._shows_calls(message):
+            start = min([self._end_of_header(seen, earlier, tools), *own.values()])
+            is_untrained = not style.filler_is_trained and seen.text.startswith(style.filler, start)
+            return min([start + len(style.filler) * is_untrained, *own.values()])
+        start, spaces = own[OPENING], answer[: len(answer) - len(answer.lstrip())]
+        if spaces and seen.text.endswith(style.spaces[seen.in_order[-1][1].message == len(earlier)] + spaces, 0, start):
+            start -= len(spaces)  # the template didn't trim them
+        return start - len(style.filler) * (style.filler_is_trained and seen.text.endswith(style.filler, 0, start))
 
-    def _all_at_once(
-        self, text: str, messages: list[Message], tools: list[Any] | None, turns: list[int]
-    ) -> list[Span] | None:
-        """The usual case, in which each content appears as it is or trimmed."""
-        frame = self._marked(messages, tools, turns)
-        if len(frame) != len(turns) + 1 or not text.startswith(frame[0]):
-            return None
-        spans, at = [], len(frame[0])
-        for turn, after in zip(turns, frame[1:], strict=True):
-            content = messages[turn]["content"]
-            shown = next((c for c in (content, content.strip()) if text.startswith(c + after, at)), None)
-            if shown is None:
-                return None
-            spans.append((at, at + len(shown) + self._closing(after)))
-            at += len(shown) + len(after)
-        return spans if at == len(text) else None
+    def _end_of_header(self, seen: Rendering, earlier: list[Message], tools: list[Any] | None) -> int:
+        """Where generating would begin. Earlier turns may be written otherwise there, so this goes by the last mark."""
+        if self._style.has_prompt:
+            prompt = Rendering(self._template.render(earlier, tools, generation_prompt=True))
+        else:
+            answer = with_marks([*earlier, {"role": "assistant", "content": "x"}])[0][-1]
+            prompt = Rendering(self._template.render([*earlier, answer], tools))
+            if (end := prompt.places[len(earlier)].get(OPENING)) is None:
+                raise _unknown(len(earlier))
+            prompt.text = prompt.text[:end]
+        shared = (
+            (seen.places[mark.message][mark.kind], at)
+            for at, mark in reversed(prompt.in_order)
+            if mark.message < len(earlier) and mark.kind in seen.places[mark.message]
+        )
+        here, there = next(shared, (0, 0))
+        header = prompt.text[there:]
+        length = common_opening(seen.text[here : here + len(header)], header)
+        if self._stop.search(header, length):  # they part within an earlier turn
+            raise _unknown(len(earlier))
+        return here + length
 
-    def _one_turn(self, text: str, messages: list[Message], tools: list[Any] | None, turn: int) -> Span:
-        frame = self._marked(messages, tools, [turn])
-        unknown = BadConversation(f"can't tell where the chat template puts message {turn + 1}, so it has no mask")
-        if len(frame) != 2:
-            raise unknown
-        before, after = frame
-        if not text.startswith(before):
-            # The template's filler, such as an empty <think> block, gave way to the assistant's own text.
-            before = before[: self._header_end(before, messages[:turn], tools)]
-        closing = self._closing(after)
-        end = len(text) - len(after) + closing
-        # A tool call may end with another token than plain text does.
-        closed = text.endswith(after) or (closing and text.endswith(self._names, 0, end))
-        if not (text.startswith(before) and text.endswith(after[closing:]) and closed and len(before) <= end):
-            raise unknown
-        return len(before), end
+    def _end(self, seen: Rendering, message: Message, turn: int, start: int, following: int) -> int:
+        text, own, has_calls = seen.text, seen.places[turn], self._shows_calls(message)
+        after = max([start, *own.values()])
+        marks = islice(seen.in_order, bisect_left(seen.in_order, (start,)), None)
+        limit = min(following, next((at for at, mark in marks if mark.message != turn and at > start), following))
+        if after > limit:
+            raise BadConversation("the chat template mixes the assistant's turns with others, so no mask can be found")
+        closer = (self._after_calls if has_calls else self._after_text).search(text, after, limit)
+        if ENDING not in own:  # a token may close the reasoning too
+            closer = self._stop.search(text, after, limit) or closer
+        if closer is None:
+            if has_calls or (own and ENDING not in own):
+                raise _unknown(turn)
+            return after
+        at, token = closer.end(), closer[0]
+        while token not in self._style.stops:
+            if not (found := self._next_token.match(text, at, limit)):
+                return closer.end()
+            at, token = found.end(), found[1]
+        return at
 
-    def _header_end(self, before: str, earlier: list[Message], tools: list[Any] | None) -> int:
-        plain, prompted = (self._template.render(earlier, tools, prompt) for prompt in (False, True))
-        header = prompted[len(plain) :] if prompted.startswith(plain) else ""
-        return before.rfind(header) + len(header) if header and header in before else len(before)
+    def _check_turn(
+        self, found: Rendered, seen: Rendering, message: Message, turn: int, missing: set[int], *, is_final: bool
+    ) -> None:
+        own, calls, style = seen.places[turn], message.get("tool_calls", []), self._style
+        # Some templates take the text beside a call for reasoning, and some drop reasoning that has tags of their own.
+        is_reasoning = ENDING in own or (calls and style.shows_text_with_calls)
+        if missing & {OPENING, ENDING} and not is_reasoning:
+            found.losses.append(f"the assistant's text (message {turn + 1})")
+        elif missing and is_final:
+            found.losses.append(f"the final turn's reasoning (message {turn + 1})")
+        elif missing:
+            found.lacks_reasoning = True
+        if calls:
+            start, end = found.spans[turn]
+            shown = found.text[start : own.get(OPENING, end)] + " " + found.text[own.get(ENDING, end) : end]
+            is_too_many = style.most_calls is not None and len(calls) > style.most_calls
+            if is_too_many or any(shown.count(name) < count for name, count in Counter(map(name_of, calls)).items()):
+                found.losses.append(f"a tool call (message {turn + 1})")
 
-    def _closing(self, after: str) -> int:
-        """The length of the end-of-turn token at the start of `after`, with any space before it."""
-        if self._closes_turns is None:
-            # Unless a token follows the very last turn too, what follows a turn is the next one's header.
-            probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
-            try:
-                self._closes_turns = bool(self._closer.match(self._marked(probe, None, [])[-1]))
-            except BadConversation:
-                self._closes_turns = True
-        found = self._closer.match(after) if self._closes_turns else None
-        return found.end() if found else 0
+
+def _unknown(turn: int) -> BadConversation:
+    return BadConversation(f"can't tell where the chat template puts message {turn + 1}, so it has no mask")

@@ -1,9 +1,11 @@
 """The ways that datasets write conversations, brought to the one that chat templates take."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from shardmill.encode.chat_marks import THINK_END
 from shardmill.encode.chat_template import BadConversation, Message
 
 _ROLES = {
@@ -16,19 +18,36 @@ _ROLES = {
     "function_response": "tool",
 }
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+_SWITCHES = ("weight", "train", "training")
+_SWITCH_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
-def as_messages(value: Any) -> list[Message]:
-    turns = _as_list(value, "the conversation")
-    if not all(isinstance(turn, dict) for turn in turns):
-        raise BadConversation("the conversation is not a list of messages")
-    return [_as_message(turn) for turn in turns]
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None
+    trained: list[int]  # the numbers of the messages to train on
 
 
-def as_tools(value: Any) -> list[Any] | None:
-    if value is None or value == "":
-        return None
-    return [_parsed(tool) for tool in _as_list(value, "the tools column")] or None
+def read_conversation(record: Mapping[str, Any], *, only_last: bool, has_structs: bool) -> Conversation:
+    """`record` has the values of the --*-column options, under names such as "messages" and "prompt".
+
+    A struct of Parquet's has every key that any row has, so with `has_structs` a null means that a key isn't there.
+    """
+    if has_structs:
+        record = {name: _without_nulls(value) for name, value in record.items()}
+    if "messages" in record:
+        context, rest = [], _as_messages(record["messages"])
+    else:
+        context, rest = _history(record.get("history")) + _prompt(record), _turns(record["completion"], "completion")
+    context = _system(record.get("system"), context + rest) + context
+    messages = context + rest
+    turns = [number for number in range(len(context), len(messages)) if messages[number]["role"] == "assistant"]
+    if not turns:
+        raise BadConversation("there is no assistant message to train on")
+    if not (trained := [turn for turn in (turns[-1:] if only_last else turns) if _is_trained(messages[turn])]):
+        raise BadConversation("weight 0 or train: false leaves no turn to train on")
+    return Conversation(messages, _as_tools(record.get("tools")), trained)
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -39,6 +58,75 @@ def strings_in(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from strings_in(item)
+
+
+def _prompt(record: Mapping[str, Any]) -> list[Message]:
+    *earlier, last = _turns(record["prompt"], "prompt")
+    if not isinstance(more := record.get("input"), str | None):
+        raise BadConversation("the input is not text")
+    return [*earlier, last | {"content": "\n".join(filter(None, [last["content"], more]))}]  # as LLaMA-Factory does
+
+
+def _turns(value: Any, what: str) -> list[Message]:
+    """A prompt or a completion: text, a message, or a list of them."""
+    parsed = _parsed(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    turns = [parsed] if isinstance(parsed, dict) else parsed
+    if isinstance(turns, list) and turns and all(isinstance(t, dict) and {"role", "from"} & t.keys() for t in turns):
+        return _as_messages(turns)
+    if not isinstance(value, str):
+        raise BadConversation(f"the {what} is " + ("null" if value is None else "neither text nor messages"))
+    if what == "completion" and not value.strip():
+        raise BadConversation("the completion is empty")
+    return [{"role": "user" if what == "prompt" else "assistant", "content": value}]
+
+
+def _history(value: Any) -> list[Message]:
+    pairs = _as_list(value, "the history") if value else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadConversation("the history is not a list of [prompt, answer] pairs")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": _as_text(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+
+
+def _system(text: Any, messages: list[Message]) -> list[Message]:
+    """The message to put first for a system column."""
+    if text is not None and not isinstance(text, str):
+        raise BadConversation("the system column is not text; see --system-column")
+    if not (text and text.strip()):
+        return []
+    if not (messages and messages[0]["role"] in ("system", "developer")):
+        return [{"role": "system", "content": text}]
+    if messages[0]["content"].strip() != text.strip():
+        raise BadConversation('the system column and the system message differ; pass --system-column "" to ignore it')
+    return []
+
+
+def _is_trained(message: Message) -> bool:
+    for name in _SWITCHES:
+        if name in message and not (is_on := _SWITCH_VALUES.get(str(message[name]).strip().lower())):
+            if is_on is None:
+                raise BadConversation(f"a turn has {name} {message[name]!r}, and a loss mask holds only 0 or 1")
+            return False
+    return True
+
+
+def _as_messages(value: Any) -> list[Message]:
+    turns = _as_list(value, "the conversation")
+    if not all(isinstance(turn, dict) for turn in turns):
+        raise BadConversation("the conversation is not a list of messages")
+    return [_as_message(turn) for turn in turns]
+
+
+def _as_tools(value: Any) -> list[Any] | None:
+    if value is None or value == "":
+        return None
+    return [_parsed(tool) for tool in _as_list(value, "the tools column")] or None
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _parsed(value: Any) -> Any:
@@ -56,24 +144,39 @@ def _as_list(value: Any, what: str) -> list[Any]:
 
 
 def _as_message(turn: dict[str, Any]) -> Message:
-    # Parquet gives every message every field, as null where it had none. Templates test for presence.
-    message = {name: value for name, value in turn.items() if value is not None}
+    message = {name: value for name, value in turn.items() if value is not None}  # templates test for presence
     role = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content") if "content" in message else message.pop("value", None)
     if not isinstance(role, str):
         raise BadConversation("a message has no role")
     role = _ROLES.get(role.lower(), role.lower())
-    if role == "function_call":
-        call = _parsed(content)
-        calls = [{"type": "function", "function": c} for c in (call if isinstance(call, list) else [call])]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
-    if role not in _KNOWN_ROLES:  # a template may leave such a message out without a word
+    if role == "function_call":  # LLaMA-Factory's, where reasoning may come first
+        reasoning, tag, calls = content.rpartition(THINK_END) if isinstance(content, str) else ("", "", content)
+        role, content, message["function_call"] = "assistant", reasoning + tag, calls
+    if role not in _KNOWN_ROLES:
         raise BadConversation(f'a message has the unknown role "{role}"')
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)
-        if content is None:
-            raise BadConversation("a message has no content")
+    if calls := _as_calls(message.pop("tool_calls", None), message.pop("function_call", None)):
+        if role != "assistant":
+            raise BadConversation(f"a {role} message has tool calls")
+        message["tool_calls"] = calls
+    elif content is None:
+        raise BadConversation("a message has no content")
+    if role == "tool" and not _is_text(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     return {"role": role, "content": _as_text(content), **message}
+
+
+def _as_calls(calls: Any, functions: Any) -> list[Any]:
+    """From `tool_calls`, or from the older `function_call`."""
+    parsed = _parsed(calls or functions) or []
+    items = [_parsed(item) for item in (parsed if isinstance(parsed, list) else [parsed])]
+    return items if calls else [{"type": "function", "function": item} for item in items]
+
+
+def _is_text(content: Any) -> bool:
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and {"type", "text"} & part.keys() for part in content) and bool(content)
+    return content is None or isinstance(content, str)
 
 
 def _as_text(content: Any) -> str:

@@ -10,6 +10,7 @@ from shardmill.storage import Location
 from shardmill.storage.faults import http_status
 from shardmill.threads import map_ahead
 
+GENERATION_CONFIG = "generation_config.json"  # read for its stop tokens, and not stored
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 _REMEDY = "Pass --tokenizer a Hub name, a folder with a tokenizer.json, or that file."
 _SENTENCEPIECE = (
@@ -24,13 +25,14 @@ _TIKTOKEN = (
 )
 
 
-def fetch_tokenizer(name: str, options: dict[str, Any]) -> dict[str, bytes]:
+def fetch_tokenizer(name: str, options: dict[str, Any], *, for_chat: bool = False) -> dict[str, bytes]:
     """tokenizer.json, and those of its companion files that exist."""
+    wanted = (*TOKENIZER_FILES, *[GENERATION_CONFIG] * for_chat)
     location = Location(name, options)
     if not location.is_local or Path(location.url).exists():
-        files = _from_store(location)
+        files = _from_store(location, wanted)
     elif _HUB_NAME.fullmatch(name) and not name.endswith(".json"):
-        files = _from_hub(name)
+        files = _from_hub(name, wanted)
     else:
         raise UsageError(f"the tokenizer {location} doesn't exist. {_REMEDY}")
     if not location.is_local or Path(location.url).exists():
@@ -53,12 +55,12 @@ def _refuse_other_forms(name: str, location: Location, definition: bytes | None)
         )
 
 
-def _from_store(location: Location) -> dict[str, bytes]:
-    places = {name: location / name for name in TOKENIZER_FILES}
+def _from_store(location: Location, wanted: tuple[str, ...]) -> dict[str, bytes]:
+    places = {name: location / name for name in wanted}
     if location.stat():
         folder, _, base = location.url.rpartition("/")
         # Only the usual name says that the files beside it belong to this tokenizer.
-        beside = TOKENIZER_FILES if base == "tokenizer.json" else ()
+        beside = wanted if base == "tokenizer.json" else ()
         places = {name: Location(f"{folder}/{name}", location.options) for name in beside}
         places["tokenizer.json"] = location
     files = {}
@@ -70,7 +72,7 @@ def _from_store(location: Location) -> dict[str, bytes]:
     return files
 
 
-def _from_hub(name: str) -> dict[str, bytes]:
+def _from_hub(name: str, wanted: tuple[str, ...]) -> dict[str, bytes]:
     from huggingface_hub import constants, hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
@@ -97,5 +99,5 @@ def _from_hub(name: str) -> dict[str, bytes]:
                 ) from error
             return None
 
-    found = zip(TOKENIZER_FILES, map_ahead(download, TOKENIZER_FILES), strict=True)
+    found = zip(wanted, map_ahead(download, wanted), strict=True)
     return {file: data for file, data in found if data is not None}

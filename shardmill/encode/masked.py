@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.config import EncodeOptions
 from shardmill.encode.chat_spans import Span, SpanFinder
 from shardmill.encode.chat_template import BadConversation
-from shardmill.encode.conversation import as_messages, as_tools, strings_in
+from shardmill.encode.conversation import read_conversation, strings_in
 from shardmill.encode.encoder import Encoder
 from shardmill.encode.resolve import TokenizerSpec
+from shardmill.encode.tool_calls import for_style
 from shardmill.format.arrays import Array, string_array
 from shardmill.tokens import Tokens
 
@@ -21,37 +23,56 @@ class _Marked:
     text: str
     spans: list[Span]
     anchors: list[int]  # for each span, an earlier place where a token is sure to start: 0, or that of an added token
+    lacks_reasoning: bool = False
+    has_losses: bool = False
+
+
+@dataclass(frozen=True)
+class Masked:
+    tokens: Tokens  # of the good records
+    reasons: dict[int, str]  # for each other row
+    without_reasoning: int  # good records of which the template left out an earlier turn's reasoning
+    with_losses: int  # or anything else
 
 
 class MaskedEncoder:
-    def __init__(self, encoder: Encoder, spec: TokenizerSpec, allow_special: bool) -> None:
-        self._encoder, self._spec = encoder, spec
+    """A record is a dict of the values of the --*-column options, and says whether it was read from Arrow structs."""
+
+    def __init__(self, encoder: Encoder, spec: TokenizerSpec, options: EncodeOptions) -> None:
+        self._encoder, self._spec, self._options = encoder, spec, options
         added = encoder.engines.outline.added_tokens
         special = [re.escape(str(token["content"])) for token in added if token.get("special")]
-        self._special = re.compile("|".join(special)) if special and not allow_special else None
-        self._added = tuple(str(token["content"]) for token in added)
-        self._finder = SpanFinder(spec.chat, list(self._added)) if spec.chat else None
+        self._special = re.compile("|".join(special)) if special and not options.parse_special_tokens else None
+        self._added = [str(token["content"]) for token in added]
+        self._added_lengths, self._is_added = sorted(set(map(len, self._added)))[::-1], set(self._added).__contains__
+        self._finder = SpanFinder(spec.chat, spec.style, self._added) if spec.chat and spec.style else None
 
-    def conversations(self, values: Iterable[tuple[Any, Any]]) -> tuple[Tokens, dict[int, str]]:
-        """Tokens for the good (messages, tools) pairs, and a reason for each other row."""
-        return self._encode(values, self._mark_conversation, (), ())
+    def encode(self, records: Iterable[dict[str, Any]]) -> Masked:
+        if self._finder:
+            return self._encode(records, self._mark_conversation, (), ())
+        return self._encode(records, self._mark_pair, self._spec.prefix, self._spec.suffix)
 
-    def pairs(self, values: Iterable[tuple[Any, Any]]) -> tuple[Tokens, dict[int, str]]:
-        return self._encode(values, self._mark_pair, self._spec.prefix, self._spec.suffix)
-
-    def _mark_conversation(self, value: Any, tools_value: Any) -> _Marked:
-        assert self._finder is not None
-        messages, tools = as_messages(value), as_tools(tools_value)
-        self._refuse_special([messages, tools])
-        text, spans = self._finder.find(messages, tools)
-        anchors = [0]
+    def _mark_conversation(self, record: dict[str, Any]) -> _Marked:
+        assert self._finder
+        assert self._spec.style
+        only_last, has_structs = self._options.train_on == "last", record.pop("has_structs")
+        conversation = read_conversation(record, only_last=only_last, has_structs=has_structs)
+        messages = for_style(conversation.messages, self._spec.style)
+        self._refuse_special([messages, conversation.tools])
+        found = self._finder.find(messages, conversation.tools)
+        if found.losses and not self._options.allow_template_loss:
+            raise BadConversation(
+                f"the chat template leaves out {found.losses[0]}; pass another --chat-template, or "
+                "--allow-template-loss"
+            )
+        text, spans, anchors = found.text, [found.spans[turn] for turn in conversation.trained], [0]
         for _, end in spans[:-1]:
-            closers = (len(token) for token in self._added if text.endswith(token, 0, end))
-            length = max(closers, default=0)
+            length = next((n for n in self._added_lengths if n <= end and self._is_added(text[end - n : end])), 0)
             anchors.append(end - length if length else anchors[-1])
-        return _Marked(text, spans, anchors)
+        return _Marked(text, spans, anchors, found.lacks_reasoning, bool(found.losses) or found.lacks_tools)
 
-    def _mark_pair(self, prompt: str | None, completion: str | None) -> _Marked:
+    def _mark_pair(self, record: dict[str, Any]) -> _Marked:
+        prompt, completion = record["prompt"], record["completion"]
         if prompt is None or not completion or completion.isspace():
             raise BadConversation("the prompt is null" if prompt is None else "the completion is empty")
         self._refuse_special([prompt, completion])
@@ -66,16 +87,16 @@ class MaskedEncoder:
 
     def _encode(
         self,
-        values: Iterable[tuple[Any, Any]],
-        mark: Callable[[Any, Any], _Marked],
+        values: Iterable[dict[str, Any]],
+        mark: Callable[[dict[str, Any]], _Marked],
         prefix: tuple[int, ...],
         suffix: tuple[int, ...],
-    ) -> tuple[Tokens, dict[int, str]]:
+    ) -> Masked:
         documents, masks, reasons = [], [], {}
         marked: dict[int, _Marked] = {}
-        for row, pair in enumerate(values):
+        for row, value in enumerate(values):
             try:
-                (record := mark(*pair)).text.encode()
+                (record := mark(value)).text.encode()
                 marked[row] = record
             except (BadConversation, UnicodeEncodeError) as error:
                 reasons[row] = str(error)
@@ -93,7 +114,9 @@ class MaskedEncoder:
                 continue
             documents.append(np.concatenate([prefix, ids, suffix]) if prefix or suffix else ids)
             masks.append(np.concatenate([np.zeros(len(prefix), np.bool_), mask, np.ones(len(suffix), np.bool_)]))
-        return Tokens.of(documents, masks), reasons
+        good = [record for row, record in marked.items() if row not in reasons]
+        lacking = sum(record.lacks_reasoning for record in good), sum(record.has_losses for record in good)
+        return Masked(Tokens.of(documents, masks), reasons, *lacking)
 
 
 def _probes(record: _Marked) -> list[str]:

@@ -9,15 +9,18 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from shardmill.config import EncodeOptions
+from shardmill.config import EncodeOptions, is_chat
+from shardmill.encode.chat_style import ChatStyle, learn_style
 from shardmill.encode.chat_template import ChatTemplate, choose_template
 from shardmill.encode.engines import Gigatoken, Reference, outline
+from shardmill.encode.fetch import GENERATION_CONFIG
 from shardmill.errors import UsageError
 from shardmill.format.arrays import string_array
-from shardmill.format.layout import tokenizer_path
+from shardmill.format.layout import TOKENIZER_FILES, tokenizer_path
 from shardmill.format.manifest import TokenizerInfo
 from shardmill.format.receipt import StoredFile
 from shardmill.format.tokenizer import LEGACY
+from shardmill.text import listed
 
 _PROBES = [
     "The miller's wheel didn't turn; WE'LL wait 12345 days, or 3.14159.",
@@ -41,6 +44,7 @@ class TokenizerSpec:
     suffix: tuple[int, ...]  # what the post-processor puts after a document, then the end token if one is appended
     chat: ChatTemplate | None
     why_slow: str | None  # why gigatoken can't be used
+    style: ChatStyle | None = None  # of `chat`
 
     def slow_path_note(self) -> str | None:
         if self.why_slow is None:
@@ -48,19 +52,28 @@ class TokenizerSpec:
         upgrade = " tokenizers 1.x is far faster than this version." if LEGACY else ""
         return f"Slow path: tokenizers {tokenizers.__version__} does the work, since {self.why_slow}.{upgrade}"
 
+    def stop_warning(self) -> str | None:
+        if self.style is None or self.style.stops_answers or len(closers := self.style.text.closers) != 1:
+            return None
+        return (
+            f"The chat template ends an answer with {closers[0]}, which is trained, but {self.info.name} doesn't stop "
+            "at that. Add it to eos_token_id in the trained model's generation config."
+        )
+
 
 def resolve_tokenizer(
     name: str, files: dict[str, bytes], options: EncodeOptions, *, try_fast: bool
 ) -> tuple[TokenizerSpec, Reference]:
     """The spec, and the tokenizer that was loaded to find it."""
     definition = files["tokenizer.json"]
-    parse_special = options.parse_special_tokens or bool(options.messages_column)
+    parse_special = options.parse_special_tokens or is_chat(options)
     try:
         reference = Reference(definition, parse_special)
         dropout = outline(definition).model.dropout
         settings = [
             json.loads(files.get(f"{n}.json", b"{}")) for n in ("tokenizer_config", "special_tokens_map", "config")
         ]
+        generation = json.loads(files.get(GENERATION_CONFIG, b"{}"))
     except Exception as error:  # tokenizers 0.x raises plain Exception
         raise UsageError(f"the tokenizer {name} can't be loaded: {error}. Check its JSON files.") from error
     if dropout:
@@ -73,7 +86,7 @@ def resolve_tokenizer(
         if (eos := reference.tokenizer.token_to_id(options.eos)) is None:
             raise UsageError(f"--eos {options.eos} is not one token of {name}. Pass a token of it, or none.")
         suffix += () if suffix[-1:] == (eos,) else (eos,)
-    elif options.eos == "auto" and not suffix and not options.messages_column:
+    elif options.eos == "auto" and not suffix and not is_chat(options):
         if eos is None:
             raise UsageError(
                 f"the tokenizer {name} doesn't say which token ends a document. Pass --eos TOKEN or --eos none."
@@ -83,20 +96,42 @@ def resolve_tokenizer(
     if shortest <= len(prefix) + len(suffix):
         raise UsageError(f"{shortest} tokens leave no room for text beside the special tokens of {name}. Allow more.")
 
-    chat = None
-    if options.messages_column:
+    chat = style = None
+    if is_chat(options):
         chat = choose_template(name, files, options.chat_template, options.template_date or datetime.date.today())
+        asked = [] if options.eos in ("auto", "none") else [eos]
+        stop_ids = asked + (_end_ids(generation) or [found["eos"], *_end_ids(settings[-1])])
+        style = _learn_style(name, chat, definition, stop_ids, must_stop=options.eos != "none")
     bos = found["bos"] if found["bos"] is not None or not prefix else prefix[0]
     pad = next((token for token in (found["pad"], eos) if token is not None), 0)
     info = _describe(name, files, reference, bos, eos, pad)
     why_slow = _why_slow(definition, reference, parse_special) if try_fast else "gigatoken wasn't tried"
-    return TokenizerSpec(info, parse_special, prefix, suffix, chat, why_slow), reference
+    return TokenizerSpec(info, parse_special, prefix, suffix, chat, why_slow, style), reference
+
+
+def _end_ids(config: dict[str, Any]) -> list[Any]:
+    ids = config.get("eos_token_id")
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+
+
+def _learn_style(name: str, chat: ChatTemplate, definition: bytes, stop_ids: list[Any], must_stop: bool) -> ChatStyle:
+    added = {token["id"]: str(token["content"]) for token in outline(definition).added_tokens}
+    stops = list(dict.fromkeys(added[number] for number in stop_ids if number in added))
+    style = learn_style(chat, list(added.values()), stops)
+    if must_stop and not (style.stops_answers or style.text.closers):
+        raise UsageError(
+            f"no token that makes {name} stop ({listed(stops) or 'it names none'}) follows an answer in the chat "
+            f"template, so the model would never learn to stop. Put the model's {GENERATION_CONFIG} beside the "
+            "tokenizer, name the stop token with --eos TOKEN, or end each answer with {{ eos_token }} in a "
+            "--chat-template. To do without, pass --eos none."
+        )
+    return style
 
 
 def _describe(
     name: str, files: dict[str, bytes], reference: Reference, bos: int | None, eos: int | None, pad: int
 ) -> TokenizerInfo:
-    sums = {file: hashlib.sha256(files[file]).hexdigest() for file in sorted(files)}
+    sums = {file: hashlib.sha256(files[file]).hexdigest() for file in sorted(files) if file in TOKENIZER_FILES}
     folder = hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:32]
     stored = [StoredFile(tokenizer_path(folder, file), len(files[file]), sums[file]) for file in sums]
     vocabulary = reference.tokenizer.get_vocab(with_added_tokens=True)

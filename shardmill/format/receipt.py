@@ -55,6 +55,8 @@ class Counts(msgspec.Struct, gc=False):
     read_bytes: int = 0
     rejected_bytes: int = 0
     dropped: int = 0  # sound records that --sample or --max-tokens left out
+    without_reasoning: int = 0  # conversations of which the chat template left out an earlier turn's reasoning
+    with_losses: int = 0  # those of which it left out the list of tools, or what --allow-template-loss allows
 
     @property
     def all_skipped(self) -> int:
@@ -76,6 +78,8 @@ class Counts(msgspec.Struct, gc=False):
             "truncated": self.truncated,
             "divided": self.divided,
             "lone surrogates replaced": self.surrogates,
+            "without earlier turns' reasoning": self.without_reasoning,
+            "with tools or messages that the chat template leaves out": self.with_losses,
         }
         parts = [f"{self.read:,} read", f"{self.all_skipped:,} skipped as blank", f"{self.all_rejected:,} rejected"]
         parts += [f"{self.transform_in:,} transformed into {self.transform_out:,}"] if self.transform_in else []

@@ -61,9 +61,24 @@ def no_column(wanted: ColumnRequest, names: Iterable[str]) -> str:
     names = list(names)
     likely = [name for name in names if any(w in name.casefold() for w in (wanted.name.casefold(), "content", "body"))]
     example = listed(likely[:1] or (names if len(names) == 1 else ["NAME"]))
-    return f'has no column "{wanted.name}". Its columns: {listed(names)}.' + (
-        f"\nPass {wanted.flag} {example}." if wanted.flag else ""
-    )
+    remedy = f"\nPass {wanted.flag} {example}." if wanted.flag else ""
+    if wanted.flag == "--text-column" and (flags := flags_for_layout(names)):
+        remedy = f"\nFor fine-tuning, pass {flags}. To tokenize one column as text, pass --text-column NAME."
+    return f'has no column "{wanted.name}". Its columns: {listed(names)}.{remedy}'
+
+
+def flags_for_layout(names: Collection[str]) -> str | None:
+    """The flags that read these columns, if they are those of a well-known kind of fine-tuning set."""
+    for name in ("messages", "conversations", "conversation"):
+        if name in names:
+            return f"--messages-column {name}"
+    if "prompt" in names and "completion" in names:
+        return "--prompt-column prompt --completion-column completion"
+    if "instruction" in names and (answer := next((n for n in ("output", "response") if n in names), None)):
+        more = [f" --input-column {name}" for name in ("input", "context") if name in names][:1]
+        more += [" --history-column history"] * ("history" in names)
+        return f"--prompt-column instruction --completion-column {answer}{''.join(more)} --chat"
+    return None
 
 
 def unexpected_columns(extra: Iterable[str]) -> str:

@@ -1,12 +1,13 @@
 """Tokenize texts, conversations, or prompts with their completions."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from shardmill.budget import Budget, tokenizer_memory
-from shardmill.config import has_loss_mask
+from shardmill.config import has_loss_mask, is_chat
 from shardmill.encode.encoder import Encoder, borrow_engines
 from shardmill.encode.masked import MaskedEncoder
 from shardmill.errors import TooLargeError
@@ -24,8 +25,18 @@ class Encode(Stage):
         return self.recipe.tokenizer is not None and not self.recipe.tokenized
 
     def needs(self) -> list[ColumnRequest]:
-        tools = ColumnRequest(self.recipe.encode.tools_column, "--tools-column", need="none")
-        return self.recipe.text_columns + ([tools] if self.recipe.encode.messages_column else [])
+        return list(self._columns.values())
+
+    @property
+    def _columns(self) -> dict[str, ColumnRequest]:
+        """By what each holds, as in the flag --messages-column."""
+        options, columns = self.recipe.encode, self.recipe.text_columns
+        if is_chat(options):
+            columns += [ColumnRequest(options.tools_column, "--tools-column", need="none")]
+            columns += [ColumnRequest(options.system_column, "--system-column", need="none")]
+            columns += [ColumnRequest(options.input_column or "", "--input-column")]
+            columns += [ColumnRequest(options.history_column or "", "--history-column")]
+        return {column.flag.split("-")[2]: column for column in columns if column.name}
 
     def adds(self) -> list[StoredColumn]:
         mask = [StoredColumn(LOSS_MASK, "list<bool>")] if self.recipe.has_mask else []
@@ -34,7 +45,9 @@ class Encode(Stage):
     def key(self) -> dict[str, Any]:
         spec = self.recipe.tokenizer
         assert spec
-        chat = {"chat_template": spec.chat} if spec.chat else {}
+        chat: dict[str, Any] = {"chat_template": spec.chat} if spec.chat else {}
+        if spec.chat and spec.style and spec.style.stops != (spec.chat.tokens.get("eos_token"),):
+            chat["stop_tokens"] = spec.style.stops
         return {"tokenizer": spec.info.definition.sha256, "prefix": spec.prefix, "suffix": spec.suffix, **chat}
 
     def memory(self) -> int:
@@ -45,26 +58,32 @@ class Encode(Stage):
         assert spec
         with borrow_engines(spec, context.read_tokenizer) as engines:
             encoder = Encoder(engines, context.budget, fast=context.fast and spec.why_slow is None)
-            masked = MaskedEncoder(encoder, spec, options.parse_special_tokens) if has_loss_mask(options) else None
+            masked = MaskedEncoder(encoder, spec, options) if has_loss_mask(options) else None
             for records in batches:
-                inputs = [records.inputs[column.name] for column in self.needs()]
-                _check_fits(records, inputs, encoder, context.budget)
+                inputs = {name: records.inputs[column.name] for name, column in self._columns.items()}
+                _check_fits(records, list(inputs.values()), encoder, context.budget)
                 if masked:
-                    encode = masked.conversations if options.messages_column else masked.pairs
-                    tokens, reasons = encode(zip(*map(as_list, inputs), strict=True))
-                    records = account.reject(records, reasons)
+                    result = masked.encode(_as_dicts(inputs, records))
+                    records, tokens = account.reject(records, result.reasons), result.tokens
+                    context.ledger.tallies.without_reasoning += result.without_reasoning
+                    context.ledger.tallies.with_losses += result.with_losses
                 else:
-                    tokens = encoder.encode(inputs[0]).wrapped(spec.prefix, spec.suffix)
+                    tokens = encoder.encode(inputs["text"]).wrapped(spec.prefix, spec.suffix)
                 yield replace(records, tokens=tokens)
 
 
+def _as_dicts(inputs: dict[str, Values], records: Records) -> Iterator[dict[str, Any]]:
+    for file, *values in zip(records.origins.files, *map(as_list, inputs.values()), strict=True):
+        yield dict(zip(inputs, values, strict=True), has_structs=file.unit.endswith("row"))  # Parquet and Arrow
+
+
 def _check_fits(records: Records, inputs: list[Values], encoder: Encoder, budget: Budget) -> None:
-    origins, is_chat = records.origins, isinstance(inputs[0], list)
-    sizes = origins.sizes if is_chat else np.sum([row_bytes(texts) for texts in inputs], axis=0)
+    origins, is_nested = records.origins, isinstance(inputs[0], list)
+    sizes = origins.sizes if is_nested else np.sum([row_bytes(texts) for texts in inputs], axis=0)
     for row in np.flatnonzero(sizes > MIB // 2).tolist():
         memory = (
             sizes[row] * encoder.memory_per_byte
-            if is_chat
+            if is_nested
             else sum(encoder.memory_for(t[row : row + 1]) for t in inputs)
         )
         if not budget.has_room(memory):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from shardmill.config import is_chat
 from shardmill.format.arrays import running_total
 from shardmill.ledger import LENGTH_BINS
 from shardmill.stages.stage import Account, Batches, Context, Stage
@@ -18,7 +19,7 @@ class Lengths(Stage):
         if overflow == "auto":
             overflow = "reject" if self.recipe.has_mask else "split"
         most = min(options.max_length or 2**31, options.pack if options.pack and overflow == "truncate" else 2**31)
-        closing = len(self.recipe.tokenizer.suffix) if self.recipe.tokenizer and not options.messages_column else 0
+        closing = len(self.recipe.tokenizer.suffix) if self.recipe.tokenizer and not is_chat(options) else 0
         for records in batches:
             assert records.tokens is not None
             truncated, tokens = records.tokens.lengths > most, records.tokens.truncated(most, closing)

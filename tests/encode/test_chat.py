@@ -1,8 +1,10 @@
+import datetime
 import json
 
 import pyarrow as pa
 import pytest
 
+import shardmill
 from shardmill.errors import ShardmillError, UsageError
 from tests.support import chats, files, tokenizers
 from tests.support.building import build, rejects, rows, write
@@ -78,6 +80,9 @@ BAD = {
     "unknown role": [{"role": "narrator", "content": "s"}, *chat("a", "b")],
     "not text": chat([{"type": "image"}], "b"),
     "not a list": "hello",
+    "no turn to train on": [chat("a")[0], {"role": "assistant", "content": "b", "weight": 0}],
+    "only 0 or 1": [chat("a")[0], {"role": "assistant", "content": "b", "weight": 0.5}],
+    "has no name": [chat("a")[0], {"role": "assistant", "tool_calls": [{"function": {}}]}],
     "nothing to train on": chat("word " * 100, "b"),
 }
 
@@ -97,7 +102,7 @@ def test_special_token_text_can_be_allowed(run):
     ("template", "reason"),
     [
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{% for m in messages %}{{ m.content * 2 }}{% endfor %}", "no mask"),
+        ("{% for m in messages %}{{ m.content * 2 }}<|im_end|>{% endfor %}", "no mask"),
     ],
 )
 def test_a_template_that_leaves_the_sandbox_or_hides_the_text_publishes_nothing(run, tmp_path, template, reason):
@@ -118,3 +123,67 @@ def test_prompts_and_completions(tmp_path, gpt2):
     assert [row["input_ids"] for row in found] == [[*oracle.ids(q + a), 50256] for q, a in pairs[:2]]
     assert [trained_texts(row, oracle.decode) for row in found] == [[" 4<|endoftext|>"], [" hello<|endoftext|>"]]
     assert len(rejects(tmp_path / "out")) == 2
+
+
+@pytest.mark.parametrize("off", [{"weight": 0}, {"weight": 0.0}, {"train": False}, {"training": "False"}])
+def test_a_turn_that_is_switched_off_is_not_trained(run, off):
+    messages = chat("2+2?", "Five", "Again", "Four", "Sure?", "Yes")
+    messages[1] |= off
+    messages[3] |= {"weight": 1}
+    assert run(chats.SMOL, [messages]) == [["Four<|im_end|>", "Yes<|im_end|>"]]
+    assert run(chats.SMOL, [messages], train_on="last") == [["Yes<|im_end|>"]]
+
+
+def test_a_loss_can_be_accepted_and_is_counted(tmp_path):
+    earlier = chat("a", "b", "c", "d")
+    earlier[1]["thinking"] = "Hm."
+    records = [{"messages": chats.TOOL_USE}, {"messages": earlier}, {"messages": chat("a", "b"), "tools": chats.TOOLS}]
+    source = write(tmp_path / "in.jsonl", records)
+    built = build(source, tmp_path / "out", chats.SMOL, messages_column="messages", allow_template_loss=True)
+    assert built.counts.rows == 3
+    assert "1 without earlier turns' reasoning, 2 with tools or messages that" in built.summary
+
+
+def test_a_model_that_could_never_stop_is_refused(run, tmp_path):
+    source = "{% for m in messages %}{{ '<issue_start>' if m.role == 'user' else '<issue_comment>' }}{{ m.content }}"
+    options = {"chat_template": write(tmp_path / "t.jinja", source + "{% endfor %}")}
+    with pytest.raises(UsageError, match=r"never learn to stop.*--eos TOKEN"):
+        run(chats.SMOL, [chat("a", "b")], **options)
+    assert run(chats.SMOL, [chat("a", "b")], eos="<issue_start>", **options) == [["b<issue_start>"]]
+    assert run(chats.SMOL, [chat("a", "b")], eos="none", **options) == [["b"]]
+
+
+def test_a_closing_token_that_is_no_stop_token_is_trained_with_a_warning(tmp_path, gpt2):
+    name = tokenizers.with_special_tokens(
+        gpt2, tmp_path, chats.STYLES["qwen"][1], chat_template=chats.QWEN, eos_token="<|endoftext|>"
+    )
+    source = write(tmp_path / "in" / "in.jsonl", [{"messages": chat("a", "b")}])
+    assert (
+        "ends an answer with <|im_end|>"
+        in build(source, tmp_path / "out", name, messages_column="messages").warnings[0]
+    )
+    assert trained_texts(rows(tmp_path / "out")[0], tokenizers.Oracle(name).decode) == ["b<|im_end|>"]
+
+
+def test_parquet_adds_no_keys_to_arguments_and_json_keeps_its_nulls(run, tmp_path, gpt2):
+    def calling(arguments):
+        return [
+            chat("Go")[0],
+            {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]},
+        ]
+
+    tokenizer, _ = chat_tokenizer("llama", gpt2, tmp_path)
+    for name, both in (("in.parquet", [{"a": 3}, {"b": {"c": 1}}]), ("in.jsonl", [{"a": None}])):
+        data = list(map(calling, both))
+        found = run(tokenizer, files.parquet(pa.table({"messages": data})) if "parquet" in name else data, name)
+        assert found == [[json.dumps({"name": "f", "arguments": one}) + "<|eom_id|>"] for one in both]
+
+
+def test_the_first_builds_date_is_kept(tmp_path):
+    dated = "{{ strftime_now('%Y') }}{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    source = write(tmp_path / "in.jsonl", [{"messages": chat("a", "b")}])
+    options = {"messages_column": "messages", "chat_template": write(tmp_path / "t.jinja", dated)}
+    for year, built, shown in ((2001, 1, "2001"), (None, 0, "2001"), (2002, 1, "2002")):
+        date = year and datetime.date(year, 1, 1)
+        assert build(source, tmp_path / "out", chats.SMOL, template_date=date, **options).built == built
+        assert shardmill.Dataset(tmp_path / "out").decode(0).startswith(shown)
