@@ -24,6 +24,7 @@ SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
 GPT2, GPT2_END = "openai-community/gpt2", 50256
 PEERS = {
     "datasets": ["datasets==5.2.*", "s3fs", "tokenizers==1.0.0"],
+    "transformers": ["datasets==5.2.*", "transformers==5.27.1", "jinja2"],
     "datatrove": ["datatrove==0.10.1", "tokenizers==0.23.3", "orjson", "regex"],
     "litdata": ["litdata==0.2.76", "torch==2.13.0", "pyarrow"],
 }

@@ -32,6 +32,7 @@ _SECRET = re.compile(
     r"|connection_string",
     re.IGNORECASE,
 )
+_LAYOUTS = ("messages", "completion", "chosen", "target", "pair")
 _NOT_SECRET = ("anon", "google_default", "cloud", True, False, None)
 
 
@@ -170,6 +171,8 @@ class EncodeOptions(_Options):
     system_column: str = option("system", "The column, if there is one, with each system message.", "NAME")
     prompt_column: str | None = option(None, "A column of prompts, which the loss mask leaves out.", "NAME")
     completion_column: str | None = option(None, "The column of completions to train on.", "NAME")
+    chosen_column: str | None = option(None, "The column of preferred answers, in preference data.", "NAME")
+    rejected_column: str | None = option(None, "The column of the other answers.", "NAME")
     chat: bool = option(False, "Render each prompt and completion as a conversation, though they are text.")
     input_column: str | None = option(None, "With --chat, a column that follows the prompt, as in Alpaca.", "NAME")
     history_column: str | None = option(None, "With --chat, a column of earlier [prompt, answer] pairs.", "NAME")
@@ -179,6 +182,12 @@ class EncodeOptions(_Options):
     template_date: datetime.date | None = option(
         None, "The date for a chat template that prints one. If unset, the first build's.", "YYYY-MM-DD"
     )
+    target_column: str | None = option(None, "A column of targets to store as labels, for models such as T5.", "NAME")
+    max_target_length: int | None = option(None, "Truncate targets to this many tokens.", "N", ge=1)
+    pair_column: str | None = option(None, "A second text to encode with the first, for models such as BERT.", "NAME")
+    stride: int | None = option(
+        None, "Cut what exceeds --max-length into windows that overlap by this many tokens.", "N", ge=0
+    )
     pack: int | None = option(None, "Pack documents by best fit into rows of at most N tokens.", "N", ge=2)
     pack_overflow: Literal["auto", "split", "truncate", "reject"] = option(
         "auto", "What packing does with a longer document. auto splits text and rejects chat."
@@ -186,24 +195,38 @@ class EncodeOptions(_Options):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.prompt_column is None) != (self.completion_column is None):
+        if (self.chosen_column is None) != (self.rejected_column is None):
+            raise UsageError("--chosen-column and --rejected-column go together. Give both.")
+        if (self.prompt_column is None) != (self.completion_column is None) and not self.chosen_column:
             raise UsageError("--prompt-column and --completion-column go together. Give both.")
-        if self.messages_column and self.prompt_column:
-            raise UsageError("--messages-column and --prompt-column are alternatives. Give one.")
-        if (self.chat or self.input_column or self.history_column) and not self.prompt_column:
+        layouts = [f"--{name}-column" for name in _LAYOUTS if getattr(self, f"{name}_column")]
+        if len(layouts) > 1:
+            raise UsageError(f"{layouts[0]} and {layouts[1]} are alternatives. Give one.")
+        if self.pack and (self.chosen_column or self.target_column or self.pair_column):
+            raise UsageError(f"--pack joins single texts into rows, and can't take {layouts[0]}. Drop one of the two.")
+        if self.stride is not None and (not self.max_length or has_loss_mask(self) or self.target_column):
+            raise UsageError("--stride cuts texts and pairs into windows of --max-length. Give that, or drop it.")
+        if self.max_target_length and not self.target_column:
+            raise UsageError("--max-target-length applies to --target-column. Add that, or drop it.")
+        if (self.chat or self.input_column or self.history_column) and not (self.prompt_column or self.chosen_column):
             raise UsageError(
                 "--chat, --input-column and --history-column apply to prompts and completions. "
                 "Add --prompt-column and --completion-column."
             )
         if (flag := chat_flag(self)) and not has_loss_mask(self):
             raise UsageError(f"{flag} applies to conversations. Add --messages-column.")
-        if self.no_tokenize and (has_loss_mask(self) or self.pack or self.max_length or self.max_tokens):
-            raise UsageError("chat data, --pack, --max-length and --max-tokens need tokens. Drop --no-tokenize.")
+        if self.no_tokenize and needs_tokens(self):
+            raise UsageError("chat data, pairs, --pack, --max-length and --max-tokens need tokens. Drop --no-tokenize.")
         return self
 
 
 def has_loss_mask(options: EncodeOptions) -> bool:
-    return bool(options.messages_column or options.prompt_column)
+    return bool(options.messages_column or options.prompt_column or options.chosen_column)
+
+
+def needs_tokens(options: EncodeOptions) -> bool:
+    lengths = options.pack or options.max_length or options.max_tokens
+    return bool(lengths or has_loss_mask(options) or options.target_column or options.pair_column)
 
 
 def is_chat(options: EncodeOptions) -> bool:

@@ -7,10 +7,12 @@ import pyarrow as pa
 from shardmill.config import EncodeOptions, ReadOptions, comma_separated, has_loss_mask
 from shardmill.encode.resolve import TokenizerSpec
 from shardmill.format.layout import LOSS_MASK
-from shardmill.format.manifest import StoredColumn
+from shardmill.format.manifest import StoredColumn, id_columns
 from shardmill.sources.columns import ColumnRequest, ReadRequest
 from shardmill.sources.types import TypedColumn
 from shardmill.user_function import UserFunction
+
+_TEXTS = ("prompt", "completion", "chosen", "rejected", "target", "pair")
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,14 @@ class Recipe:
             return []
         if options.messages_column:
             return [ColumnRequest(options.messages_column, "--messages-column", need="record")]
-        if options.prompt_column and options.completion_column:
-            kind = None if options.chat else pa.string()
-            return [
-                ColumnRequest(options.prompt_column, "--prompt-column", kind, "record"),
-                ColumnRequest(options.completion_column, "--completion-column", kind, "record"),
-            ]
-        return [ColumnRequest(self.read.text_column, "--text-column", pa.string(), "record")]
+        kind = None if options.chat else pa.string()
+        names = {"text": None if has_loss_mask(options) else self.read.text_column}
+        names |= {name: getattr(options, f"{name}_column") for name in _TEXTS}
+        return [ColumnRequest(column, f"--{name}-column", kind, "record") for name, column in names.items() if column]
+
+    @property
+    def id_columns(self) -> list[str]:
+        return id_columns(self.schema) if self.tokenizer else []
 
     @property
     def wanted(self) -> tuple[ColumnRequest, ...]:

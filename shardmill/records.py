@@ -12,6 +12,7 @@ from shardmill.format.receipt import Reject
 from shardmill.tokens import Tokens
 
 SHOWN_CONTENT = 1000
+PAIR = "pair"  # the second text of a pair, until it is joined to the first
 
 Values = Any  # a column of a batch: an Arrow array, or a Python list where the source has no types
 Rows = slice | Array
@@ -58,6 +59,7 @@ class Records:
     inputs: dict[str, Values] = field(default_factory=dict)
     """From the types stage on, the columns that stages need. One may be stored too, with another type."""
     tokens: Tokens | None = None
+    others: dict[str, Tokens] = field(default_factory=dict)  # a record's second sequence: by its column, or PAIR
     split: str = "train"
     row_edges: Array | None = None
     """Once packed, the record at which each row starts, and where the last ends. Until then a record is a row."""
@@ -74,7 +76,14 @@ class Records:
             columns={name: _take(values, rows) for name, values in self.columns.items()},
             inputs={name: _take(values, rows) for name, values in self.inputs.items()},
             tokens=None if self.tokens is None else self.tokens[rows],
+            others={name: tokens[rows] for name, tokens in self.others.items()},
         )
+
+    @property
+    def token_edges(self) -> Array:
+        """The running total of all of the records' tokens."""
+        assert self.tokens is not None
+        return sum((tokens.edges for tokens in self.others.values()), self.tokens.edges)
 
     def where(self, mask: Array) -> "Records":
         return self if mask.all() else self[np.flatnonzero(mask)]

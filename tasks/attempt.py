@@ -47,7 +47,7 @@ class AttemptFiles:
         if (split := records.split) not in self._writers:
             name = partial(layout.data_path, split, self._key, self.attempt)
             self._writers[split] = SplitWriter(
-                self._root, split, name, self._recipe.parquet_encoding, tokenized=bool(self._recipe.tokenizer)
+                self._root, split, name, self._recipe.parquet_encoding, self._recipe.id_columns
             )
         self._writers[split].write(rows)
         self._write_origins(records, self._rows[split] + np.arange(rows.num_rows))

@@ -6,12 +6,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.config import EITHER_TOKENIZER_OR_NONE, Job, has_loss_mask
+from shardmill.config import EITHER_TOKENIZER_OR_NONE, Job, has_loss_mask, needs_tokens
 from shardmill.encode.resolve import TokenizerSpec
 from shardmill.errors import UsageError
 from shardmill.format.index import read_checked, read_receipts
 from shardmill.format.layout import DOC_LENGTHS, INPUT_IDS, LOSS_MASK, inside
-from shardmill.format.manifest import Manifest
+from shardmill.format.manifest import Manifest, id_columns
 from shardmill.sources.listing import Listing
 from shardmill.sources.types import TypedColumn, plain_type
 from shardmill.storage import Location
@@ -41,7 +41,7 @@ def inherit(job: Job, listing: Listing, given: TokenizerSpec | None) -> Inherite
     tokenized = [(root, manifest) for root, manifest in datasets if manifest.tokenizer]
     if not tokenized or (given and _asks_for_text(job, given, tokenized)):
         if not (given or job.encode.no_tokenize):
-            if others or job.encode.pack or job.encode.max_length or job.encode.max_tokens or has_loss_mask(job.encode):
+            if others or needs_tokens(job.encode):
                 raise UsageError(EITHER_TOKENIZER_OR_NONE)
             inherited.job = _with(job, encode={"no_tokenize": True})
         return inherited
@@ -51,7 +51,14 @@ def inherit(job: Job, listing: Listing, given: TokenizerSpec | None) -> Inherite
             f"{tokenized[0][0]} is tokenized, and {listed(others, 3)} is not. Build a dataset of that first, and then "
             "name both datasets as sources."
         )
-    if has_loss_mask(job.encode) or job.encode.eos != "auto" or job.encode.parse_special_tokens:
+    for root, manifest in tokenized:
+        if id_columns(manifest.schema) != [INPUT_IDS] or "pair_column" in manifest.recipe:
+            raise UsageError(
+                f"{root} has two texts in a row, so it can't be a source. Name the files that it came from."
+            )
+    options = job.encode
+    shapes = options.pair_column or options.target_column or options.stride is not None
+    if has_loss_mask(options) or shapes or options.eos != "auto" or options.parse_special_tokens:
         raise UsageError(f"{tokenized[0][0]} is tokenized already. Leave out the options that say how to tokenize.")
     inherited.tokenizer = _common_tokenizer(tokenized, given)
     for file in inherited.tokenizer.info.files:

@@ -12,7 +12,7 @@ from shardmill.budget import Budget
 from shardmill.errors import MissingError, StorageError, TransientError, UsageError
 from shardmill.export import FORMATS, ExportFormat
 from shardmill.format.layout import DOC_LENGTHS, INPUT_IDS, LOSS_MASK, final_name, inside, manifest_path
-from shardmill.format.manifest import Manifest, read_manifest
+from shardmill.format.manifest import Manifest, id_columns, read_manifest
 from shardmill.reader.catalog import Catalog, catalog_of_version
 from shardmill.storage import Location
 from shardmill.storage.upload import abort_upload, unfinished_uploads, upload_memory
@@ -74,6 +74,8 @@ def plan_export(
     manifest = read_manifest(root, version)
     if manifest.tokenizer is None:
         raise UsageError(f"{root} has no tokens, and that is all that {to} files hold. Build it with a tokenizer.")
+    if (columns := id_columns(manifest.schema)) != [INPUT_IDS]:
+        raise UsageError(f"{to} files hold one sequence a row, and {root} has {listed(columns)}. Stream it instead.")
     kind = FORMATS[to](manifest.tokenizer)
     held = {INPUT_IDS, DOC_LENGTHS, *[LOSS_MASK] * bool(kind.mask_suffix)}
     if not tokens_only and (lost := [column.name for column in manifest.schema if column.name not in held]):

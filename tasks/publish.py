@@ -12,7 +12,14 @@ import shardmill
 from shardmill.errors import DatasetError, UsageError
 from shardmill.format import layout
 from shardmill.format.index import encode_index, read_checked
-from shardmill.format.manifest import Manifest, encode_manifest, latest_manifest, read_manifest, summarize_splits
+from shardmill.format.manifest import (
+    Manifest,
+    encode_manifest,
+    format_for,
+    latest_manifest,
+    read_manifest,
+    summarize_splits,
+)
 from shardmill.format.receipt import Counts, Receipt, Receipts, StoredFile
 from shardmill.format.rejects import no_rows, read_rejects, too_many_rejects
 from shardmill.stages.pipeline import describe
@@ -59,6 +66,7 @@ def publish(plan: Plan, by_key: Receipts) -> Published:
         raise PlanAgain
 
     manifest = Manifest(
+        format_version=format_for(plan.recipe.schema),
         version=(parent or 0) + 1,
         parent=parent,
         created=datetime.datetime.now(datetime.UTC).isoformat(),

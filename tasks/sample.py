@@ -13,7 +13,6 @@ import pyarrow.parquet as pq
 from shardmill.encode.encoder import borrow_engines
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, to_python
-from shardmill.format.layout import INPUT_IDS
 from shardmill.format.receipt import Counts, Reject
 from shardmill.format.writer import parquet_options
 from shardmill.ledger import Ledger
@@ -88,10 +87,10 @@ def preview(prepared: PreparedJob, most: int) -> Preview:
         columns = [to_python(column) for column in batch[: most - len(rows)].columns]
         for number, values in enumerate(zip(*columns, strict=True)):
             row = dict(zip(batch.schema.names, values, strict=True))
-            if len(texts) == 1 and records.inputs:
+            if len(texts) == 1 and records.inputs and prepared.recipe.encode.stride is None:
                 row["text"] = records.inputs[texts[0]][number].as_py()
             elif decode:
-                row["text"] = decode(row[INPUT_IDS])
+                row["text"] = decode(row[prepared.recipe.id_columns[0]])
             rows.append(row)
             splits.append(records.split)
 
@@ -170,5 +169,5 @@ def _extrapolate(plan: Plan, shard: Shard) -> Array:
         return np.zeros(3)
     table, stored = pa.Table.from_batches(batches), pa.MockOutputStream()
     pq.write_table(table, stored, **parquet_options(table.schema, plan.recipe.parquet_encoding))
-    tokens = sum(len(batch[INPUT_IDS].flatten()) for batch in batches) if plan.recipe.tokenizer else 0
+    tokens = sum(len(batch[name].flatten()) for batch in batches for name in plan.recipe.id_columns)
     return np.array([total * scale for total in (table.num_rows, tokens, stored.size())])

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from shardmill.errors import StorageError
+from shardmill.format.layout import LABELS, TOKEN_TYPE_IDS
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipts
 from shardmill.format.rejects import SHOWN, describe_reject, first_rejects, read_rejects
@@ -113,10 +114,14 @@ def _reading_code(plan: Plan, manifest: Manifest) -> str:
     if given := "".join(f", {key}={value!r}" for key, value in settings.items() if value):
         source = f"shardmill.Dataset({source}{given})"
     shape = f"batch_size={min(8, split.rows)}"
-    if manifest.tokenizer and not manifest.pack and not plan.recipe.has_mask:
+    if manifest.tokenizer and not manifest.pack and not plan.recipe.has_mask and not _is_by_row(manifest):
         batch = min(8, split.tokens)
         shape = f"batch_size={batch}, seq_len={min(2048, 1 << (split.tokens // batch).bit_length() - 1)}"
     return f"import shardmill\nstream = shardmill.Stream({source}, {shape})"
+
+
+def _is_by_row(manifest: Manifest) -> bool:
+    return any(column.name in (LABELS, TOKEN_TYPE_IDS) for column in manifest.schema) or "stride" in manifest.recipe
 
 
 def _verbatim(text: str) -> str:

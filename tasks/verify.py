@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -54,8 +55,10 @@ def check_file(root: Location, file: StoredFile) -> str | None:
     if isinstance(file, DataFile):
         footer = pq.read_metadata(pa.BufferReader(location.read_range(file.size - file.footer_size, file.size)))
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-        tokens = [group.column(0).num_values if any(file.group_tokens) else 0 for group in groups]
-        if [group.num_rows for group in groups] != file.group_rows or tokens != file.group_tokens:
+        # The ids are in the first column, or in the first two.
+        leaves = range(min(2, groups[0].num_columns) if groups and any(file.group_tokens) else 0)
+        tokens = np.cumsum([[0, *(group.column(leaf).num_values for leaf in leaves)] for group in groups], axis=1)
+        if [group.num_rows for group in groups] != file.group_rows or file.group_tokens not in tokens.T.tolist():
             return f"{location} has other row or token counts than the index"
     return None
 

@@ -98,6 +98,7 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
                 {name: row[name] for name in row if name != "text" or name in kept},
                 found.decode,
                 split if has_splits else None,
+                has_target=bool(job.encode.target_column),
             )
     if (found.complete or not found.rows) and found.counts.rejected_share > job.write.max_rejected:
         raise too_many_rejects(found.counts, job.write.max_rejected, found.rejects)

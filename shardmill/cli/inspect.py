@@ -67,7 +67,12 @@ def _show_split(root: "Location", manifest: "Manifest", split: str, rows: int | 
         if as_json:
             print_json(dataset[number])
         else:
-            print_row(number, dataset[number], dataset.decode if manifest.tokenizer else None)
+            print_row(
+                number,
+                dataset[number],
+                dataset.decode if manifest.tokenizer else None,
+                has_target="target_column" in manifest.recipe,
+            )
 
 
 def _show_rejects(root: "Location", manifest: "Manifest", as_json: bool) -> None:

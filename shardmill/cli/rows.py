@@ -34,20 +34,31 @@ def _jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def print_row(number: int, row: dict[str, Any], decode: Decode | None, split: str | None = None) -> None:
-    print_under(f"row {number}" + (f" ({split})" if split else ""), row, decode)
+def print_row(
+    number: int, row: dict[str, Any], decode: Decode | None, split: str | None = None, *, has_target: bool
+) -> None:
+    print_under(f"row {number}" + (f" ({split})" if split else ""), row, decode, has_target=has_target)
 
 
-def print_under(heading: str, row: dict[str, Any], decode: Decode | None, *, whole: bool = False) -> None:
+def print_under(
+    heading: str, row: dict[str, Any], decode: Decode | None, *, has_target: bool, whole: bool = False
+) -> None:
     """Decoded tokens, with the part that is trained on between ⟦ and ⟧, then any other columns."""
     row, lines = dict(row), []
-    if decode:
+    if decode and "input_ids" not in row:
+        for side in ("chosen", "rejected"):
+            ids, mask = row.pop(f"{side}_input_ids"), row.pop(f"{side}_loss_mask")
+            lines.append(f"{side}, {plural(len(ids), 'token')}: {_decoded(ids, mask, decode, whole)}")
+    elif decode:
         ids, mask, lengths = row.pop("input_ids"), row.pop("loss_mask", None), row.pop("doc_lengths", None)
         heading += f": {plural(len(ids), 'token')}" + (f", {sum(mask):,} ⟦trained⟧" if mask else "")
         heading += f", {plural(len(lengths), 'document')}" if lengths else ""
         for start, stop in pairwise(accumulate(lengths or [len(ids)], initial=0)):
             lines.append(_decoded(ids[start:stop], mask and mask[start:stop], decode, whole))
         lines.append(f"ids: {' '.join(map(str, ids[:16]))}{' …' if len(ids) > 16 else ''}")
+        if has_target:
+            target = row.pop("labels")
+            lines.append(f"labels: {_decoded(target, [True] * len(target), decode, whole)}")
     lines += [f"{inert(name)}: {_brief(value)}" for name, value in row.items()]
     click.echo("\n  ".join([click.style(heading, bold=True), *lines]))
 

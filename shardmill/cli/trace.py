@@ -54,7 +54,13 @@ def trace(urls: tuple[str, ...], state_file: Path, step: int | None, as_json: bo
                 described.append(origin | {"decoded": decode and decode(piece.values), "values": piece.values})
             else:
                 origin_text = f"{inert(listed(piece.files, 5))}, {piece.place}"
-                print_under(f"step {step}, sample {number}, from {origin_text}", piece.values, decode, whole=True)
+                print_under(
+                    f"step {step}, sample {number}, from {origin_text}",
+                    piece.values,
+                    decode,
+                    has_target=bool(piece.catalog.other_ids),
+                    whole=True,
+                )
         if as_json and sample:
             print_json({"step": step, "sample": number, "documents": described})
 

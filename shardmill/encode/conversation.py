@@ -29,17 +29,15 @@ class Conversation:
     trained: list[int]  # the numbers of the messages to train on
 
 
-def read_conversation(record: Mapping[str, Any], *, only_last: bool, has_structs: bool) -> Conversation:
-    """`record` has the values of the --*-column options, under names such as "messages" and "prompt".
-
-    A struct of Parquet's has every key that any row has, so with `has_structs` a null means that a key isn't there.
-    """
-    if has_structs:
-        record = {name: _without_nulls(value) for name, value in record.items()}
+def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversation:
+    """`record` has the values of the --*-column options, under names such as "messages" and "prompt"."""
     if "messages" in record:
         context, rest = [], _as_messages(record["messages"])
     else:
-        context, rest = _history(record.get("history")) + _prompt(record), _turns(record["completion"], "completion")
+        context, rest = (
+            _history(record.get("history")) + _prompt(record),
+            as_turns(record["completion"], "completion", "assistant"),
+        )
     context = _system(record.get("system"), context + rest) + context
     messages = context + rest
     turns = [number for number in range(len(context), len(messages)) if messages[number]["role"] == "assistant"]
@@ -61,13 +59,13 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def _prompt(record: Mapping[str, Any]) -> list[Message]:
-    *earlier, last = _turns(record["prompt"], "prompt")
+    *earlier, last = as_turns(record["prompt"], "prompt", "user")
     if not isinstance(more := record.get("input"), str | None):
         raise BadConversation("the input is not text")
     return [*earlier, last | {"content": "\n".join(filter(None, [last["content"], more]))}]  # as LLaMA-Factory does
 
 
-def _turns(value: Any, what: str) -> list[Message]:
+def as_turns(value: Any, what: str, role: str) -> list[Message]:
     """A prompt or a completion: text, a message, or a list of them."""
     parsed = _parsed(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
     turns = [parsed] if isinstance(parsed, dict) else parsed
@@ -75,9 +73,9 @@ def _turns(value: Any, what: str) -> list[Message]:
         return _as_messages(turns)
     if not isinstance(value, str):
         raise BadConversation(f"the {what} is " + ("null" if value is None else "neither text nor messages"))
-    if what == "completion" and not value.strip():
-        raise BadConversation("the completion is empty")
-    return [{"role": "user" if what == "prompt" else "assistant", "content": value}]
+    if role == "assistant" and not value.strip():
+        raise BadConversation(f"the {what} is empty")
+    return [{"role": role, "content": value}]
 
 
 def _history(value: Any) -> list[Message]:
@@ -123,10 +121,11 @@ def _as_tools(value: Any) -> list[Any] | None:
     return [_parsed(tool) for tool in _as_list(value, "the tools column")] or None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
+    """A struct of Parquet's has every key that any row has, so there a null means that the key is absent."""
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {name: without_nulls(item) for name, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _parsed(value: Any) -> Any:

@@ -27,6 +27,7 @@ class Outline(msgspec.Struct):
     model: _Model
     added_tokens: list[dict[str, Any]] = []
     pre_tokenizer: Any = None
+    post_processor: Any = None
 
     @property
     def cuts_at_symbols(self) -> bool:

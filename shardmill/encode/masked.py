@@ -10,8 +10,9 @@ import numpy as np
 from shardmill.config import EncodeOptions
 from shardmill.encode.chat_spans import Span, SpanFinder
 from shardmill.encode.chat_template import BadConversation
-from shardmill.encode.conversation import read_conversation, strings_in
+from shardmill.encode.conversation import read_conversation, strings_in, without_nulls
 from shardmill.encode.encoder import Encoder
+from shardmill.encode.preference import one_side
 from shardmill.encode.resolve import TokenizerSpec
 from shardmill.encode.tool_calls import for_style
 from shardmill.format.arrays import Array, string_array
@@ -29,10 +30,10 @@ class _Marked:
 
 @dataclass(frozen=True)
 class Masked:
-    tokens: Tokens  # of the good records
-    reasons: dict[int, str]  # for each other row
-    without_reasoning: int  # good records of which the template left out an earlier turn's reasoning
-    with_losses: int  # or anything else
+    tokens: Tokens
+    reasons: dict[int, str]  # for each bad row, which has no tokens
+    without_reasoning: list[int]  # the rows of which the template left out an earlier turn's reasoning
+    with_losses: list[int]  # or anything else
 
 
 class MaskedEncoder:
@@ -47,16 +48,22 @@ class MaskedEncoder:
         self._added_lengths, self._is_added = sorted(set(map(len, self._added)))[::-1], set(self._added).__contains__
         self._finder = SpanFinder(spec.chat, spec.style, self._added) if spec.chat and spec.style else None
 
-    def encode(self, records: Iterable[dict[str, Any]]) -> Masked:
-        if self._finder:
-            return self._encode(records, self._mark_conversation, (), ())
-        return self._encode(records, self._mark_pair, self._spec.prefix, self._spec.suffix)
+    def encode(self, records: Iterable[dict[str, Any]], side: str | None = None) -> Masked:
+        """Of preference records, one `side`."""
+
+        def mark(record: dict[str, Any]) -> _Marked:
+            has_structs = record.pop("has_structs")
+            if has_structs and self._finder:
+                record = {name: without_nulls(value) for name, value in record.items()}
+            record = one_side(record, side, is_chat=bool(self._finder)) if side else record
+            return self._mark_conversation(record) if self._finder else self._mark_pair(record)
+
+        return self._encode(records, mark, *(((), ()) if self._finder else (self._spec.prefix, self._spec.suffix)))
 
     def _mark_conversation(self, record: dict[str, Any]) -> _Marked:
         assert self._finder
         assert self._spec.style
-        only_last, has_structs = self._options.train_on == "last", record.pop("has_structs")
-        conversation = read_conversation(record, only_last=only_last, has_structs=has_structs)
+        conversation = read_conversation(record, only_last=self._options.train_on == "last")
         messages = for_style(conversation.messages, self._spec.style)
         self._refuse_special([messages, conversation.tools])
         found = self._finder.find(messages, conversation.tools)
@@ -92,7 +99,7 @@ class MaskedEncoder:
         prefix: tuple[int, ...],
         suffix: tuple[int, ...],
     ) -> Masked:
-        documents, masks, reasons = [], [], {}
+        documents, masks, reasons = {}, {}, {}
         marked: dict[int, _Marked] = {}
         for row, value in enumerate(values):
             try:
@@ -112,11 +119,15 @@ class MaskedEncoder:
             except BadConversation as error:
                 reasons[row] = str(error)
                 continue
-            documents.append(np.concatenate([prefix, ids, suffix]) if prefix or suffix else ids)
-            masks.append(np.concatenate([np.zeros(len(prefix), np.bool_), mask, np.ones(len(suffix), np.bool_)]))
-        good = [record for row, record in marked.items() if row not in reasons]
-        lacking = sum(record.lacks_reasoning for record in good), sum(record.has_losses for record in good)
-        return Masked(Tokens.of(documents, masks), reasons, *lacking)
+            documents[row] = np.concatenate([prefix, ids, suffix]) if prefix or suffix else ids
+            masks[row] = np.concatenate([np.zeros(len(prefix), np.bool_), mask, np.ones(len(suffix), np.bool_)])
+        rows, none = range(len(documents) + len(reasons)), np.empty(0, np.bool_)
+        return Masked(
+            Tokens.of([documents.get(row, none) for row in rows], [masks.get(row, none) for row in rows]),
+            reasons,
+            [row for row, record in marked.items() if record.lacks_reasoning],
+            [row for row, record in marked.items() if record.has_losses],
+        )
 
 
 def _probes(record: _Marked) -> list[str]:

@@ -14,6 +14,7 @@ from shardmill.encode.chat_style import ChatStyle, learn_style
 from shardmill.encode.chat_template import ChatTemplate, choose_template
 from shardmill.encode.engines import Gigatoken, Reference, outline
 from shardmill.encode.fetch import GENERATION_CONFIG
+from shardmill.encode.pair_template import PairTemplate, read_pair_template
 from shardmill.errors import UsageError
 from shardmill.format.arrays import string_array
 from shardmill.format.layout import TOKENIZER_FILES, tokenizer_path
@@ -45,6 +46,7 @@ class TokenizerSpec:
     chat: ChatTemplate | None
     why_slow: str | None  # why gigatoken can't be used
     style: ChatStyle | None = None  # of `chat`
+    pair: PairTemplate | None = None
 
     def slow_path_note(self) -> str | None:
         if self.why_slow is None:
@@ -92,9 +94,13 @@ def resolve_tokenizer(
                 f"the tokenizer {name} doesn't say which token ends a document. Pass --eos TOKEN or --eos none."
             )
         suffix = (eos,)
-    shortest = min(options.max_length or 2**31, options.pack or 2**31)
-    if shortest <= len(prefix) + len(suffix):
+    pair = read_pair_template(name, outline(definition).post_processor) if options.pair_column else None
+    special = pair.special_tokens if pair else len(prefix) + len(suffix)
+    shortest = min(options.max_length or 2**31, options.pack or 2**31, options.max_target_length or 2**31)
+    if shortest <= special:
         raise UsageError(f"{shortest} tokens leave no room for text beside the special tokens of {name}. Allow more.")
+    if options.stride and options.max_length and options.stride >= (room := options.max_length - special):
+        raise UsageError(f"--stride {options.stride} is the overlap of windows that hold {room} tokens. Pass less.")
 
     chat = style = None
     if is_chat(options):
@@ -106,7 +112,7 @@ def resolve_tokenizer(
     pad = next((token for token in (found["pad"], eos) if token is not None), 0)
     info = _describe(name, files, reference, bos, eos, pad)
     why_slow = _why_slow(definition, reference, parse_special) if try_fast else "gigatoken wasn't tried"
-    return TokenizerSpec(info, parse_special, prefix, suffix, chat, why_slow, style), reference
+    return TokenizerSpec(info, parse_special, prefix, suffix, chat, why_slow, style, pair), reference
 
 
 def _end_ids(config: dict[str, Any]) -> list[Any]:

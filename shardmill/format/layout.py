@@ -13,7 +13,9 @@ ATTENTION_MASK = "attention_mask"
 LABELS = "labels"
 POSITION_IDS = "position_ids"
 SAMPLE_MASK = "sample_mask"
-RESERVED = (INPUT_IDS, LOSS_MASK, DOC_LENGTHS, ATTENTION_MASK, LABELS, POSITION_IDS, SAMPLE_MASK)
+TOKEN_TYPE_IDS = "token_type_ids"
+CHOSEN, REJECTED = "chosen_", "rejected_"  # before the names of a preference record's two sequences
+RESERVED = (INPUT_IDS, LOSS_MASK, DOC_LENGTHS, ATTENTION_MASK, POSITION_IDS, SAMPLE_MASK)
 
 TOKENIZER_FILES = (
     "tokenizer.json",

@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 
 from shardmill.errors import DatasetError, MissingError, UsageError
-from shardmill.format.layout import manifest_path
+from shardmill.format.layout import INPUT_IDS, manifest_path
 from shardmill.format.receipt import Counts, DataFile, StoredFile
 from shardmill.storage import Location
 from shardmill.text import listed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Tensor(msgspec.Struct, frozen=True):
@@ -25,6 +25,17 @@ class StoredColumn(msgspec.Struct, omit_defaults=True):
     name: str
     type: str
     tensor: Tensor | None = None
+    ids: bool = False  # whether it holds token ids, for a column other than input_ids
+
+
+def id_columns(schema: Iterable[StoredColumn]) -> list[str]:
+    """Of a tokenized dataset."""
+    return [column.name for column in schema if column.ids or column.name == INPUT_IDS]
+
+
+def format_for(schema: Iterable[StoredColumn]) -> int:
+    """The oldest format that holds these columns. Readers of format 1 would pad further ids with 0."""
+    return 2 if any(column.ids for column in schema) else 1
 
 
 class TokenizerInfo(msgspec.Struct, frozen=True):
@@ -51,7 +62,7 @@ class Split(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     version: int
     parent: int | None
     created: str

@@ -114,10 +114,10 @@ class SplitWriter:
     """One split's rows from one attempt, cut into row groups and files."""
 
     def __init__(
-        self, root: Location, split: str, name: Callable[[int], str], parquet_encoding: str, *, tokenized: bool
+        self, root: Location, split: str, name: Callable[[int], str], parquet_encoding: str, id_columns: list[str]
     ) -> None:
         self._root, self._split, self._name = root, split, name
-        self._tokenized, self._parquet_encoding = tokenized, parquet_encoding
+        self._id_columns, self._parquet_encoding = id_columns, parquet_encoding
         self._file: _ParquetFile | None = None
         self._waiting: list[pa.RecordBatch] = []
         self._weight = self._tokens = self._bytes = 0
@@ -125,7 +125,7 @@ class SplitWriter:
 
     def write(self, rows: pa.RecordBatch) -> None:
         sizes = running_total(sum(map(row_bytes, rows.columns), np.zeros(rows.num_rows, np.int64)))
-        tokens: Array = offsets(rows[INPUT_IDS]).astype(np.int64) if self._tokenized else np.zeros_like(sizes)
+        tokens: Array = sum((offsets(rows[name]) for name in self._id_columns), np.zeros_like(sizes))
         weights = sizes + tokens * (TOKEN_WEIGHT - 4)
         start = 0
         while start < rows.num_rows:
@@ -153,7 +153,7 @@ class SplitWriter:
         rows = pa.concat_batches(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
         if self._file is None:
             upload = HashedUpload(self._root, self._name(len(self.files)))
-            self._file = _ParquetFile(upload, rows.schema, self._parquet_encoding, tokenized=self._tokenized)
+            self._file = _ParquetFile(upload, rows.schema, self._parquet_encoding, tokenized=bool(self._id_columns))
         self._file.write_group(rows, self._tokens, self._bytes)
         self._waiting, self._weight, self._tokens, self._bytes = [], 0, 0, 0
         if len(self._file.groups) >= GROUPS_PER_FILE:

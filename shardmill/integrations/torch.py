@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
-from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, LABELS, POSITION_IDS
+from shardmill.format.layout import ATTENTION_MASK, CHOSEN, INPUT_IDS, LABELS, POSITION_IDS, REJECTED
 from shardmill.integrations.stock_trainer import refuse_stacked_batches
 from shardmill.reader.callers import hugging_face_loop, is_under_accelerate, lightning_loop, refuse_second_division
 from shardmill.reader.cursor import Cursor
@@ -159,7 +159,9 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
     def _begin_loop(self) -> Iterator[dict[str, Any]]:
         batcher, cursor = internals(self._stream)
         specs = batcher.collator.specs
-        longs = {name: np.dtype(np.int64) for name in _LONG if name in specs and specs[name].dtype.kind in "iu"}
+        sides = ("", CHOSEN, REJECTED) if batcher.catalogs[0].other_ids else ("",)
+        names = (side + name for side in sides for name in _LONG)
+        longs = {name: np.dtype(np.int64) for name in names if name in specs and specs[name].dtype.kind in "iu"}
         batches = batcher.run(cursor, cursor.begin_loop(restart=True), longs)
         return self._as_tensors(batches, cursor)
 

@@ -51,7 +51,9 @@ class Collator:
         self, catalogs: list[Catalog], columns: Sequence[str] | None, seq_len: int | None, drop_last: bool
     ) -> None:
         first = catalogs[0]
-        self._pad_id, self._fills = first.pad_id, not drop_last
+        self._pads = {name: IGNORED_LABEL if name == LABELS else first.pad_id for name in (INPUT_IDS, *first.other_ids)}
+        self._fills = not drop_last
+        _check_kinds(catalogs, seq_len)
         self._length = first.pack or seq_len
         self.sequences = seq_len is not None and not first.pack
         if first.pack and seq_len not in (None, first.pack):
@@ -67,6 +69,9 @@ class Collator:
             derived = dict.fromkeys((ATTENTION_MASK, LABELS, POSITION_IDS), ArraySpec(np.dtype(np.int32), (None,)))
             if any(LOSS_MASK in catalog.columns for catalog in catalogs):
                 derived[LOSS_MASK] = ArraySpec(np.dtype(np.bool_), (None,))
+        self._sides = [name.removesuffix(INPUT_IDS) for name in first.other_ids if name != LABELS]
+        for side in self._sides:
+            derived |= dict.fromkeys((side + ATTENTION_MASK, side + LABELS), ArraySpec(np.dtype(np.int32), (None,)))
         available = derived | stored
         names = [columns] if isinstance(columns, str) else list(columns or self._default(first, available, stored))
         if unknown := [name for name in names if name not in available and name != SAMPLE_MASK]:
@@ -77,6 +82,10 @@ class Collator:
             self.specs = {name: ArraySpec(spec.dtype, (self._length,)) for name, spec in self.specs.items()}
         self._derived = [name for name in self.specs if name not in stored and name != LOSS_MASK]
         self._copied = {name: spec for name, spec in self.specs.items() if name not in self._derived}
+        self._sides = [side for side in self._sides if any(name.startswith(side) for name in self._derived)]
+        for side in self._sides:
+            self._copied |= {side + name: available[side + name] for name in (INPUT_IDS, LOSS_MASK)}
+        self._derived = self._derived if self._tokens else []
         if self._derived or self.sequences or LOSS_MASK in derived.keys() & self.specs.keys():
             self._copied.setdefault(INPUT_IDS, available[INPUT_IDS])
         if LABELS in self._derived and LOSS_MASK in available:
@@ -90,7 +99,7 @@ class Collator:
             return [INPUT_IDS, LABELS, POSITION_IDS]
         names = [*stored, *([LOSS_MASK] if LOSS_MASK in available else [])]
         padded = self._tokens and (self._fills or not self.sequences)
-        return list(dict.fromkeys([*names, *([ATTENTION_MASK] if padded else [])]))
+        return list(dict.fromkeys([*names, *(side + ATTENTION_MASK for side in ([""] if padded else self._sides))]))
 
     def batches_at_once(self, batch_size: int) -> int:
         """Small batches of one shape are collated together, since each NumPy call hands the GIL to a decoder."""
@@ -153,9 +162,13 @@ class Collator:
                 continue
             spans = samples if self.sequences else samples.values_of(name)
             token_spans = spans if name == INPUT_IDS else token_spans
-            batch[name] = spans.padded(name, spec.dtype, self._length, self._pad_id if name == INPUT_IDS else 0)
+            batch[name] = spans.padded(name, spec.dtype, self._length, self._pads.get(name, 0))
         if self._derived:
             batch |= self._derive(batch, token_spans)
+        for side in self._sides:
+            ids, lengths = batch[side + INPUT_IDS], np.array(samples.values_of(side + INPUT_IDS).lengths())
+            batch[side + ATTENTION_MASK] = np.arange(ids.shape[1]) < lengths[:, None]
+            batch[side + LABELS] = np.where(batch[side + LOSS_MASK], ids.astype(np.int32), IGNORED_LABEL)
         if SAMPLE_MASK in self.specs:
             batch[SAMPLE_MASK] = np.array(samples.counts) > 0
         return {name: batch[name].astype(dtypes.get(name, s.dtype), copy=False) for name, s in self.specs.items()}
@@ -182,6 +195,23 @@ class Collator:
             trained = real & ~first & (batch[LOSS_MASK] != 0 if LOSS_MASK in batch else True)
             derived[LABELS] = np.where(trained, ids.astype(np.int32, copy=False), IGNORED_LABEL)
         return derived
+
+
+def _check_kinds(catalogs: list[Catalog], seq_len: int | None) -> None:
+    """Otherwise a dataset's own labels would give way to those of a language model."""
+
+    def own(catalog: Catalog) -> list[str]:
+        has_labels = catalog.manifest and catalog.manifest.tokenizer and LABELS in catalog.columns and not seq_len
+        return catalog.other_ids or [f"a kept column {LABELS}"] * bool(has_labels)
+
+    for catalog in catalogs:
+        if catalog.other_ids and seq_len:
+            raise UsageError(f"{catalog.root} has two sequences in a row, which can't be joined. Leave out seq_len.")
+        if own(catalog) != own(catalogs[0]):
+            having, other = (catalog, catalogs[0]) if own(catalog) else (catalogs[0], catalog)
+            raise UsageError(
+                f"{having.root} has {listed(own(having))}, and {other.root} hasn't. Mix datasets of one kind."
+            )
 
 
 def _common_specs(catalogs: list[Catalog]) -> dict[str, ArraySpec]:

@@ -52,6 +52,11 @@ class Catalog:
     def pack(self) -> int | None:
         return self.manifest.pack if self.manifest else None
 
+    @property
+    def other_ids(self) -> list[str]:
+        """The columns of token ids other than input_ids."""
+        return [column.name for column in self.manifest.schema if column.ids] if self.manifest else []
+
     def locate(self, group: int) -> tuple[ParquetFile, int]:
         """The file of a row group, and its number there."""
         file = int(np.searchsorted(self.first_groups, group, side="right")) - 1

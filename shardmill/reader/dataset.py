@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.index import read_checked
-from shardmill.format.layout import INPUT_IDS
+from shardmill.format.layout import CHOSEN, INPUT_IDS
 from shardmill.format.manifest import read_manifest
 from shardmill.reader.catalog import Catalog, catalog_of_parquet, catalog_of_version
 from shardmill.reader.groups import GroupReader
@@ -126,7 +126,7 @@ class Dataset:
         if isinstance(row, int | np.integer):
             row = self[int(row)]
         tokenizer = self._tokenizer
-        ids = row[INPUT_IDS] if isinstance(row, Mapping) else row
+        ids = row[INPUT_IDS if INPUT_IDS in row else CHOSEN + INPUT_IDS] if isinstance(row, Mapping) else row
         if isinstance(ids, str):
             raise UsageError("decode takes a row's number, a row or ids, and this is text already.")
         ids = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids, np.int64)

@@ -15,6 +15,12 @@ from shardmill.records import Records
 from shardmill.text import listed, parse_size
 
 Parsed = Iterator[Records | Reject]  # what a format's reader yields
+_TWO_TEXTS = {
+    ("premise", "hypothesis"): "pair",
+    ("sentence1", "sentence2"): "pair",
+    ("article", "highlights"): "target",
+    ("document", "summary"): "target",
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,14 @@ def no_column(wanted: ColumnRequest, names: Iterable[str]) -> str:
 
 def flags_for_layout(names: Collection[str]) -> str | None:
     """The flags that read these columns, if they are those of a well-known kind of fine-tuning set."""
+    if "chosen" in names and "rejected" in names:
+        prompts = ("prompt", "conversations", "question", "instruction")
+        prompt = next((f"--prompt-column {name} " for name in prompts if name in names), "")
+        alpaca = " --input-column input --chat" * ("instruction" in prompt and "input" in names)
+        return f"{prompt}--chosen-column chosen --rejected-column rejected{alpaca}"
+    for (first, second), kind in _TWO_TEXTS.items():
+        if first in names and second in names:
+            return f"--text-column {first} --{kind}-column {second}" + " --keep label" * ("label" in names)
     for name in ("messages", "conversations", "conversation"):
         if name in names:
             return f"--messages-column {name}"

@@ -13,6 +13,7 @@ from shardmill.stages import (
     tokenized,
     transform,
     types,
+    windows,
     write,
 )
 from shardmill.stages.stage import Stage
@@ -26,6 +27,7 @@ STAGES: list[type[Stage]] = [
     blanks.Blanks,  # skip records with no text
     sample.Sample,  # keep the --sample share
     encode.Encode,  # tokenize
+    windows.Windows,  # cut by --stride, and join the texts of a pair
     lengths.Lengths,  # truncate or reject what is too long
     limit.Limit,  # stop at --max-tokens
     split.Split,  # move --validation-fraction of train to validation

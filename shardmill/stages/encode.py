@@ -1,20 +1,24 @@
-"""Tokenize texts, conversations, or prompts with their completions."""
+"""Tokenize each record's texts or conversations."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from shardmill.budget import Budget, tokenizer_memory
 from shardmill.config import has_loss_mask, is_chat
 from shardmill.encode.encoder import Encoder, borrow_engines
 from shardmill.encode.masked import MaskedEncoder
+from shardmill.encode.preference import SIDES
+from shardmill.encode.resolve import TokenizerSpec
 from shardmill.errors import TooLargeError
-from shardmill.format.arrays import row_bytes
-from shardmill.format.layout import INPUT_IDS, LOSS_MASK
+from shardmill.format.arrays import row_bytes, to_numpy
+from shardmill.format.layout import CHOSEN, INPUT_IDS, LABELS, LOSS_MASK, REJECTED
 from shardmill.format.manifest import StoredColumn
-from shardmill.records import Records, Values, as_list
+from shardmill.format.receipt import Counts
+from shardmill.records import PAIR, Records, Values, as_list
 from shardmill.sources.columns import ColumnRequest
 from shardmill.stages.stage import Account, Batches, Context, Stage
 from shardmill.text import MIB, format_size, size_flag
@@ -39,8 +43,11 @@ class Encode(Stage):
         return {column.flag.split("-")[2]: column for column in columns if column.name}
 
     def adds(self) -> list[StoredColumn]:
-        mask = [StoredColumn(LOSS_MASK, "list<bool>")] if self.recipe.has_mask else []
-        return [StoredColumn(INPUT_IDS, "list<int32>"), *mask]
+        options = self.recipe.encode
+        sides = (CHOSEN, REJECTED) if options.chosen_column else ("",)
+        names = [side + INPUT_IDS for side in sides] + [LABELS] * bool(options.target_column)
+        masks = [StoredColumn(side + LOSS_MASK, "list<bool>") for side in sides if self.recipe.has_mask]
+        return [StoredColumn(name, "list<int32>", ids=name != INPUT_IDS) for name in names] + masks
 
     def key(self) -> dict[str, Any]:
         spec = self.recipe.tokenizer
@@ -63,13 +70,37 @@ class Encode(Stage):
                 inputs = {name: records.inputs[column.name] for name, column in self._columns.items()}
                 _check_fits(records, list(inputs.values()), encoder, context.budget)
                 if masked:
-                    result = masked.encode(_as_dicts(inputs, records))
-                    records, tokens = account.reject(records, result.reasons), result.tokens
-                    context.ledger.tallies.without_reasoning += result.without_reasoning
-                    context.ledger.tallies.with_losses += result.with_losses
+                    yield _with_masks(records, inputs, masked, account, context.ledger.tallies)
                 else:
-                    tokens = encoder.encode(inputs["text"]).wrapped(spec.prefix, spec.suffix)
-                yield replace(records, tokens=tokens)
+                    yield _with_texts(records, inputs, encoder, spec, account)
+
+
+def _with_texts(
+    records: Records, inputs: dict[str, Values], encoder: Encoder, spec: TokenizerSpec, account: Account
+) -> Records:
+    if len(inputs) == 1:
+        return replace(records, tokens=encoder.encode(inputs["text"]).wrapped(spec.prefix, spec.suffix))
+    reasons: dict[int, str] = {}
+    encoded = []
+    for name, texts in inputs.items():
+        encoded.append(tokens := encoder.encode(texts.fill_null("")))
+        is_bad = to_numpy(texts.is_null())
+        if not spec.pair:  # the texts of a pair may be empty, as a missing title is
+            is_bad = is_bad | (tokens.lengths == 0) | to_numpy(pc.utf8_is_space(texts.fill_null("")))
+        reasons |= dict.fromkeys(np.flatnonzero(is_bad).tolist(), f"--{name}-column has no text")
+    first, second = encoded if spec.pair else (tokens.wrapped(spec.prefix, spec.suffix) for tokens in encoded)
+    return account.reject(replace(records, tokens=first, others={PAIR if spec.pair else LABELS: second}), reasons)
+
+
+def _with_masks(
+    records: Records, inputs: dict[str, Values], masked: MaskedEncoder, account: Account, tallies: Counts
+) -> Records:
+    results = [masked.encode(_as_dicts(inputs, records), side) for side in (SIDES if "chosen" in inputs else [None])]
+    reasons = {row: why for result in reversed(results) for row, why in result.reasons.items()}
+    tallies.without_reasoning += len({row for result in results for row in result.without_reasoning} - reasons.keys())
+    tallies.with_losses += len({row for result in results for row in result.with_losses} - reasons.keys())
+    others = {REJECTED + INPUT_IDS: results[1].tokens} if "chosen" in inputs else {}
+    return account.reject(replace(records, tokens=results[0].tokens, others=others), reasons)
 
 
 def _as_dicts(inputs: dict[str, Values], records: Records) -> Iterator[dict[str, Any]]:

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from shardmill.config import is_chat
-from shardmill.format.arrays import running_total
+from shardmill.format.arrays import Array, running_total
+from shardmill.format.layout import LABELS
 from shardmill.ledger import LENGTH_BINS
 from shardmill.stages.stage import Account, Batches, Context, Stage
+from shardmill.tokens import Tokens
 
 
 class Lengths(Stage):
@@ -22,17 +24,28 @@ class Lengths(Stage):
         closing = len(self.recipe.tokenizer.suffix) if self.recipe.tokenizer and not is_chat(options) else 0
         for records in batches:
             assert records.tokens is not None
-            truncated, tokens = records.tokens.lengths > most, records.tokens.truncated(most, closing)
-            lengths, reasons = tokens.lengths, {}
-            if tokens.mask is not None:
-                trained = np.diff(running_total(tokens.mask)[tokens.edges])
-                for row in np.flatnonzero(truncated & (trained <= closing)).tolist():
-                    reasons[row] = f"cutting it to {most:,} tokens leaves nothing to train on"
+            reasons: dict[int, str] = {}
+            tokens, truncated = _cut(records.tokens, most, closing, reasons)
+            others, lengths = {}, tokens.lengths
+            for name, other in records.others.items():
+                limit = (options.max_target_length or 2**31) if name == LABELS else most
+                others[name], is_cut = _cut(other, limit, closing, reasons)
+                truncated |= is_cut
             if options.pack and overflow == "reject":
                 for row in np.flatnonzero(lengths > options.pack).tolist():
                     reasons[row] = f"{lengths[row]:,} tokens don't fit --pack {options.pack}; see --pack-overflow"
-            records = account.reject(replace(records, tokens=tokens), reasons)
+            records = account.reject(replace(records, tokens=tokens, others=others), reasons)
             truncated, lengths = np.delete(truncated, list(reasons)), np.delete(lengths, list(reasons))
             context.ledger.tallies.truncated += int(np.count_nonzero(truncated))
             context.ledger.lengths += np.bincount(np.frexp(lengths[lengths > 0])[1] - 1, minlength=LENGTH_BINS)
             yield account.skip(records, lengths == 0)  # a normalizer may leave nothing of a text
+
+
+def _cut(whole: Tokens, most: int, closing: int, reasons: dict[int, str]) -> tuple[Tokens, Array]:
+    """The tokens, and which documents were cut. One that has nothing left to train on gets a reason."""
+    truncated, tokens = whole.lengths > most, whole.truncated(most, closing)
+    if tokens.mask is not None:
+        trained = np.diff(running_total(tokens.mask)[tokens.edges])
+        for row in np.flatnonzero(truncated & (trained <= closing)).tolist():
+            reasons[row] = f"cutting it to {most:,} tokens leaves nothing to train on"
+    return tokens, truncated

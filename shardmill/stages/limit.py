@@ -12,10 +12,9 @@ class Limit(Stage):
             yield from batches
             return
         for records in batches:
-            assert records.tokens is not None
-            over = records.tokens.edges[1:] > left
+            over = records.token_edges[1:] > left
             yield account.drop(records, over)
             if over.any():
                 context.ledger.is_cut_short = True
                 return
-            left -= len(records.tokens.ids)
+            left -= int(records.token_edges[-1])

@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 import xxhash
 
-from shardmill.format.arrays import Array
+from shardmill.format.arrays import Array, to_numpy
 from shardmill.recipe import Recipe
 from shardmill.records import Records, as_list
 from shardmill.sources.columns import match_name
 from shardmill.stages.stage import Account, Batches, Context, Stage
+
+CONTENT_HASH = "\0content hash"  # an input that stands in for the texts, once they are cut up
 
 
 class Split(Stage):
@@ -31,6 +33,8 @@ class Split(Stage):
 
 def content_hashes(recipe: Recipe, records: Records, seed: int = 0) -> Array:
     """Of each record's text, so that its fate depends on no other record, and copies of a text share theirs."""
+    if CONTENT_HASH in records.inputs:
+        return to_numpy(records.inputs[CONTENT_HASH])
     if recipe.tokenized and records.tokens is not None:
         contents = (records.tokens.document(row).tobytes() for row in range(len(records)))
     else:

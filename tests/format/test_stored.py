@@ -56,8 +56,8 @@ def test_a_dataset_can_be_moved(built, tmp_path):
 def test_unknown_fields_are_ignored_and_a_newer_format_is_refused(built):
     edit_manifest(built, added_later=[1])
     assert len(shardmill.Dataset(built)) == len(TEXTS)
-    edit_manifest(built, format_version=2)
-    with pytest.raises(DatasetError, match=r"format_version 2.*Upgrade"):
+    edit_manifest(built, format_version=3)
+    with pytest.raises(DatasetError, match=r"format_version 3.*Upgrade"):
         shardmill.Dataset(built)
 
 

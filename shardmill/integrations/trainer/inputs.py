@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from shardmill.errors import UsageError
-from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS
+from shardmill.format.layout import (
+    ATTENTION_MASK,
+    DOC_LENGTHS,
+    INPUT_IDS,
+    LABELS,
+    LOSS_MASK,
+    POSITION_IDS,
+    TOKEN_TYPE_IDS,
+)
 from shardmill.reader.batches import IGNORED_LABEL
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.dataset import dataset_of
@@ -24,10 +32,18 @@ class Inputs:
         self.catalogs, self._collator = catalogs, collator
         self._stored = [name for name in catalogs[0].columns if all(name in other.columns for other in catalogs)]
         self._accepted = {*inspect.signature(model.forward).parameters, _CLASS}
-        self.is_causal = _CLASS not in self._stored
+        has_labels = LABELS in self._stored and bool(catalogs[0].manifest and catalogs[0].manifest.tokenizer)
+        self.is_causal = _CLASS not in self._stored and not has_labels
         if hasattr(model, "can_generate"):
             self.is_causal = model.can_generate() and not model.config.is_encoder_decoder
+        if self.is_causal and has_labels:
+            raise UsageError(
+                f"the labels of {catalogs[0].root} are targets or classes, and this model predicts its own input. "
+                "Use a model of that kind, or build with --prompt-column and --completion-column."
+            )
         for catalog in catalogs:
+            if catalog.other_ids and INPUT_IDS not in catalog.columns:
+                raise UsageError(f"{catalog.root} is preference data. Use a StreamDataset in a loop with a DPO loss.")
             if collator and {LOSS_MASK, DOC_LENGTHS} & set(catalog.columns):
                 raise UsageError(
                     f"a data_collator would lose the loss mask or the packed documents of {catalog.root}. Leave it "
@@ -83,5 +99,7 @@ def _samples(batch: Batch) -> list[Batch]:
     samples = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     for sample in samples if ATTENTION_MASK in batch else ():
         length = sum(sample[ATTENTION_MASK])
-        sample |= {name: sample[name][:length] for name in (INPUT_IDS, ATTENTION_MASK)}
+        sample |= {
+            name: sample[name][:length] for name in (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS) if name in sample
+        }
     return samples
