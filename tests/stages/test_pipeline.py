@@ -49,7 +49,8 @@ def test_any_stage_that_loses_or_doubles_records_fails_the_build(tmp_path, numbe
     real = STAGES[place_in_list].run
     monkeypatch.setattr(STAGES[place_in_list], "run", lambda *a, **k: (r for r in real(*a, **k) for _ in range(copies)))
     options = {"transform": f"{write(tmp_path / 't.py', 'f = dict')}:f", "pack": 8, "validation_fraction": 0.5}
-    options |= {"sample": 1, "max_tokens": 99}
+    options |= {"sample": 1, "max_tokens": 99, "max_length": 8}
+    options |= {"stride": 1} if STAGES[place_in_list].__name__ == "Windows" else {}
     source = write(tmp_path / "in.jsonl", TEXTS)
     if STAGES[place_in_list].__name__ == "Tokenized":
         build(source, source := tmp_path / "old", numbers)
