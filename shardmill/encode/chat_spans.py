@@ -133,6 +133,8 @@ class SpanFinder:
             is_too_many = style.most_calls is not None and len(calls) > style.most_calls
             if is_too_many or any(shown.count(name) < count for name, count in Counter(map(name_of, calls)).items()):
                 found.losses.append(f"a tool call (message {turn + 1})")
+            elif not style.shows_arguments:
+                found.losses.append(f"a tool call's arguments (message {turn + 1})")
 
 
 def _unknown(turn: int) -> BadConversation:

@@ -14,7 +14,8 @@ _PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+")
 _LONGEST_PIECE = 80
 _EMPTY_REASONING = re.compile("think|thought", re.IGNORECASE)
 _SYSTEM, _USER, _ANSWER = ({"role": role, "content": "x"} for role in ("system", "user", "assistant"))
-_NAME, _ID, _ARGUMENTS = "probe_one", "a1b2c3d4e", {"key": "value"}
+_NAME, _ID, _VALUE = "probe_one", "a1b2c3d4e", "probe_value"
+_ARGUMENTS = {"key": _VALUE}
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "x"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "x", "parameters": _SCHEMA}}]
 
@@ -39,6 +40,7 @@ class ChatStyle:
     most_calls: int | None = None  # that it shows of one message, if it has a limit
     shows_text_with_calls: bool = False  # in the last turn at least
     shows_tools: bool = True
+    shows_arguments: bool = True
     arguments: Literal["either", "object", "text"] = "either"
     needs_function: bool = False  # whether a call's name and arguments must be within "function"
     needs_ids: bool = False
@@ -118,7 +120,9 @@ class _Prober:
             as_object, as_text = map(self._shown, forms)
         if _NAME not in f"{as_object}{as_text}":
             return replace(style, most_calls=0)
+        style = replace(style, shows_arguments=_VALUE in f"{as_object}{as_text}")
         takes_text = as_object is None or repr(_ARGUMENTS) in as_object
+        takes_text |= _VALUE not in str(as_object) and style.shows_arguments
         style = replace(style, arguments="text" if takes_text else "either" if as_object == as_text else "object")
         call = _call(json.dumps(_ARGUMENTS) if takes_text else _ARGUMENTS)
         function = call["function"]

@@ -86,11 +86,9 @@ def _history(value: Any) -> list[Message]:
     return [{"role": role, "content": _as_text(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
 
-def _system(text: Any, messages: list[Message]) -> list[Message]:
+def _system(value: Any, messages: list[Message]) -> list[Message]:
     """The message to put first for a system column."""
-    if text is not None and not isinstance(text, str):
-        raise BadConversation("the system column is not text; see --system-column")
-    if not (text and text.strip()):
+    if isinstance(value, int | float) or not (text := _as_text(value)).strip():  # a number is no message
         return []
     if not (messages and messages[0]["role"] in ("system", "developer")):
         return [{"role": "system", "content": text}]

@@ -37,9 +37,9 @@ def as_advised(built, data, name):
 
 def test_sharegpt_with_a_system_column(built, tmp_path):
     turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
-    records = [{"system": text, "conversations": turns} for text in ("Be brief.", "", None)]
+    records = [{"system": text, "conversations": turns} for text in ("Be brief.", "", None, 3)]
     plain = built([{"messages": [SYSTEM, *chat("Hi", "Hello")]}, {"messages": turns}], messages_column="messages")
-    assert as_advised(built, records, "in.jsonl") == [*plain, plain[1]]
+    assert as_advised(built, records, "in.jsonl") == [*plain, plain[1], plain[1]]
     both = [{"system": text, "messages": [SYSTEM, *turns]} for text in ("Be brief.", "Be long.")]
     assert built(both, messages_column="messages", max_rejected=1) == plain[:1]
     assert "--system-column" in rejects(tmp_path / "out")[0].reason

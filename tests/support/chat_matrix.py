@@ -68,6 +68,11 @@ STYLES = {
     "no calls": Style(
         _turns("⟦{{ m.content }}<close>⟧"), ["<close>"], _NO_FIELD | dict.fromkeys(_CALLING, "a tool call")
     ),
+    "no arguments": Style(
+        _turns("⟦{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}{% endfor %}<close>⟧"),
+        ["<close>"],
+        _NO_FIELD | dict.fromkeys(_CALLING, "a tool call's arguments"),
+    ),
     "no results": Style(
         _turns("⟦{{ m.content }}" + _CALLS + "<close>⟧", "{{ m.content if m.role != 'tool' }}<close>"),
         ["<close>"],
