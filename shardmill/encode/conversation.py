@@ -1,7 +1,7 @@
 """The ways that datasets write conversations, brought to the one that chat templates take."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,14 +48,16 @@ def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversa
     return Conversation(messages, _as_tools(record.get("tools")), trained)
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        yield from strings_in([*value, *value.values()])
-    elif isinstance(value, list):
-        for item in value:
-            yield from strings_in(item)
+def strings_in(value: Any) -> list[str]:
+    strings, items = [], [value]
+    for item in items:  # it grows
+        if isinstance(item, str):
+            strings.append(item)
+        elif isinstance(item, dict):
+            items += [*item, *item.values()]
+        elif isinstance(item, list):
+            items += item
+    return strings
 
 
 def _prompt(record: Mapping[str, Any]) -> list[Message]:

@@ -86,11 +86,10 @@ class MaskedEncoder:
         return _Marked(prompt + completion, [(len(prompt), len(prompt + completion))], [0])
 
     def _refuse_special(self, value: Any) -> None:
-        for text in strings_in(value) if self._special else ():
-            if self._special and (found := self._special.search(text)):
-                raise BadConversation(
-                    f"it holds the special token {found[0]}; pass --parse-special-tokens if that is meant"
-                )
+        if self._special and (found := self._special.search("\0".join(strings_in(value)))):
+            raise BadConversation(
+                f"it holds the special token {found[0]}; pass --parse-special-tokens if that is meant"
+            )
 
     def _encode(
         self,
@@ -157,6 +156,8 @@ def _find_edge(ids: Array, opening: Array, spell: Callable[[int], str]) -> tuple
     The opening's last tokens may differ from the whole text's, but they must spell the same characters.
     """
     length = min(len(ids), len(opening))
+    if ids[:length].tobytes() == opening.tobytes():
+        return length, False
     different = np.flatnonzero(ids[:length] != opening[:length])
     count = int(different[0]) if len(different) else length
     rest = "".join(map(spell, opening[count:].tolist()))
