@@ -236,7 +236,7 @@ def is_chat(options: EncodeOptions) -> bool:
 def chat_flag(options: EncodeOptions) -> str | None:
     """The first that is set of the options that only conversations use."""
     names = ("chat_template", "system_column", "input_column", "history_column", "train_on", "allow_template_loss")
-    given = (name for name in names if getattr(options, name) != EncodeOptions.model_fields[name].default)
+    given = (name for name in names if getattr(options, name) not in ("", EncodeOptions.model_fields[name].default))
     return next((f"--{name.replace('_', '-')}" for name in given), None)
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from shardmill.budget import Budget
 from shardmill.config import Job, comma_separated
 from shardmill.errors import ColumnError, SourceError, TooLargeError, UsageError
-from shardmill.format.layout import RESERVED
+from shardmill.format.layout import LABELS, RESERVED
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Reject
 from shardmill.format.tensors import describe_tensor, stored_type
 from shardmill.recipe import Recipe
-from shardmill.records import Records
+from shardmill.records import Records, Values, as_list
 from shardmill.sources.columns import ColumnRequest, Parsed, match_name, no_column
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.even_batches import BATCH_ROWS
@@ -62,6 +62,8 @@ def resolve_columns(
     for name in names:
         having = [records for records in samples if name in records.columns]
         column = infer_column(name, [records.columns[name] for records in having])
+        if name == LABELS and recipe.tokenizer and _are_classes([records.columns[name] for records in having]):
+            column = named_column(name, "int64")
         columns[name] = (
             declared.get(name)
             or inherited.get(name)
@@ -75,9 +77,15 @@ def resolve_columns(
     return tuple(replace(c, is_json_text=c.json and name in inherited) for name, c in columns.items())
 
 
-def first_records(job: Job, listing: Listing, wanted: tuple[ColumnRequest, ...]) -> list[Records]:
+def first_records(job: Job, listing: Listing) -> list[Records]:
     """Of each of the first sources, before any transform."""
-    return _Sampler(job, Recipe(job.read, job.encode, job.write.parquet_encoding, None)).sample(listing, wanted, {})
+    return _Sampler(job, Recipe(job.read, job.encode, job.write.parquet_encoding, None)).sample(listing, None, {})
+
+
+def _are_classes(columns: list[Values]) -> bool:
+    """A CSV's cells are text, but a model takes its `labels` only as numbers."""
+    values = [value for column in columns for value in as_list(column) if value not in (None, "")]
+    return bool(values) and all(isinstance(one, str) and re.fullmatch(r"0|-?[1-9]\d{0,8}", one) for one in values)
 
 
 def _all_names(samples: list[Records], declared: dict[str, TypedColumn | None]) -> list[str]:

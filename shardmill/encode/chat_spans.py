@@ -27,7 +27,7 @@ class Rendered:
 
 class SpanFinder:
     def __init__(self, template: ChatTemplate, style: ChatStyle, added_tokens: list[str]) -> None:
-        self._template, self._style = template, style
+        self._template, self.style = template, style
         self._stop = any_of(style.stops)
         self._after_text, self._after_calls = (any_of([*style.stops, *e.closers]) for e in (style.text, style.call))
         self._next_token = re.compile(rf"\s*({any_of(filter(str.strip, added_tokens)).pattern})")
@@ -39,8 +39,8 @@ class SpanFinder:
             raise BadConversation("the chat template changes the messages' text in a way that leaves no mask to find")
         turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         if turns[-1] == len(messages) - 1:
-            seen.text += (self._style.call if self._shows_calls(messages[-1]) else self._style.text).appended
-        found = Rendered(seen.text, lacks_tools=bool(tools) and not self._style.shows_tools)
+            seen.text += (self.style.call if self._shows_calls(messages[-1]) else self.style.text).appended
+        found = Rendered(seen.text, lacks_tools=bool(tools) and not self.style.shows_tools)
         starts = [self._start(seen, messages[turn], kinds[turn], marked[:turn], tools) for turn in turns]
         for turn, start, following in zip(turns, starts, [*starts[1:], len(seen.text)], strict=True):
             found.spans[turn] = start, self._end(seen, messages[turn], turn, start, following)
@@ -53,12 +53,12 @@ class SpanFinder:
         return found
 
     def _shows_calls(self, message: Message) -> bool:
-        return "tool_calls" in message and self._style.most_calls != 0
+        return "tool_calls" in message and self.style.most_calls != 0
 
     def _start(
         self, seen: Rendering, message: Message, kinds: set[int], earlier: list[Message], tools: list[Any] | None
     ) -> int:
-        style, own = self._style, seen.places[len(earlier)]
+        style, own = self.style, seen.places[len(earlier)]
         if len(earlier) in seen.repeated:
             raise _unknown(len(earlier))
         _, tag, answer = (message["content"] or "").rpartition(THINK_END)
@@ -74,7 +74,7 @@ class SpanFinder:
 
     def _end_of_header(self, seen: Rendering, earlier: list[Message], tools: list[Any] | None) -> int:
         """Where generating would begin. Earlier turns may be written otherwise there, so this goes by the last mark."""
-        if self._style.has_prompt:
+        if self.style.has_prompt:
             prompt = Rendering(self._template.render(earlier, tools, generation_prompt=True))
         else:
             answer = with_marks([*earlier, {"role": "assistant", "content": "x"}])[0][-1]
@@ -109,7 +109,7 @@ class SpanFinder:
                 raise _unknown(turn)
             return after
         at, token = closer.end(), closer[0]
-        while token not in self._style.stops:
+        while token not in self.style.stops:
             if not (found := self._next_token.match(text, at, limit)):
                 return closer.end()
             at, token = found.end(), found[1]
@@ -118,7 +118,7 @@ class SpanFinder:
     def _check_turn(
         self, found: Rendered, seen: Rendering, message: Message, turn: int, missing: set[int], *, is_final: bool
     ) -> None:
-        own, calls, style = seen.places[turn], message.get("tool_calls", []), self._style
+        own, calls, style = seen.places[turn], message.get("tool_calls", []), self.style
         # Some templates take the text beside a call for reasoning, and some drop reasoning that has tags of their own.
         is_reasoning = ENDING in own or (calls and style.shows_text_with_calls)
         if missing & {OPENING, ENDING} and not is_reasoning:

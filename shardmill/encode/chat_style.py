@@ -45,6 +45,7 @@ class ChatStyle:
     needs_function: bool = False  # whether a call's name and arguments must be within "function"
     needs_ids: bool = False
     needs_null_text: bool = False  # whether it shows calls only where a message's content is None
+    renamed: tuple[tuple[str, str], ...] = ()  # the roles that it doesn't know, each with its usual name
 
     @property
     def filler_is_trained(self) -> bool:
@@ -68,7 +69,7 @@ def common_opening(text: str, other: str) -> int:
 
 def learn_style(template: ChatTemplate, added_tokens: list[str], stops: list[str]) -> ChatStyle:
     prober = _Prober(template, [token for token in added_tokens if token.strip()], stops)
-    return prober.with_calls(prober.with_text(ChatStyle(tuple(stops))))
+    return prober.with_calls(prober.with_text(ChatStyle(tuple(stops), renamed=prober.unknown_roles())))
 
 
 class _Prober:
@@ -80,6 +81,18 @@ class _Prober:
         if self._render([_ANSWER]) is None:
             self._start = [_SYSTEM, _USER]
         self._turn = len(self._start)
+
+    def unknown_roles(self) -> tuple[tuple[str, str], ...]:
+        def shows(role: str, is_result: bool) -> bool:
+            message = {"role": role, "content": "probe_text", "name": _NAME, "tool_call_id": _ID}
+            opening = [*self._start, _calling([_call(_ARGUMENTS)], ""), message] if is_result else [message, _USER]
+            try:
+                return "probe_text" in self._template.render([*opening, _ANSWER], None)
+            except BadConversation:
+                return False
+
+        usual = {"developer": "system", "function": "tool", "ipython": "tool"}
+        return tuple((role, name) for role, name in usual.items() if not shows(role, name == "tool"))
 
     def with_text(self, style: ChatStyle) -> ChatStyle:
         last, earlier = self._render([_ANSWER]), self._render([_ANSWER, _USER, _ANSWER])

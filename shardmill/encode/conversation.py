@@ -1,6 +1,8 @@
 """The ways that datasets write conversations, brought to the one that chat templates take."""
 
+import ast
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +20,9 @@ _ROLES = {
     "function_response": "tool",
 }
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
-_SWITCHES = ("weight", "train", "training")
+_SWITCHES = ("weight", "train", "training", "loss")
 _SWITCH_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["'].*\]\s*""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Conversation:
     messages: list[Message]
     tools: list[Any] | None
     trained: list[int]  # the numbers of the messages to train on
+    variables: dict[str, Any]  # for the template
 
 
 def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversation:
@@ -45,7 +49,13 @@ def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversa
         raise BadConversation("there is no assistant message to train on")
     if not (trained := [turn for turn in (turns[-1:] if only_last else turns) if _is_trained(messages[turn])]):
         raise BadConversation("weight 0 or train: false leaves no turn to train on")
-    return Conversation(messages, _as_tools(record.get("tools")), trained)
+    if not isinstance(variables := _parsed(record.get("variables")) or {}, dict):
+        raise BadConversation("chat_template_kwargs is not an object")
+    return Conversation(messages, _as_tools(record.get("tools"), record.get("functions")), trained, variables)
+
+
+def spells_messages(value: Any) -> bool:
+    return isinstance(value, str) and bool(_MESSAGES_AS_TEXT.fullmatch(value))
 
 
 def strings_in(value: Any) -> list[str]:
@@ -73,6 +83,8 @@ def as_turns(value: Any, what: str, role: str) -> list[Message]:
     turns = [parsed] if isinstance(parsed, dict) else parsed
     if isinstance(turns, list) and turns and all(isinstance(t, dict) and {"role", "from"} & t.keys() for t in turns):
         return _as_messages(turns)
+    if spells_messages(parsed):
+        raise BadConversation(f"the {what} looks like messages, but is not valid JSON")
     if not isinstance(value, str):
         raise BadConversation(f"the {what} is " + ("null" if value is None else "neither text nor messages"))
     if role == "assistant" and not value.strip():
@@ -115,9 +127,12 @@ def _as_messages(value: Any) -> list[Message]:
     return [_as_message(turn) for turn in turns]
 
 
-def _as_tools(value: Any) -> list[Any] | None:
+def _as_tools(value: Any, functions: Any) -> list[Any] | None:
+    """From the tools column, or else from OpenAI's older `functions`."""
     if value is None or value == "":
-        return None
+        older = _parsed(functions)
+        is_schemas = isinstance(older, list) and all(isinstance(one, dict) and "name" in one for one in older)
+        return ([{"type": "function", "function": one} for one in older] or None) if is_schemas else None
     return [_parsed(tool) for tool in _as_list(value, "the tools column")] or None
 
 
@@ -129,16 +144,18 @@ def without_nulls(value: Any) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    """CSV cells, and many Parquet columns, hold their structure as JSON text."""
+    """CSV cells, and many Parquet columns, hold their structure as JSON text. pandas writes Python's form instead."""
+    if not isinstance(value, str):
+        return value
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+        return json.loads(json.dumps(ast.literal_eval(value)) if value.startswith(("[{'", "[['", "{'")) else value)
+    except (ValueError, SyntaxError, TypeError, RecursionError):
         return value
 
 
 def _as_list(value: Any, what: str) -> list[Any]:
     if not isinstance(value := _parsed(value), list):
-        raise BadConversation(f"{what} is not a list")
+        raise BadConversation(f"{what} is not a list" + ", nor one as valid JSON" * isinstance(value, str))
     return value
 
 

@@ -1,14 +1,17 @@
 """Encode conversations and prompt-completion pairs, with a mask over the tokens to train on."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from shardmill.config import EncodeOptions
 from shardmill.encode.chat_spans import Span, SpanFinder
+from shardmill.encode.chat_style import learn_style
 from shardmill.encode.chat_template import BadConversation
 from shardmill.encode.conversation import read_conversation, strings_in, without_nulls
 from shardmill.encode.encoder import Encoder
@@ -47,6 +50,7 @@ class MaskedEncoder:
         self._added = [str(token["content"]) for token in added]
         self._added_lengths, self._is_added = sorted(set(map(len, self._added)))[::-1], set(self._added).__contains__
         self._finder = SpanFinder(spec.chat, spec.style, self._added) if spec.chat and spec.style else None
+        self._finder_with = lru_cache(32)(self._new_finder)
 
     def encode(self, records: Iterable[dict[str, Any]], side: str | None = None) -> Masked:
         """Of preference records, one `side`."""
@@ -61,12 +65,13 @@ class MaskedEncoder:
         return self._encode(records, mark, *(((), ()) if self._finder else (self._spec.prefix, self._spec.suffix)))
 
     def _mark_conversation(self, record: dict[str, Any]) -> _Marked:
-        assert self._finder
-        assert self._spec.style
         conversation = read_conversation(record, only_last=self._options.train_on == "last")
-        messages = for_style(conversation.messages, self._spec.style)
-        self._refuse_special([messages, conversation.tools])
-        found = self._finder.find(messages, conversation.tools)
+        variables = conversation.variables
+        finder = self._finder_with(json.dumps(variables, default=str)) if variables else self._finder
+        assert finder
+        messages = for_style(conversation.messages, finder.style)
+        self._refuse_special([messages, conversation.tools, variables])
+        found = finder.find(messages, conversation.tools)
         if found.losses and not self._options.allow_template_loss:
             raise BadConversation(
                 f"the chat template leaves out {found.losses[0]}; pass another --chat-template, or "
@@ -77,6 +82,13 @@ class MaskedEncoder:
             length = next((n for n in self._added_lengths if n <= end and self._is_added(text[end - n : end])), 0)
             anchors.append(end - length if length else anchors[-1])
         return _Marked(text, spans, anchors, found.lacks_reasoning, bool(found.losses) or found.lacks_tools)
+
+    def _new_finder(self, variables: str) -> SpanFinder:
+        """Variables such as enable_thinking change how a template writes a turn, so its style is learnt again."""
+        assert self._spec.chat
+        assert self._spec.style
+        chat = replace(self._spec.chat, tokens=self._spec.chat.tokens | json.loads(variables))
+        return SpanFinder(chat, learn_style(chat, self._added, list(self._spec.style.stops)), self._added)
 
     def _mark_pair(self, record: dict[str, Any]) -> _Marked:
         prompt, completion = record["prompt"], record["completion"]

@@ -21,18 +21,22 @@ def one_side(record: dict[str, Any], side: str, *, is_chat: bool) -> dict[str, A
         if not given or _repeats(both[0][:shared], given):
             prompt, both = both[0][:shared], [turns[shared:] for turns in both]
         if not prompt:
-            raise BadConversation("the two sides don't start with the same prompt; see --prompt-column")
+            raise BadConversation(
+                "the two sides don't start with the same message; pass --prompt-column, or drop --chat"
+            )
         if any(turns[0]["role"] != "assistant" for turns in both):
             raise BadConversation("the two sides differ before the assistant answers, or from the prompt")
         return record | {"prompt": prompt, "completion": both[SIDES.index(side)]}
-    if record[side] is None or record[SIDES[side == SIDES[0]]] is None:
+    if any(record[name] is None for name in SIDES):
         raise BadConversation("an answer is null")
-    if "prompt" in record:
+    shared_text = os.path.commonprefix([record[name] for name in SIDES])  # noqa: RUF071
+    if "prompt" in record and not (prompt and shared_text.startswith(prompt)):
         return record | {"completion": record[side]}
-    prompt = os.path.commonprefix([record[name] for name in SIDES]).removesuffix(" ")  # noqa: RUF071
-    if not prompt:
+    if not (prompt := prompt or shared_text.removesuffix(" ")):
         raise BadConversation("the two sides don't start with the same prompt; see --prompt-column")
-    return record | {"prompt": prompt, "completion": record[side][len(prompt) :]}
+    if not (answer := record[side][len(prompt) :]).strip():
+        raise BadConversation(f"the {side} side has nothing after the text that both start with")
+    return record | {"prompt": prompt, "completion": answer}
 
 
 def _repeats(opening: list[Message], prompt: list[Message]) -> bool:

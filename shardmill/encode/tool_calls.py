@@ -1,4 +1,4 @@
-"""Bring tool calls to the form that a template takes."""
+"""Bring roles and tool calls to the form that a template takes."""
 
 import hashlib
 import json
@@ -17,6 +17,8 @@ def name_of(call: dict[str, Any]) -> str:
 
 
 def for_style(messages: list[Message], style: ChatStyle) -> list[Message]:
+    if renamed := dict(style.renamed):
+        messages = [one | {"role": renamed[one["role"]]} if one["role"] in renamed else one for one in messages]
     messages = [_message_for(message, style) if "tool_calls" in message else message for message in messages]
     return _with_ids(messages) if style.needs_ids else messages
 

@@ -19,6 +19,7 @@ _TWO_TEXTS = {
     ("premise", "hypothesis"): "pair",
     ("sentence1", "sentence2"): "pair",
     ("article", "highlights"): "target",
+    ("article", "summary"): "target",
     ("document", "summary"): "target",
 }
 
@@ -75,19 +76,21 @@ def no_column(wanted: ColumnRequest, names: Iterable[str]) -> str:
 
 def flags_for_layout(names: Collection[str]) -> str | None:
     """The flags that read these columns, if they are those of a well-known kind of fine-tuning set."""
+    chat = " --chat" * ("system" in names)
+    keep = "".join(f" --keep {name}" for name in ("label", "labels") if name in names)
     if "chosen" in names and "rejected" in names:
         prompts = ("prompt", "conversations", "question", "instruction")
         prompt = next((f"--prompt-column {name} " for name in prompts if name in names), "")
         alpaca = " --input-column input --chat" * ("instruction" in prompt and "input" in names)
-        return f"{prompt}--chosen-column chosen --rejected-column rejected{alpaca}"
+        return f"{prompt}--chosen-column chosen --rejected-column rejected{alpaca or chat * bool(prompt)}"
     for (first, second), kind in _TWO_TEXTS.items():
         if first in names and second in names:
-            return f"--text-column {first} --{kind}-column {second}" + " --keep label" * ("label" in names)
+            return f"--text-column {first} --{kind}-column {second}{keep}"
     for name in ("messages", "conversations", "conversation"):
         if name in names:
             return f"--messages-column {name}"
     if "prompt" in names and "completion" in names:
-        return "--prompt-column prompt --completion-column completion"
+        return f"--prompt-column prompt --completion-column completion{chat}{keep}"
     if "instruction" in names and (answer := next((n for n in ("output", "response") if n in names), None)):
         more = [f" --input-column {name}" for name in ("input", "context") if name in names][:1]
         more += [" --history-column history"] * ("history" in names)

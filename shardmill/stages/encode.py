@@ -40,7 +40,12 @@ class Encode(Stage):
             columns += [ColumnRequest(options.system_column, "--system-column", need="none")]
             columns += [ColumnRequest(options.input_column or "", "--input-column")]
             columns += [ColumnRequest(options.history_column or "", "--history-column")]
-        return {column.flag.split("-")[2]: column for column in columns if column.name}
+        named = {column.flag.split("-")[2]: column for column in columns if column.name}
+        if is_chat(options):
+            named["variables"] = ColumnRequest("chat_template_kwargs", "", need="none")
+            if options.tools_column == "tools":
+                named["functions"] = ColumnRequest("functions", "", need="none")
+        return named
 
     def adds(self) -> list[StoredColumn]:
         options = self.recipe.encode

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardmill.config import is_chat
 from shardmill.format.arrays import Array, running_total
-from shardmill.format.layout import LABELS
+from shardmill.format.layout import INPUT_IDS, LABELS, REJECTED
 from shardmill.ledger import LENGTH_BINS
 from shardmill.stages.stage import Account, Batches, Context, Stage
 from shardmill.tokens import Tokens
@@ -21,7 +21,8 @@ class Lengths(Stage):
         if overflow == "auto":
             overflow = "reject" if self.recipe.has_mask else "split"
         most = min(options.max_length or 2**31, options.pack if options.pack and overflow == "truncate" else 2**31)
-        closing = len(self.recipe.tokenizer.suffix) if self.recipe.tokenizer and not is_chat(options) else 0
+        stays_open = is_chat(options) or options.chosen_column
+        closing = len(self.recipe.tokenizer.suffix) if self.recipe.tokenizer and not stays_open else 0
         for records in batches:
             assert records.tokens is not None
             reasons: dict[int, str] = {}
@@ -31,6 +32,9 @@ class Lengths(Stage):
                 limit = (options.max_target_length or 2**31) if name == LABELS else most
                 others[name], is_cut = _cut(other, limit, closing, reasons)
                 truncated |= is_cut
+            for row in np.flatnonzero(truncated).tolist() if options.chosen_column else ():
+                if np.array_equal(tokens.document(row), others[REJECTED + INPUT_IDS].document(row)):
+                    reasons.setdefault(row, f"cutting it to {most:,} tokens leaves the sides equal; see --max-length")
             if options.pack and overflow == "reject":
                 for row in np.flatnonzero(lengths > options.pack).tolist():
                     reasons[row] = f"{lengths[row]:,} tokens don't fit --pack {options.pack}; see --pack-overflow"
@@ -47,5 +51,5 @@ def _cut(whole: Tokens, most: int, closing: int, reasons: dict[int, str]) -> tup
     if tokens.mask is not None:
         trained = np.diff(running_total(tokens.mask)[tokens.edges])
         for row in np.flatnonzero(truncated & (trained <= closing)).tolist():
-            reasons[row] = f"cutting it to {most:,} tokens leaves nothing to train on"
+            reasons[row] = f"cutting it to {most:,} tokens leaves nothing to train on; see --max-length"
     return tokens, truncated

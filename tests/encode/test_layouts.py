@@ -1,5 +1,7 @@
 """Fine-tuning sets as they are published, with no transform."""
 
+import csv
+import io
 import json
 import re
 
@@ -107,9 +109,68 @@ def test_a_preference_is_rejected_whole_if_one_side_is_bad(built, tmp_path):
     records = [{"prompt": "The sky is", "chosen": " blue", "rejected": text} for text in ("", " so green today", None)]
     (row,) = built(records, prompt_column="prompt", max_rejected=1, max_length=6, **SIDES)
     trained = [trained_texts(side(row, name), tokenizers.Oracle(SMOL).decode) for name in ("chosen", "rejected")]
-    assert (trained, len(rejects(tmp_path / "out"))) == ([[" blue<|im_end|>"], [" so green<|im_end|>"]], 2)
+    assert (trained, len(rejects(tmp_path / "out"))) == ([[" blue<|im_end|>"], [" so green today"]], 2)
     whole = {"chosen": "The sky is blue", "rejected": "The sky is so green today"}
     assert built([whole], max_length=6, **SIDES) == [row]
+    assert built([whole | {"p": "The sky is"}], max_length=6, prompt_column="p", **SIDES) == [row]
+
+
+def test_a_preference_that_truncation_makes_equal_is_rejected(built, tmp_path):
+    records = [{"prompt": "The sky", "chosen": text, "rejected": " is not blue"} for text in (" is not red", " was")]
+    assert len(built(records, prompt_column="prompt", max_rejected=1, max_length=4, **SIDES)) == 1
+    assert "leaves the sides equal" in rejects(tmp_path / "out")[0].reason
+
+
+def test_a_preference_keeps_its_system_message(built):
+    record = {"system": "Be brief.", "question": "Hi", "chosen": "Yes", "rejected": "No"}
+    expected = built([{"m": [SYSTEM, *chat("Hi", "Yes")]}], messages_column="m")
+    assert [side(row, "chosen") for row in as_advised(built, [record], "in.jsonl")] == expected
+    with pytest.raises(UsageError, match=r"in.jsonl has system messages.*--chat"):
+        built([record], prompt_column="question", **SIDES)
+    assert len(built([record], prompt_column="question", system_column="", **SIDES)) == 1
+
+
+@pytest.mark.parametrize("kind", ["input", "history", "system", "tools"])
+def test_a_misspelt_column_is_refused(built, kind):
+    with pytest.raises(UsageError, match=f'in.jsonl has no column "{kind[1:]}"'):
+        built([{"prompt": "a", "completion": "b", kind: "c"}], chat=True, **PAIR, **{f"{kind}_column": kind[1:]})
+
+
+@pytest.mark.parametrize("spelt", [json.dumps, repr])
+def test_messages_in_the_cells_of_a_csv_are_a_conversation(built, tmp_path, spelt):
+    messages, table = chat("It's one?", 'Say "1"\n'), io.StringIO()
+    cells = [spelt(messages[:1]), spelt(messages[1:])]
+    csv.writer(table).writerows([["prompt", "completion"], cells, [cells[0].replace(",", ""), cells[1]]])
+    expected = built([{"m": messages}], messages_column="m")
+    assert built(table.getvalue(), "in.csv", max_rejected=1, **PAIR) == expected
+    assert "not valid JSON" in rejects(tmp_path / "out")[0].reason
+
+
+def test_the_classes_in_a_csv_are_numbers(built):
+    records = built("a,labels\nOne,0\nTwo,-1\n", "in.csv", text_column="a", keep=["labels"])
+    assert [record["labels"] for record in records] == [0, -1]
+    assert built("a,labels\nOne,007\n", "in.csv", text_column="a", keep=["labels"])[0]["labels"] == "007"
+
+
+def test_older_and_newer_spellings_reach_the_template(built, tmp_path):
+    source = (
+        "{{ tools | tojson }} {{ effort }} {% for m in messages if m.role not in ('developer', 'function') %}"
+        "<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
+    )
+    roles = ("developer", "user", "assistant", "function", "assistant")
+    messages = [{"role": role, "content": str(n), "loss": n != 2} for n, role in enumerate(roles)]
+    records = [
+        {"m": messages, "functions": [{"name": "weigh"}], "chat_template_kwargs": {"effort": "high"}},
+        {"m": chat("5", "6"), "functions": "not tools"},
+    ]
+    first, second = built(records, messages_column="m", chat_template=write(tmp_path / "t.jinja", source))
+    decode = tokenizers.Oracle(SMOL).decode
+    assert decode(first["input_ids"]).replace("<|im_start|>", "").split("<|im_end|>") == [
+        '[{"type": "function", "function": {"name": "weigh"}}] high system 0',
+        *("user 1", "assistant 2", "tool 3", "assistant 4", ""),
+    ]
+    assert trained_texts(first, decode) == ["4<|im_end|>"]
+    assert decode(second["input_ids"]).startswith("null  <|im_start|>user")
 
 
 @pytest.mark.parametrize(("options", "names"), [({"target_column": "b"}, ["input_ids", "labels"]), (SIDES, None)])
