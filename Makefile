@@ -19,10 +19,7 @@ test-slow: .venv/dev
 	$(PYTEST) -m slow
 
 # Hugging Face's trainers, Lightning, and the readers of Megatron and datatrove, on CPU.
-test-trainers: frameworks .venv-legacy/installed
-	grep -v '^tokenizers=' constraints.txt > .venv-legacy/constraints.txt
-	.venv-legacy/bin/python -m pip install --quiet --constraint .venv-legacy/constraints.txt \
-		accelerate datatrove lightning megatron-core trl
+test-trainers: .venv-legacy/trainers
 	.venv-legacy/bin/python -m pytest --numprocesses 2 --dist loadfile tests/trainers
 
 lint: .venv/dev
@@ -54,4 +51,10 @@ benchmark: .venv/dev frameworks
 	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" \
 		> "$$(echo .venv-legacy/lib/python*/site-packages)/main.pth"
 	.venv-legacy/bin/python -m pip install --quiet 'transformers==5.27.1' 'tokenizers==0.23.3'
+	touch $@
+
+.venv-legacy/trainers: .venv-legacy/installed | frameworks
+	grep -v '^tokenizers=' constraints.txt > .venv-legacy/constraints.txt
+	.venv-legacy/bin/python -m pip install --quiet --constraint .venv-legacy/constraints.txt \
+		accelerate datatrove lightning megatron-core trl
 	touch $@
