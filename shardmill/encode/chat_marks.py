@@ -6,6 +6,7 @@ is the real one, and a part whose mark is missing was left out.
 
 import re
 from collections import defaultdict
+from functools import lru_cache
 from typing import NamedTuple
 
 from shardmill.encode.chat_template import Message
@@ -25,6 +26,11 @@ class Mark(NamedTuple):
     kind: int
 
 
+@lru_cache(4096)
+def _mark_of(number: str) -> Mark:
+    return Mark(*divmod(int(number), _KINDS))
+
+
 class Rendering:
     """A marked conversation's text without the marks, and the place of each mark in it."""
 
@@ -35,9 +41,8 @@ class Rendering:
         self.in_order: list[tuple[int, Mark]] = []
         self.repeated: set[int] = set()
         at = 0
-        for before, number in zip(parts[::2], parts[1::2], strict=False):
+        for before, mark in zip(parts[::2], map(_mark_of, parts[1::2]), strict=False):
             at += len(before)
-            mark = Mark(*divmod(int(number), _KINDS))
             if mark.kind in self.places[mark.message]:
                 self.repeated.add(mark.message)
             self.places[mark.message][mark.kind] = at

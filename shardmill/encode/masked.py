@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from shardmill.tokens import Tokens
 class _Marked:
     text: str
     spans: list[Span]
-    anchors: list[int]  # for each span, an earlier place where a token is sure to start: 0, or that of an added token
+    closers: list[str]  # for each span, the added token that it ends with, or ""
     lacks_reasoning: bool = False
     has_losses: bool = False
 
@@ -48,7 +49,8 @@ class MaskedEncoder:
         special = [re.escape(str(token["content"])) for token in added if token.get("special")]
         self._special = re.compile("|".join(special)) if special and not options.parse_special_tokens else None
         self._added = [str(token["content"]) for token in added]
-        self._added_lengths, self._is_added = sorted(set(map(len, self._added)))[::-1], set(self._added).__contains__
+        self._added_lengths = sorted(set(map(len, self._added)))[::-1]
+        self._added_ids = {str(token["content"]): token["id"] for token in added if token["content"].strip()}
         self._finder = SpanFinder(spec.chat, spec.style, self._added) if spec.chat and spec.style else None
         self._finder_with = lru_cache(32)(self._new_finder)
 
@@ -77,11 +79,15 @@ class MaskedEncoder:
                 f"the chat template leaves out {found.losses[0]}; pass another --chat-template, or "
                 "--allow-template-loss"
             )
-        text, spans, anchors = found.text, [found.spans[turn] for turn in conversation.trained], [0]
-        for _, end in spans[:-1]:
-            length = next((n for n in self._added_lengths if n <= end and self._is_added(text[end - n : end])), 0)
-            anchors.append(end - length if length else anchors[-1])
-        return _Marked(text, spans, anchors, found.lacks_reasoning, bool(found.losses) or found.lacks_tools)
+        spans = [found.spans[turn] for turn in conversation.trained]
+        closers = [self._closer(found.text, end) for _, end in spans]
+        return _Marked(found.text, spans, closers, found.lacks_reasoning, bool(found.losses) or found.lacks_tools)
+
+    def _closer(self, text: str, end: int) -> str:
+        for length in self._added_lengths:
+            if length <= end and (token := text[end - length : end]) in self._added_ids:
+                return token
+        return ""
 
     def _new_finder(self, variables: str) -> SpanFinder:
         """Variables such as enable_thinking change how a template writes a turn, so its style is learnt again."""
@@ -95,7 +101,7 @@ class MaskedEncoder:
         if prompt is None or not completion or completion.isspace():
             raise BadConversation("the prompt is null" if prompt is None else "the completion is empty")
         self._refuse_special([prompt, completion])
-        return _Marked(prompt + completion, [(len(prompt), len(prompt + completion))], [0])
+        return _Marked(prompt + completion, [(len(prompt), len(prompt + completion))], [""])
 
     def _refuse_special(self, value: Any) -> None:
         if self._special and (found := self._special.search("\0".join(strings_in(value)))):
@@ -118,15 +124,13 @@ class MaskedEncoder:
                 marked[row] = record
             except (BadConversation, UnicodeEncodeError) as error:
                 reasons[row] = str(error)
-        # tokenizers 1.x gives no offsets. So a place in the text is found among the tokens by encoding
-        # the text up to it, from the last anchor.
         texts = [part for record in marked.values() for part in (record.text, *_probes(record))]
-        tokens, at = self._encoder.encode(string_array(texts)), 0
+        tokens = self._encoder.encode(string_array(texts))
+        encoded = (tokens.ids[start:end] for start, end in pairwise(tokens.edges.tolist()))
         for row, record in marked.items():
-            ids, probes = tokens.document(at), [tokens.document(at + 1 + n) for n in range(2 * len(record.spans))]
-            at += 1 + len(probes)
+            ids, *probes = islice(encoded, 1 + len(record.spans) + record.closers.count(""))
             try:
-                mask = _mask(ids, probes, record, self._encoder.engines.reference.tokenizer.id_to_token)
+                mask = self._mask(ids, iter(probes), record)
             except BadConversation as error:
                 reasons[row] = str(error)
                 continue
@@ -140,26 +144,40 @@ class MaskedEncoder:
             [row for row, record in marked.items() if record.has_losses],
         )
 
+    def _mask(self, ids: Array, probes: Iterator[Array], record: _Marked) -> Array:
+        """A token that straddles the edge of a span belongs to it, as in transformers."""
+        reference, text = self._encoder.engines.reference, record.text
+        spell, mask = reference.tokenizer.id_to_token, np.zeros(len(ids), np.bool_)
+        places = {token: (ids == self._added_ids[token]).nonzero()[0] for token in set(record.closers) if token}
+        is_whole = {token: len(found) == text.count(token) for token, found in places.items()}  # each time it's written
+        anchor = base = 0  # the last closer's place in the text, and among the ids
+        for (_, stop), closer in zip(record.spans, record.closers, strict=True):
+            start, _ = _find_edge(ids[base:], next(probes), spell)
+            if closer and is_whole[closer]:
+                end, straddled = int(places[closer][text.count(closer, 0, stop) - 1]) + 1 - base, False
+            else:
+                opening = reference.encode_one(text[anchor:stop]) if closer else next(probes)
+                end, straddled = _find_edge(ids[base:], opening, spell)
+            mask[base + start : base + end + straddled] = True
+            if closer:
+                anchor, base = stop - len(closer), base + end - 1
+        if not mask.any():
+            raise BadConversation("the assistant's text has no tokens to train on")
+        return mask
 
-def _probes(record: _Marked) -> list[str]:
-    """For each span, the text from its anchor to its start, and to its end."""
-    return [
-        record.text[anchor:stop] for anchor, span in zip(record.anchors, record.spans, strict=True) for stop in span
-    ]
 
+def _probes(record: _Marked) -> Iterator[str]:
+    """tokenizers 1.x gives no offsets. So a place is found among the tokens by encoding the text up to it.
 
-def _mask(ids: Array, probes: list[Array], record: _Marked, spell: Callable[[int], str]) -> Array:
-    """A token that straddles the edge of a span belongs to it, as in transformers."""
-    mask, base = np.zeros(len(ids), np.bool_), 0
-    for number in range(len(record.spans)):
-        start, _ = _find_edge(ids[base:], probes[2 * number], spell)
-        end, straddled = _find_edge(ids[base:], probes[2 * number + 1], spell)
-        mask[base + start : base + end + straddled] = True
-        if number + 1 < len(record.spans) and record.anchors[number + 1] != record.anchors[number]:
-            base += end - 1  # the new anchor is this span's last token
-    if not mask.any():
-        raise BadConversation("the assistant's text has no tokens to train on")
-    return mask
+    That starts at the last closer, where a token is sure to start. A closer's own place is found by its id.
+    """
+    anchor = 0
+    for (start, end), closer in zip(record.spans, record.closers, strict=True):
+        yield record.text[anchor:start]
+        if closer:
+            anchor = end - len(closer)
+        else:
+            yield record.text[anchor:end]
 
 
 def _find_edge(ids: Array, opening: Array, spell: Callable[[int], str]) -> tuple[int, bool]:

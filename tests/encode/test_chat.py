@@ -1,8 +1,10 @@
 import datetime
 import json
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
+from huggingface_hub import hf_hub_download
 
 import shardmill
 from shardmill.errors import ShardmillError, UsageError
@@ -187,3 +189,13 @@ def test_the_first_builds_date_is_kept(tmp_path):
         date = year and datetime.date(year, 1, 1)
         assert build(source, tmp_path / "out", chats.SMOL, template_date=date, **options).built == built
         assert shardmill.Dataset(tmp_path / "out").decode(0).startswith(shown)
+
+
+def test_a_closing_token_within_a_longer_added_token_is_not_taken_for_a_turns_end(run, tmp_path):
+    folder = tmp_path / "tokenizer"
+    definition = json.loads(Path(hf_hub_download(chats.SMOL, "tokenizer.json")).read_text())
+    longer = definition["added_tokens"][2] | {"id": len(definition["model"]["vocab"]), "content": "#<|im_end|>"}
+    definition["added_tokens"].append(longer | {"special": False})
+    write(folder / "tokenizer.json", json.dumps(definition))
+    write(folder / "tokenizer_config.json", Path(hf_hub_download(chats.SMOL, "tokenizer_config.json")).read_text())
+    assert run(str(folder), [chat("a#", "b", "c", "d")]) == [["b<|im_end|>", "d<|im_end|>"]]
