@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import check_whole_install
 
 if TYPE_CHECKING:
-    from shardmill.config import EncodeOptions, ReadOptions, RunOptions, WriteOptions
+    from shardmill.config import CurateOptions, EncodeOptions, ReadOptions, RunOptions, WriteOptions
     from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
     from shardmill.tasks.export import ExportResult
     from shardmill.tasks.summary import BuildResult
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BuildResult",
+    "CurateOptions",
     "EncodeOptions",
     "ExportResult",
     "ReadOptions",

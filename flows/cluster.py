@@ -48,7 +48,7 @@ _LOCAL_SETTINGS = {
     "distributed.scheduler.worker-ttl": None,
     # This long after a death, Dask ends the nanny for good if its worker is down just then, as after another death.
     "distributed.deploy.lost-worker-timeout": "10000h",
-    "distributed.scheduler.default-task-durations": {"build-shard": "5s"},
+    "distributed.scheduler.default-task-durations": {"build-shard": "5s", "scan-shard": "5s"},
     "distributed.admin.tick.interval": "500ms",  # at the default 20 ms, each tick takes the GIL from a shard
     "distributed.admin.system-monitor.interval": "1s",
     "distributed.admin.system-monitor.gil.enabled": False,
@@ -89,6 +89,16 @@ def connect(
         yield client
 
 
+def grow(client: Client, run: RunOptions, budget: Budget, tasks: int) -> None:
+    """Our own cluster may have been started for a step with fewer tasks."""
+    if client.cluster is not None and len(client.cluster.workers) < (count := _worker_count(run, budget, tasks)):
+        client.cluster.scale(count)
+
+
+def _worker_count(run: RunOptions, budget: Budget, tasks: int) -> int:
+    return min(run.workers or default_workers(budget), tasks)
+
+
 def workers_of(client: Client) -> dict[str, dict[str, Any]]:
     return dict(client.scheduler_info(n_workers=-1).get("workers", {}))
 
@@ -115,7 +125,7 @@ def _start_local(run: RunOptions, budget: Budget, tasks: int) -> Iterator[Client
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Port .* is already in use")  # Dask picks another, which we show
             cluster = LocalCluster(
-                n_workers=min(run.workers or default_workers(budget), tasks),
+                n_workers=_worker_count(run, budget, tasks),
                 threads_per_worker=1,
                 memory_limit=budget.total,
                 host="127.0.0.1",

@@ -3,7 +3,16 @@
 from functools import partial
 from typing import Any, Literal
 
-from shardmill.config import EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job, refuse_secrets
+from shardmill.config import (
+    CurateOptions,
+    EncodeOptions,
+    Job,
+    ReadOptions,
+    RunOptions,
+    WriteOptions,
+    make_job,
+    refuse_secrets,
+)
 from shardmill.flows.executor import DaskExecutor
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.runs import is_deployed, reported, shardmill_flow
@@ -26,6 +35,7 @@ def build_dataset(
     source_options: dict[str, Any] = {},  # noqa: B006
     output_options: dict[str, Any] = {},  # noqa: B006
     read: ReadOptions = ReadOptions(),  # noqa: B008
+    curate: CurateOptions = CurateOptions(),  # noqa: B008
     encode: EncodeOptions = EncodeOptions(),  # noqa: B008
     write: WriteOptions = WriteOptions(),  # noqa: B008
     run: RunOptions = RunOptions(),  # noqa: B008

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -40,6 +40,8 @@ class DaskExecutor(Executor):
     def __init__(self, options: RunOptions, reporter: PrefectReporter) -> None:
         super().__init__(options)
         self._reporter = reporter
+        self._shared: ExitStack | None = None
+        self._client: Client | None = None
 
     def call(self, name: str, function: Callable[[], T]) -> T:
         """As a Prefect task, but with its result, which may be large, kept out of Prefect's hands."""
@@ -57,12 +59,24 @@ class DaskExecutor(Executor):
         return outcome.result() if outcome.done() else cast(T, state.result())
 
     @contextmanager
+    def same_workers(self) -> Iterator[None]:
+        try:
+            with ExitStack() as self._shared:
+                yield
+        finally:
+            self._shared = self._client = None
+
+    @contextmanager
     def start(self, name: str, tasks: int, requirements: Requirements) -> Iterator[Pool]:
-        with (
-            cluster.connect(self.options, self.budget, tasks, requirements, self._reporter) as client,
-            closing(_DaskPool(client, name, self.budget, self.options)) as pool,
-        ):
-            yield pool
+        with nullcontext() if self._shared else self.same_workers():
+            assert self._shared
+            if self._client:
+                cluster.grow(self._client, self.options, self.budget, tasks)
+            else:
+                connection = cluster.connect(self.options, self.budget, tasks, requirements, self._reporter)
+                self._client = self._shared.enter_context(connection)
+            with closing(_DaskPool(self._client, name, self.budget, self.options)) as pool:
+                yield pool
 
 
 @dataclass

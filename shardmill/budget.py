@@ -15,6 +15,8 @@ _FLOW = 768 * MIB  # kept back from local workers, for the flow's process and an
 PAGE_COPIES = 3  # a Parquet page is held as stored, as decompressed, and as a dictionary or a batch of values
 BATCH_COPIES = 2  # an Arrow batch is still in use while the next is read
 PARSED_COPIES = 8  # JSON or a workbook that is parsed whole: its bytes, text of up to 4 bytes a character, and values
+COMPILER_MEMORY = 160 * MIB  # numba and LLVM
+CURATION_COPIES = 14  # of a document that is judged: its characters, its words, and the tables of its repeats
 BYTES_PER_VALUE = 100  # of a small value as a Python object, with its place in a list or dict
 WINDOW_SHARE = 4
 """A zstd window gets a quarter. It is held once, but throughout, beside the base and the tokenizer's shares."""
@@ -49,6 +51,11 @@ class Budget:
     def decoded_batch(self) -> int:
         """The most that a batch of Parquet rows may come to. It is copied as it grows, and again as it is cut up."""
         return self.total // 16
+
+    @property
+    def sort_size(self) -> int:
+        """The keys of duplicates to sort at once. Where all are equal, that takes six times their size."""
+        return min(max(self._spare - self.held, _BUFFERS) // 8, 1024 * MIB)
 
     def fits(self, size: int, share: int) -> bool:
         return size <= self.total // share

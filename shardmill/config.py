@@ -2,6 +2,7 @@
 
 import codecs
 import datetime
+import difflib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -21,7 +22,8 @@ from pydantic import (
 )
 
 from shardmill.errors import UsageError
-from shardmill.text import parse_size
+from shardmill.text import listed, parse_size
+from shardmill.thresholds import THRESHOLDS
 
 SPLIT_NAME = re.compile(r"\w[\w.-]*")
 EITHER_TOKENIZER_OR_NONE = "give either --tokenizer NAME_OR_PATH or --no-tokenize."
@@ -215,8 +217,6 @@ class EncodeOptions(_Options):
             )
         if (flag := chat_flag(self)) and not has_loss_mask(self):
             raise UsageError(f"{flag} applies to conversations. Add --messages-column.")
-        if self.no_tokenize and needs_tokens(self):
-            raise UsageError("chat data, pairs, --pack, --max-length and --max-tokens need tokens. Drop --no-tokenize.")
         return self
 
 
@@ -224,9 +224,14 @@ def has_loss_mask(options: EncodeOptions) -> bool:
     return bool(options.messages_column or options.prompt_column or options.chosen_column)
 
 
-def needs_tokens(options: EncodeOptions) -> bool:
+def has_several_texts(options: EncodeOptions) -> bool:
+    return bool(has_loss_mask(options) or options.target_column or options.pair_column)
+
+
+def needs_tokens(options: EncodeOptions, *, is_curated: bool = False) -> bool:
+    """Curation has its own use for the options that name a record's texts."""
     lengths = options.pack or options.max_length or options.max_tokens
-    return bool(lengths or has_loss_mask(options) or options.target_column or options.pair_column)
+    return bool(lengths or (has_several_texts(options) and not is_curated))
 
 
 def is_chat(options: EncodeOptions) -> bool:
@@ -238,6 +243,55 @@ def chat_flag(options: EncodeOptions) -> str | None:
     names = ("chat_template", "system_column", "input_column", "history_column", "train_on", "allow_template_loss")
     given = (name for name in names if getattr(options, name) not in ("", EncodeOptions.model_fields[name].default))
     return next((f"--{name.replace('_', '-')}" for name in given), None)
+
+
+class CurateOptions(_Options):
+    """Which documents to drop."""
+
+    language: Names = option([], "Keep only documents in these languages, by ISO 639-1 code.", "en,de")
+    filter: Names = option([], "Rules of quality to apply, in this order: gopher, fineweb or c4.", "A,B")
+    thresholds: dict[str, float | None] = option({}, "Another number for a filter's rule, or off.", "RULE=VALUE")
+    decontaminate: Paths = option([], "Drop documents that share 13 words in a row with a text in this file.", "FILE")
+    dedup: Literal["none", "exact", "near"] = option("none", "Drop documents that repeat an earlier one.")
+
+    @field_validator("language", "filter", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        items = ["no" if item is False else item for item in (value if isinstance(value, list | tuple) else [value])]
+        if not all(isinstance(item, str) for item in items):  # False is what YAML makes of Norwegian's code
+            return value
+        return list(dict.fromkeys(" ".join(items).lower().replace(",", " ").split()))
+
+    @field_validator("thresholds", mode="before")
+    @classmethod
+    def _switch_rules(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {rule: None if limit is False or limit == "off" else limit for rule, limit in value.items()}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if unknown := [name for name in self.filter if name not in THRESHOLDS]:
+            raise UsageError(f'--filter has no rules named "{listed(unknown[:1])}". Choose from {listed(THRESHOLDS)}.')
+        homes = {rule: name for name, rules in THRESHOLDS.items() for rule in rules}
+        for rule, limit in self.thresholds.items():
+            if rule not in homes:
+                close = difflib.get_close_matches(rule, homes, 3) or [r for r in homes if homes[r] in self.filter]
+                raise UsageError(f'--threshold has no rule "{rule}". Try {listed(close or homes, len(homes))}.')
+            if homes[rule] not in self.filter:
+                raise UsageError(f"{rule} is a rule of {homes[rule]}. Add that to --filter, or drop the threshold.")
+            is_share = 0 < THRESHOLDS[homes[rule]][rule] < 1 and rule != "list_ratio"
+            if limit is not None and not 0 <= limit <= (1 if is_share else 1e18):
+                raise UsageError(f"{rule} takes {'a share from 0 to 1' if is_share else '0 or more'}, or off.")
+        return self
+
+
+def needs_compiler(options: CurateOptions) -> bool:
+    return bool(options.filter or options.decontaminate or options.dedup == "near")
+
+
+def is_curated(options: CurateOptions) -> bool:
+    return needs_compiler(options) or bool(options.language) or options.dedup != "none"
 
 
 class WriteOptions(_Options):
@@ -281,6 +335,7 @@ class Job(_Options):
     source_options: StoreOptions = option({}, "Non-secret fsspec settings for the sources.", "KEY=VALUE")
     output_options: StoreOptions = option({}, "Non-secret fsspec settings for the output.", "KEY=VALUE")
     read: ReadOptions = Field(default_factory=ReadOptions, description=ReadOptions.__doc__)
+    curate: CurateOptions = Field(default_factory=CurateOptions, description=CurateOptions.__doc__)
     encode: EncodeOptions = Field(default_factory=EncodeOptions, description=EncodeOptions.__doc__)
     write: WriteOptions = Field(default_factory=WriteOptions, description=WriteOptions.__doc__)
     run: RunOptions = Field(default_factory=RunOptions, description=RunOptions.__doc__)
@@ -291,6 +346,10 @@ class Job(_Options):
             raise UsageError("there is no source. Name a file, a folder or a glob.")
         if self.tokenizer and self.encode.no_tokenize:
             raise UsageError(EITHER_TOKENIZER_OR_NONE)
+        if self.encode.no_tokenize and needs_tokens(self.encode, is_curated=is_curated(self.curate)):
+            raise UsageError("chat data, pairs, --pack, --max-length and --max-tokens need tokens. Drop --no-tokenize.")
+        if "c4" in self.curate.filter and has_several_texts(self.encode):
+            raise UsageError("--filter c4 takes lines out of a single text, so it can't take chat or pairs. Drop it.")
         if self.encode.pack and (self.read.keep or self.read.tensor):
             raise UsageError("--pack joins documents into rows, so they can't keep columns. Drop one of the two.")
         for name in self.splits:
@@ -301,6 +360,7 @@ class Job(_Options):
 
 GROUPS: dict[str, type[BaseModel]] = {
     "read": ReadOptions,
+    "curate": CurateOptions,
     "encode": EncodeOptions,
     "write": WriteOptions,
     "run": RunOptions,
@@ -310,7 +370,7 @@ GROUPS: dict[str, type[BaseModel]] = {
 def with_field_names(message: str, own: Iterable[str] = ()) -> str:
     """A message for someone who filled in a form or a job file, and has no flags. `own` are ungrouped fields."""
     fields = {name: f"{group}.{name}" for group, model in GROUPS.items() for name in model.model_fields}
-    fields |= {name: name for name in (*Job.model_fields, *own)} | {"split": "splits"}
+    fields |= {name: name for name in (*Job.model_fields, *own)} | {"split": "splits", "threshold": "curate.thresholds"}
     return re.sub(r"(?<![\w/-])--([a-z-]+)", lambda flag: fields.get(flag[1].replace("-", "_"), flag[0]), message)
 
 

@@ -69,7 +69,11 @@ def import_extra(module: str, extra: str, need: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise UsageError(f"{need}, and that needs an extra. Run: pip install 'shardmill[{extra}]'") from None
+        raise missing_extra(extra, need) from None
+
+
+def missing_extra(extra: str, need: str) -> UsageError:
+    return UsageError(f"{need}, and that needs an extra. Run: pip install 'shardmill[{extra}]'")
 
 
 def check_whole_install() -> None:

@@ -89,6 +89,7 @@ def _map_paths(parameters: dict[str, Any], folder: Path | None, change: Callable
     places = [(mapped, name, path) for name in ("sources", "output", "splits")] + [
         (mapped, "tokenizer", tokenizer),
         (mapped.get("read"), "transform", transform),
+        (mapped.get("curate"), "decontaminate", path),
         (mapped.get("encode"), "chat_template", path),
         (mapped.get("run"), "report", path),
     ]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shardmill.errors import ShardmillError
+from shardmill.format.funnel import Dropped, FunnelStage
 from shardmill.format.receipt import Counts, Reject
 from shardmill.records import Batches, Records
 from shardmill.threads import beat
@@ -63,6 +64,8 @@ class Ledger:
         self.read_as: Counter[str] = Counter()  # files, by how they were read
         self.warning: str | None = None  # the first
         self.is_cut_short = False  # by a limit on tokens
+        self.funnel: dict[str, FunnelStage] = {}
+        self.examples: list[Dropped] = []
         self._on_reject = on_reject
 
     def track(

@@ -3,17 +3,22 @@
 import secrets
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
+from shardmill.curate.matchers import Scanner
 from shardmill.errors import StorageError
 from shardmill.format import layout
 from shardmill.format.arrays import Array
+from shardmill.format.funnel import Dropped
+from shardmill.format.index import store
 from shardmill.format.origins import LINE_IN_RANGE, OriginsWriter, Within
-from shardmill.format.receipt import DataFile, Reject, StoredFile
+from shardmill.format.receipt import DataFile, Reject, Scan, StoredFile
+from shardmill.format.sidecar import SidecarWriter
 from shardmill.format.writer import HashedUpload, SplitWriter
 from shardmill.recipe import Recipe
 from shardmill.records import OriginFile, Records
@@ -38,6 +43,9 @@ class AttemptFiles:
         self._origins = OriginsWriter(root, layout.origins_path(shard.key, self.attempt))
         self.rejects: StoredFile | None = None
         self.origins: StoredFile | None = None
+        self.dropped: StoredFile | None = None
+        self.scan: Scan | None = None
+        self._scanner: Scanner | None = None
 
     @property
     def data(self) -> list[DataFile]:
@@ -57,7 +65,21 @@ class AttemptFiles:
         self._rejects = self._rejects or HashedUpload(self._root, layout.rejects_path(self._key, self.attempt))
         self._rejects.write(msgspec.json.encode(reject) + b"\n")
 
-    def commit(self) -> None:
+    def scanner(self) -> Scanner:
+        """Its origins have no split, and their rows are the documents' numbers."""
+        self._scanner = Scanner(
+            SidecarWriter(self._root, layout.curation_path(f"{self._key}-{self.attempt}", "scan")),
+            lambda records, numbers: self._write_origins(replace(records, split=""), numbers),
+            near=self._recipe.curate.dedup == "near",
+        )
+        return self._scanner
+
+    def commit(self, examples: list[Dropped]) -> None:
+        if self._scanner:
+            self.scan = self._scanner.commit()
+        elif examples:
+            data = msgspec.json.Encoder().encode_lines(examples)
+            self.dropped = store(self._root, layout.curation_path(f"{self._key}-{self.attempt}", "jsonl"), data)
         for writer in self._writers.values():
             writer.commit()
         self.rejects = self._rejects.commit() if self._rejects else None
@@ -69,7 +91,10 @@ class AttemptFiles:
         if self._rejects:
             self._rejects.discard()
         self._origins.discard()
-        remove_files(self._root, [*self.data, *filter(None, [self.rejects, self.origins])])
+        if self._scanner:
+            self._scanner.discard()
+        others = [self.rejects, self.origins, self.dropped, self.scan.file if self.scan else None]
+        remove_files(self._root, [*self.data, *filter(None, others)])
 
     def _write_origins(self, records: Records, rows: Array) -> None:
         files = records.origins.files

@@ -1,4 +1,4 @@
-"""The build protocol: plan, take a lease, build the shards that have no receipt, publish."""
+"""The build protocol: plan, take a lease, find any duplicates, build the shards that have no receipt, publish."""
 
 import time
 from collections.abc import Iterator
@@ -8,15 +8,17 @@ from functools import partial
 from shardmill.config import Job
 from shardmill.errors import ShardmillError, Stalled
 from shardmill.format.lease import Lease, live_leases
+from shardmill.format.sidecar import MissingSidecar
 from shardmill.storage import Location
+from shardmill.tasks.dedup import Deduplicated, find_duplicates
 from shardmill.tasks.disk_space import full_disk_explained
 from shardmill.tasks.executor import Executor
 from shardmill.tasks.plan import Plan, make_plan
-from shardmill.tasks.publish import PlanAgain, publish, store_tokenizer
+from shardmill.tasks.publish import PlanAgain, publish, store_inputs
 from shardmill.tasks.reporter import Reporter
 from shardmill.tasks.shard_steps import BuildFirstTokens, BuildShards
 from shardmill.tasks.step import Stats, run_step
-from shardmill.tasks.summary import Summary, summarize
+from shardmill.tasks.summary import Summary, curation_warnings, summarize
 
 _MOST_PLANS = 5
 
@@ -27,29 +29,36 @@ def build(job: Job, executor: Executor, reporter: Reporter, plan: Plan | None = 
     for _ in range(_MOST_PLANS):
         try:
             return _follow(plan or executor.call("plan", partial(make_plan, job)), executor, reporter, stats)
-        except PlanAgain:
+        except (PlanAgain, MissingSidecar):
             reporter.note("The dataset changed during this build, so it is planned again. Finished shards are kept.")
             plan = None
     raise ShardmillError(f"{job.output} kept changing during this build. Run it again when no other build is.")
 
 
 def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) -> Summary:
-    lease = Lease(plan.output, "build")
-    step = (BuildFirstTokens if plan.job.encode.max_tokens else BuildShards)(plan, lease, reporter)
-    with full_disk_explained(plan, lambda: step.missing), _held(lease, executor):
+    lease, step, found = Lease(plan.output, "build"), None, Deduplicated(plan)
+    with full_disk_explained(plan, lambda: step.missing if step else plan.shards), _held(lease, executor):
         for note in plan.notes:
             reporter.note(note)
         for warning in plan.listing.warnings:
             reporter.warn(warning)
         _wait_for_gc(plan.output, executor, reporter)
-        executor.watch("storing the tokenizer", partial(store_tokenizer, plan))
-        run_step(step, executor, stats)
+        executor.watch("storing the tokenizer", partial(store_inputs, plan))
+        with executor.same_workers():
+            if plan.job.curate.dedup != "none":
+                found = find_duplicates(plan, lease, executor, reporter, stats)
+            step = (BuildFirstTokens if plan.job.encode.max_tokens else BuildShards)(found.plan, lease, reporter)
+            run_step(step, executor, stats)
         receipts = step.final_receipts()
         if not lease.unbroken:  # gc may have got in; publishing will see whether it took anything
             with _held(Lease(plan.output, "build"), executor):
                 _wait_for_gc(plan.output, executor, reporter)
-        published = executor.call("publish", partial(publish, plan, receipts))
-    return executor.watch("reading the rejects", partial(summarize, plan, published, receipts, stats))
+        published = executor.call("publish", partial(publish, found.plan, receipts))
+        with suppress(Stalled):
+            executor.watch("removing sorted keys", found.clear_up)
+    for warning in curation_warnings(plan, published.manifest):
+        reporter.warn(warning)
+    return executor.watch("reading the rejects", partial(summarize, found.plan, published, receipts, stats))
 
 
 @contextmanager

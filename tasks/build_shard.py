@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from shardmill.budget import Budget
+from shardmill.curate.matchers import Matcher, Replayer, Scanner
 from shardmill.encode.encoder import EnginesDiffer
 from shardmill.errors import ShardmillError, SourceError, TransientError
 from shardmill.format import layout
@@ -66,7 +67,9 @@ class BuildShard:
     def _replace_older(self, older: Receipt, outcome: Outcome[Receipt]) -> Outcome[Receipt]:
         """If no fix touched this shard, its files stay, so that an upgrade alone publishes no version."""
         ours = outcome.receipt
-        old, new = ([receipt.counts, *(file.digest for file in receipt.files)] for receipt in (older, ours))
+        old, new = (
+            [receipt.counts, receipt.scan, *(file.digest for file in receipt.files)] for receipt in (older, ours)
+        )
         if old == new:
             outcome.receipt = msgspec.structs.replace(
                 older, revision=REVISION, read_as=ours.read_as, source_digest=ours.source_digest
@@ -87,12 +90,16 @@ class BuildShard:
                 raise too_many_rejects(ledger.counts(), self.max_rejected, examples, so_far=True)
 
         ledger, rejected = Ledger(reject), itertools.count(1)
+        index, verdicts = self.recipe.eval_index, self.shard.verdicts
         context = Context(
             ranges=self.shard.ranges,
             source_options=self.source_options,
             budget=budget,
             ledger=ledger,
             read_tokenizer=lambda: read_checked(self.root, spec.info.definition) if spec else b"",
+            read_eval_index=lambda: read_checked(self.root, index.file) if index else b"",
+            matcher=(matcher := self._matcher(files)),
+            only_curation=isinstance(matcher, Scanner),
             write=files.write,
             on_progress=lambda: on_progress(ledger.source_bytes, ledger.tallies.tokens),
             token_limit=self.shard.token_limit,
@@ -101,8 +108,8 @@ class BuildShard:
         try:
             run_stages(self.recipe, context)
             started = time.perf_counter()
-            files.commit()
-            ledger.accounts["write"].seconds += time.perf_counter() - started
+            files.commit(ledger.examples)
+            ledger.accounts["curate" if files.scan else "write"].seconds += time.perf_counter() - started
             # Where most of the bytes were left unread, as Parquet's other columns are, hashing would cost too much.
             was_read = self.shard.size <= 4 * ledger.tallies.read_bytes + 16 * MIB
             source_digest = digest_sources(self.shard.ranges) if was_read else None
@@ -125,7 +132,15 @@ class BuildShard:
         )
         receipt.revision, receipt.read_as, receipt.is_cut_short = REVISION, dict(ledger.read_as), ledger.is_cut_short
         receipt.source_digest, receipt.origins, receipt.lines = source_digest, files.origins, ledger.lines
+        receipt.funnel, receipt.dropped, receipt.scan = list(ledger.funnel.values()), files.dropped, files.scan
+        receipt.scan_key = verdicts.scan_key if verdicts else None
         return Outcome(receipt, counts.tokens, seconds=seconds, warnings=[ledger.warning] if ledger.warning else [])
+
+    def _matcher(self, files: AttemptFiles) -> Matcher | None:
+        """With --dedup, a shard that has no verdicts yet is only scanned."""
+        if self.recipe.curate.dedup == "none":
+            return None
+        return Replayer(self.root, self.shard.verdicts, self.shard.label) if self.shard.verdicts else files.scanner()
 
     def _check_unchanged(self) -> None:
         def changed(file: SourceFile) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.config import EITHER_TOKENIZER_OR_NONE, Job, has_loss_mask, needs_tokens
+from shardmill.config import EITHER_TOKENIZER_OR_NONE, Job, has_loss_mask, is_curated, needs_tokens
 from shardmill.encode.resolve import TokenizerSpec
 from shardmill.errors import UsageError
 from shardmill.format.index import read_checked, read_receipts
@@ -41,7 +41,7 @@ def inherit(job: Job, listing: Listing, given: TokenizerSpec | None) -> Inherite
     tokenized = [(root, manifest) for root, manifest in datasets if manifest.tokenizer]
     if not tokenized or (given and _asks_for_text(job, given, tokenized)):
         if not (given or job.encode.no_tokenize):
-            if others or needs_tokens(job.encode):
+            if others or needs_tokens(job.encode, is_curated=is_curated(job.curate)):
                 raise UsageError(EITHER_TOKENIZER_OR_NONE)
             inherited.job = _with(job, encode={"no_tokenize": True})
         return inherited

@@ -139,6 +139,10 @@ class Executor:
     def watch(self, what: str, function: Callable[[], T]) -> T:
         return watch(what, function, self.options.stall_timeout)
 
+    def same_workers(self) -> AbstractContextManager[object]:
+        """Steps within the block share their workers, which are started when the first has work."""
+        return nullcontext()
+
     def start(self, name: str, tasks: int, requirements: Requirements) -> AbstractContextManager[Pool]:
         """Workers for one step. Leaving the block cancels what is still running."""
         return nullcontext(Pool(self.budget, self.options))

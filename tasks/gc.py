@@ -8,12 +8,13 @@ from shardmill.format import layout
 from shardmill.format.index import read_receipts
 from shardmill.format.lease import Lease, live_leases
 from shardmill.format.manifest import list_versions, read_manifest
+from shardmill.format.sidecar import curation_files
 from shardmill.storage import Location
 from shardmill.storage.upload import abort_upload, unfinished_uploads
 from shardmill.threads import map_ahead
 
 # Whenever gc stops, no manifest or receipt is left that names a deleted file.
-_ORDER = ("manifests", "receipts", "indexes", "data", "rejects", "origins", "tokenizers", "leases")
+_ORDER = ("manifests", "receipts", "indexes", "data", "rejects", "origins", "curation", "tokenizers", "leases")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def _find(root: Location, keep_versions: int | None) -> Garbage:
         manifest = read_manifest(root, version)
         used |= {layout.manifest_path(version), manifest.index.path, layout.bundle_path(manifest.fingerprint)}
         used |= {file.path for file in manifest.tokenizer.files} if manifest.tokenizer else set()
+        others, scans = curation_files(root, manifest)
+        used |= {*(file.path for file in others), *map(layout.receipt_path, scans)}
         for receipt in read_receipts(root, manifest):
             used |= {layout.receipt_path(receipt.key), *(file.path for file in receipt.stored)}
     files = {path: size for path, size in sorted(found.items()) if layout.is_ours(path) and path not in used}

@@ -14,7 +14,7 @@ from shardmill.encode.resolve import resolve_tokenizer
 from shardmill.errors import DatasetError, SourceError, UsageError
 from shardmill.format.index import read_index
 from shardmill.format.manifest import Manifest, latest_manifest
-from shardmill.format.receipt import Receipts
+from shardmill.format.receipt import Receipts, StoredFile
 from shardmill.recipe import Recipe
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.detect import detect
@@ -26,6 +26,7 @@ from shardmill.stages.pipeline import describe, fingerprint, held_memory, with_c
 from shardmill.storage import Location
 from shardmill.storage.location import pin_commits
 from shardmill.tasks.chat_options import with_chat_settled
+from shardmill.tasks.curation import check_curated_sources, check_edited_column, index_evals, with_curation_settled
 from shardmill.tasks.datasets import inherit
 from shardmill.tasks.receipts import read_bundle
 from shardmill.tasks.reuse import EarlierShards
@@ -44,6 +45,7 @@ class PreparedJob:
     listing: Listing
     recipe: Recipe
     tokenizer_files: dict[str, bytes]
+    eval_runs: bytes  # the content of the recipe's eval_index
 
     @property
     def budget(self) -> Budget:
@@ -61,6 +63,8 @@ class Plan(PreparedJob):
     shards: list[Shard]
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    scans: Receipts = field(default_factory=Receipts)  # These two are known once duplicates have been looked for.
+    duplicates: StoredFile | None = None
 
     @property
     def source_bytes(self) -> int:
@@ -69,7 +73,8 @@ class Plan(PreparedJob):
 
 def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = False) -> PreparedJob:
     """A preview does without trying gigatoken, and keeps the tokenizer loaded. That saves it half a second."""
-    sources = [*job.sources, *chain.from_iterable(job.splits.values())]
+    sources = [*job.sources, *chain.from_iterable(job.splits.values()), *job.curate.decontaminate]
+    job = with_curation_settled(job)
     job = job.model_copy(update={"source_options": pin_commits(sources, job.source_options)})
     listing = list_sources(job)
     transform = find_transform(job.read.transform, job.read.transform_version) if job.read.transform else None
@@ -87,11 +92,13 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     job, spec, files = inherited.job, inherited.tokenizer or spec, inherited.tokenizer_files or files
     if job.encode.max_tokens and all(file.split != "train" for file in listing.files):
         raise UsageError("--max-tokens limits the split train, and the sources have none. Leave it out.")
-    recipe = Recipe(
-        job.read, job.encode, job.write.parquet_encoding, transform, tokenizer=spec, tokenized=inherited.token_columns
-    )
-    kept = resolve_columns(job, listing, with_columns(recipe), inherited.columns, latest)
-    prepared = PreparedJob(job, listing, with_columns(replace(recipe, kept=kept)), files)
+    recipe = Recipe(job.read, job.encode, job.write.parquet_encoding, transform, job.curate)
+    recipe = replace(recipe, tokenizer=spec, tokenized=inherited.token_columns)
+    check_curated_sources(recipe, listing)
+    recipe = replace(recipe, kept=resolve_columns(job, listing, with_columns(recipe), inherited.columns, latest))
+    check_edited_column(recipe)
+    eval_index, eval_runs = index_evals(job, listing)
+    prepared = PreparedJob(job, listing, with_columns(replace(recipe, eval_index=eval_index)), files, eval_runs)
     if prepared.budget.total < (least := prepared.budget.needed()):
         raise UsageError(
             f"--worker-memory {job.run.worker_memory} is too small: a worker needs {format_size(least)} for "
@@ -155,7 +162,9 @@ def cut_csv_shards(plan: Plan, shards: list[Shard]) -> list[Shard]:
 
 def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> list[Shard]:
     recipe = fingerprint(prepared.recipe)
-    earlier = EarlierShards(bundle.values(), recipe, shard_size, prepared.recipe.request, prepared.open)
+    is_scanned = prepared.job.curate.dedup != "none"  # then the plan's shards are scans, whose keys lead to the builds'
+    receipts = (receipt for receipt in bundle.values() if bool(receipt.scan) == is_scanned)
+    earlier = EarlierShards(receipts, recipe, shard_size, prepared.recipe.request, prepared.open)
     parts = [part for files in prepared.listing.sources for part in earlier.carry_over(files)]
     cuttable = _find_cuttable(prepared, [file for part in parts if isinstance(part, list) for file in part], shard_size)
     shards: list[Shard] = []

@@ -2,16 +2,19 @@
 
 import datetime
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import msgspec
 import numpy as np
 
 import shardmill
+from shardmill.config import is_curated
 from shardmill.errors import DatasetError, UsageError
 from shardmill.format import layout
-from shardmill.format.index import encode_index, read_checked
+from shardmill.format.funnel import FunnelStage, add_funnels
+from shardmill.format.index import encode_index, read_checked, store
 from shardmill.format.manifest import (
     Manifest,
     encode_manifest,
@@ -22,6 +25,7 @@ from shardmill.format.manifest import (
 )
 from shardmill.format.receipt import Counts, Receipt, Receipts, StoredFile
 from shardmill.format.rejects import no_rows, read_rejects, too_many_rejects
+from shardmill.format.sidecar import read_duplicates
 from shardmill.stages.pipeline import describe
 from shardmill.storage import Location
 from shardmill.tasks.plan import Plan
@@ -41,28 +45,34 @@ class Published:
     is_new: bool
 
 
-def store_tokenizer(plan: Plan) -> None:
-    """Its files are named by their content, so writing them again harms no version."""
+def store_inputs(plan: Plan) -> None:
+    """What workers read from the output. It is named by its content, so writing it again harms no version."""
     for file in plan.recipe.tokenizer.info.files if plan.recipe.tokenizer else ():
         if not _is_sound(plan.output, file):
             (plan.output / file.path).write(plan.tokenizer_files[file.path.rpartition("/")[2]])
+    if (index := plan.recipe.eval_index) and not _is_sound(plan.output, index.file):
+        (plan.output / index.file.path).write(plan.eval_runs)
 
 
 def publish(plan: Plan, by_key: Receipts) -> Published:
     """There is a receipt for each shard of the plan, in order."""
     root, receipts = plan.output, by_key.values()
-    counts = sum((receipt.counts for receipt in receipts), Counts())
-    _check_counts(plan, receipts, counts)
+    counts, funnel = check_counts(plan, receipts)
     tokenizer = plan.recipe.tokenizer.info if plan.recipe.tokenizer else None
     attempts = [tokenizer and tokenizer.hash, [(receipt.key, receipt.attempt) for receipt in receipts]]
+    attempts += [plan.duplicates.sha256] if plan.duplicates else []
     fingerprint = hashlib.sha256(msgspec.json.encode(attempts)).hexdigest()
     latest = latest_manifest(root)
-    if list(plan.bundle.encoded.values()) != list(by_key.encoded.values()):
-        write_bundle(root, fingerprint, receipts)
+    if list(plan.bundle.encoded.values()) != [*plan.scans.encoded.values(), *by_key.encoded.values()]:
+        write_bundle(root, fingerprint, chain(plan.scans.values(), receipts))
     if latest and latest.fingerprint == fingerprint and _is_sound(root, latest.index):
         return Published(latest, is_new=False)
+    index = plan.recipe.eval_index.file if plan.recipe.eval_index else None
+    others = [index, plan.duplicates, *(read_duplicates(root, plan.duplicates).files if plan.duplicates else ())]
     parent = latest.version if latest else None
-    if parent != (plan.latest.version if plan.latest else None) or not _are_stored(root, receipts):
+    if parent != (plan.latest.version if plan.latest else None) or not _are_stored(
+        root, chain(receipts, plan.scans.values()), others
+    ):
         raise PlanAgain
 
     manifest = Manifest(
@@ -83,6 +93,9 @@ def publish(plan: Plan, by_key: Receipts) -> Published:
         source_bytes=sum(source.end - source.start for receipt in receipts for source in receipt.sources),
         exclude=plan.job.read.exclude,
         passed_over=plan.listing.passed_over[:_LISTED],
+        funnel=funnel,
+        duplicates=plan.duplicates,
+        eval_index=index,
     )
     if (root / layout.manifest_path(manifest.version)).create(encode_manifest(manifest)):
         return Published(manifest, is_new=True)
@@ -92,11 +105,14 @@ def publish(plan: Plan, by_key: Receipts) -> Published:
     return Published(winner, is_new=winner.created == manifest.created)
 
 
-def _check_counts(plan: Plan, receipts: Iterable[Receipt], counts: Counts) -> None:
+def check_counts(plan: Plan, receipts: Collection[Receipt]) -> tuple[Counts, list[FunnelStage]]:
+    """The totals, if they may be published."""
+    counts = sum((receipt.counts for receipt in receipts), Counts())
+    funnel = add_funnels(receipt.funnel for receipt in receipts) if is_curated(plan.job.curate) else []
     if counts.rejected_share > plan.job.write.max_rejected:
         raise too_many_rejects(counts, plan.job.write.max_rejected, read_rejects(plan.output, receipts))
     if counts.rows == 0:
-        raise no_rows(counts, read_rejects(plan.output, receipts))
+        raise no_rows(counts, funnel, read_rejects(plan.output, receipts))
     # Planning can't compare the sizes of files whose server doesn't tell them.
     is_unsized = any(not file.size and not file.seekable for file in plan.listing.files)
     before = plan.latest.counts.read_bytes if plan.latest and is_unsized and not plan.job.write.replace else 0
@@ -106,18 +122,17 @@ def _check_counts(plan: Plan, receipts: Iterable[Receipt], counts: Counts) -> No
             f"{plan.output} held {format_size(before)}. Check that nothing is missing. "
             "If that is meant, pass --replace."
         )
+    return counts, funnel
 
 
-def _are_stored(root: Location, receipts: Iterable[Receipt]) -> bool:
-    sizes = stored_sizes(root)
-    return all(sizes.get(file.path) == file.size for receipt in receipts for file in receipt.stored)
+def _are_stored(root: Location, receipts: Iterable[Receipt], others: list[StoredFile | None]) -> bool:
+    sizes, files = stored_sizes(root), (file for receipt in receipts for file in receipt.stored)
+    return all(sizes.get(file.path) == file.size for file in chain(files, filter(None, others)))
 
 
 def store_index(root: Location, receipts: Iterable[Receipt]) -> StoredFile:
     data = encode_index(receipts)
-    sha256 = hashlib.sha256(data).hexdigest()
-    (root / layout.index_path(sha256)).write(data)
-    return StoredFile(layout.index_path(sha256), len(data), sha256)
+    return store(root, layout.index_path(hashlib.sha256(data).hexdigest()), data)
 
 
 def _is_sound(root: Location, file: StoredFile) -> bool:

@@ -21,7 +21,7 @@ REVISION = 2
 
 def stored_sizes(root: Location) -> dict[str, int]:
     """The size of every file that a receipt may name, by path."""
-    folders = ("data", "rejects", "origins")
+    folders = ("data", "rejects", "origins", "curation")
     listings = zip(folders, map_ahead(lambda folder: (root / folder).walk(), folders), strict=True)
     return {f"{folder}/{name}": entry.size for folder, entries in listings for name, entry in entries.items()}
 

@@ -4,15 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.curate.matchers import Matcher, SampleMatcher
 from shardmill.encode.encoder import borrow_engines
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, to_python
+from shardmill.format.funnel import FunnelStage, add_funnels
 from shardmill.format.receipt import Counts, Reject
 from shardmill.format.writer import parquet_options
 from shardmill.ledger import Ledger
@@ -28,6 +31,7 @@ from shardmill.text import MIB
 _SHARDS_SAMPLED = 8
 _FILES_DESCRIBED = 4
 _BYTES_SAMPLED = MIB
+_BYTES_JUDGED, _SMALL_RECORD = 16 * MIB, 512
 
 
 class _Enough(Exception):
@@ -35,7 +39,14 @@ class _Enough(Exception):
 
 
 def _run(
-    prepared: PreparedJob, files: Iterable[SourceFile], ledger: Ledger, write: Callable[[pa.RecordBatch, Records], None]
+    prepared: PreparedJob,
+    files: Iterable[SourceFile],
+    ledger: Ledger,
+    write: Callable[[pa.RecordBatch, Records], None],
+    matcher: Matcher | None = None,
+    on_progress: Callable[[], None] = lambda: None,
+    *,
+    only_curation: bool = False,
 ) -> bool:
     """Whether all of the files were read."""
     context = Context(
@@ -44,8 +55,12 @@ def _run(
         budget=prepared.budget,
         ledger=ledger,
         read_tokenizer=lambda: prepared.tokenizer_files["tokenizer.json"],
+        read_eval_index=lambda: prepared.eval_runs,
+        matcher=matcher,
         write=write,
+        on_progress=on_progress,
         sampling=True,
+        only_curation=only_curation,
     )
     try:
         run_stages(prepared.recipe, context)
@@ -95,9 +110,37 @@ def preview(prepared: PreparedJob, most: int) -> Preview:
             splits.append(records.split)
 
     ledger = Ledger(reject)
-    complete = _run(prepared, sorted(prepared.listing.files, key=lambda file: file.split != "train"), ledger, write)
+    files = sorted(prepared.listing.files, key=lambda file: file.split != "train")
+    complete = _run(
+        prepared, files, ledger, write, _matcher(prepared), partial(_stop_if_curated, ledger, _BYTES_JUDGED)
+    )
     prepared.listing.warnings += [ledger.warning] if ledger.warning else []
     return Preview(rows, splits, rejects, ledger.counts(), complete, decode)
+
+
+def sample_funnel(prepared: PreparedJob) -> list[FunnelStage]:
+    """Of the first records of up to eight stretches of the files. Duplicates are found only among these."""
+    files, matcher = prepared.listing.files, _matcher(prepared)
+    step = -(-len(files) // _SHARDS_SAMPLED)
+    stretches = [files[start : start + step] for start in range(0, len(files), step)]
+    funnels = []
+    for stretch in stretches:
+        ledger = Ledger(lambda _: None)
+        stop = partial(_stop_if_curated, ledger, _BYTES_JUDGED // len(stretches))
+        _run(prepared, stretch, ledger, lambda *_: None, matcher, stop, only_curation=True)
+        funnels.append(list(ledger.funnel.values()))
+    return add_funnels(funnels)
+
+
+def _matcher(prepared: PreparedJob) -> Matcher | None:
+    dedup = prepared.job.curate.dedup
+    return None if dedup == "none" else SampleMatcher(near=dedup == "near")
+
+
+def _stop_if_curated(ledger: Ledger, size: int) -> None:
+    """Where every document is dropped, no row would ever come to end the sample."""
+    if ledger.funnel and (ledger.tallies.read_bytes >= size or ledger.accounts["read"].added >= size // _SMALL_RECORD):
+        raise _Enough
 
 
 def describe_reading(prepared: PreparedJob) -> list[str]:
@@ -164,7 +207,8 @@ def _extrapolate(plan: Plan, shard: Shard) -> Array:
             raise _Enough
 
     ledger, files = Ledger(check_wanted), [span.file for span in shard.ranges]
-    scale = 1.0 if _run(plan, files, ledger, write) else sum(file.size for file in files) / max(read, 1)
+    is_whole = _run(plan, files, ledger, write, _matcher(plan), partial(_stop_if_curated, ledger, _BYTES_JUDGED))
+    scale = 1.0 if is_whole else sum(file.size for file in files) / max(read, 1)
     if not batches:
         return np.zeros(3)
     table, stored = pa.Table.from_batches(batches), pa.MockOutputStream()

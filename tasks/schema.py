@@ -18,7 +18,7 @@ from shardmill.format.receipt import Reject
 from shardmill.format.tensors import describe_tensor, stored_type
 from shardmill.recipe import Recipe
 from shardmill.records import Records, Values, as_list
-from shardmill.sources.columns import ColumnRequest, Parsed, match_name, no_column
+from shardmill.sources.columns import ColumnRequest, Parsed, match_name, match_path, no_column
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.even_batches import BATCH_ROWS
 from shardmill.sources.files import SourceFile, stem_and_suffix
@@ -56,6 +56,9 @@ def resolve_columns(
         samples = _Sampler(job, recipe).sample(listing, None if keeps_all else wanted, declared)
 
     names = _all_names(samples, declared) if keeps_all else list(declared)
+    for wanted_column in recipe.inputs if keeps_all else ():
+        if wanted_column.need != "none" and match_path(wanted_column.name, names) is None:
+            raise UsageError(f"{samples[0].origins.url(0)} {no_column(wanted_column, names)}")
     if not job.encode.no_tokenize and (taken := [name for name in names if name in RESERVED]):
         raise UsageError(f'"{taken[0]}" is a name of shardmill\'s own output. Rename the column with --transform.')
     columns = {}

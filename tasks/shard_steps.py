@@ -1,4 +1,4 @@
-"""The step that builds a plan's shards, and its form that stops at --max-tokens."""
+"""The step that builds a plan's shards, and its forms that only scan them or stop at --max-tokens."""
 
 import math
 import secrets
@@ -28,6 +28,7 @@ _PLAIN = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
 class BuildShards(Step[Shard, Receipt]):
     name, progress_name = "build-shard", "Source bytes read"
+    verb = "build"
     receipts: Receipts
 
     def __init__(self, plan: Plan, lease: Lease, reporter: Reporter) -> None:
@@ -56,7 +57,7 @@ class BuildShards(Step[Shard, Receipt]):
         plan = self._plan
         self.reporter.note(
             f"{plural(len(plan.listing.files), 'file')}, {format_size(plan.source_bytes)}, in "
-            f"{plural(len(plan.shards), 'shard')}: {len(missing):,} to {'check' if self._repair else 'build'}."
+            f"{plural(len(plan.shards), 'shard')}: {len(missing):,} to {'check' if self._repair else self.verb}."
         )
         if missing:
             for warning in filter(None, [*plan.warnings, disk_space_warning(plan, missing)]):
@@ -117,6 +118,15 @@ class BuildShards(Step[Shard, Receipt]):
             flags = " ".join(f"--exclude {shlex.quote(url)}" for url in sorted(corrupt))
             lines.append(f"To publish without {'it' if len(corrupt) == 1 else 'them'}, add: {flags}")
         return ShardmillError("\n".join([*lines, "Nothing was published. Finished shards are kept for the next run."]))
+
+
+class ScanShards(BuildShards):
+    """All of them, even with --max-tokens, since a held-out document anywhere wins over one of train."""
+
+    name, progress_name, verb = "scan-shard", "Source bytes scanned for duplicates", "scan for duplicates"
+
+    def work(self, unit: Shard) -> Work:
+        return super().work(msgspec.structs.replace(unit, token_limit=None))
 
 
 class BuildFirstTokens(BuildShards):

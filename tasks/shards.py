@@ -9,6 +9,7 @@ import msgspec
 import xxhash
 
 from shardmill.format.receipt import SourceRange
+from shardmill.format.sidecar import Verdicts
 from shardmill.sources.files import COMPRESSED, SourceFile, partition_values
 from shardmill.sources.read import FileRange
 
@@ -21,11 +22,12 @@ class Shard(msgspec.Struct, frozen=True, gc=False):
     ranges: tuple[FileRange, ...]
     token_limit: int | None = None
     basis: str | None = None
+    verdicts: Verdicts | None = None  # with --dedup, once all shards are scanned
 
     def limited(self, tokens: int) -> "Shard":
         """The start of this shard, where less than --max-tokens is left for it."""
         key = hashlib.sha256(f"{self.key} {tokens}".encode()).hexdigest()[:32]
-        return self if tokens == self.token_limit else Shard(key, self.ranges, tokens)
+        return self if tokens == self.token_limit else Shard(key, self.ranges, tokens, verdicts=self.verdicts)
 
     @property
     def size(self) -> int:

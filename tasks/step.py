@@ -23,6 +23,7 @@ class Stats:
     """What a run did itself, and didn't find done."""
 
     keys: set[str] = field(default_factory=set)
+    scanned: set[str] = field(default_factory=set)  # for duplicates
     size: int = 0
     tokens: int = 0
     seconds: float = 0.0

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from shardmill.errors import StorageError
+from shardmill.format.funnel import describe_funnel, funnel_warnings
 from shardmill.format.layout import LABELS, TOKEN_TYPE_IDS
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipts
@@ -13,7 +14,7 @@ from shardmill.format.rejects import SHOWN, describe_reject, first_rejects, read
 from shardmill.tasks.plan import Plan
 from shardmill.tasks.publish import Published
 from shardmill.tasks.step import Stats
-from shardmill.text import format_size, histogram, inert, plural
+from shardmill.text import format_size, histogram, inert, listed, plural
 
 _KINDS_SHOWN = 20
 
@@ -34,6 +35,7 @@ class BuildResult:
     seconds: float
     """Spent building shards, without start-up."""
     peak_worker_memory: int
+    dropped: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ def summarize(plan: Plan, published: Published, receipts: Receipts, stats: Stats
         shards_reused=len(receipts) - built,
         seconds=round(stats.seconds, 3),
         peak_worker_memory=stats.peak_memory,
+        dropped=counts.dropped,
     )
     heading = f"Published version {result.version}" if result.published else f"Up to date at version {result.version}"
     facts, code = _facts(result, manifest, stats), _reading_code(plan, manifest)
@@ -67,6 +70,10 @@ def summarize(plan: Plan, published: Published, receipts: Receipts, stats: Stats
         for how, files in sum((Counter(r.read_as) for r in receipts.values()), Counter[str]()).most_common(_KINDS_SHOWN)
     ]
     summary += "".join(f"\n  {'' if number else 'Read':<9} {line}" for number, line in enumerate(read_as))
+    if manifest.funnel:
+        summary += f"\n\n{describe_funnel(manifest.funnel)}"
+    if any(stage.dropped for stage in manifest.funnel):
+        summary += f"\nSee what was dropped with: shardmill inspect {result.output} --dropped"
     if result.rejected:
         summary += f"\nSee what was rejected with: shardmill inspect {result.output} --rejects"
     summary += f"\n\nRead it with:\n\n{code}"
@@ -76,6 +83,7 @@ def summarize(plan: Plan, published: Published, receipts: Receipts, stats: Stats
         examples = "\n".join(map(describe_reject, first_rejects(read_rejects(plan.output, receipts.values()))))
     some = f": the first {SHOWN} of {result.rejected:,}" if result.rejected > SHOWN else ""
     blocks = {
+        "What curation dropped": describe_funnel(manifest.funnel),
         "How the files were read": "\n".join(read_as),
         f"Rejected records{some}": examples,
         "Documents by length, in tokens": histogram(manifest.lengths),
@@ -84,6 +92,13 @@ def summarize(plan: Plan, published: Published, receipts: Receipts, stats: Stats
     report[-1] += "".join(f"\n| {name} | {value} |" for name, value in facts.items())
     report += [f"### {title}\n\n{_verbatim(text)}" for title, text in (blocks | {"Read it with": code}).items() if text]
     return Summary(result, summary, "\n\n".join(report))
+
+
+def curation_warnings(plan: Plan, manifest: Manifest) -> list[str]:
+    emptied = {file.split for file in plan.listing.files} - manifest.splits.keys()
+    if not any(stage.dropped for stage in manifest.funnel) or not emptied:
+        return funnel_warnings(manifest.funnel)
+    return [*funnel_warnings(manifest.funnel), f"No document is left of the split {listed(sorted(emptied))}."]
 
 
 def _facts(result: BuildResult, manifest: Manifest, stats: Stats) -> dict[str, str]:
@@ -99,6 +114,8 @@ def _facts(result: BuildResult, manifest: Manifest, stats: Stats) -> dict[str, s
     files = plural(sum(split.files for split in splits.values()), "file")
     facts["Size"] = f"{format_size(sum(split.size for split in splits.values()))} in {files}"
     facts["Shards"] = f"{result.shards_built:,} built, {result.shards_reused:,} reused"
+    if manifest.duplicates:
+        facts["Shards"] += f"; {len(stats.scanned):,} scanned for duplicates"
     if stats.keys:
         tokens = f", {stats.tokens / stats.seconds:,.0f} tokens/s" if manifest.tokenizer else ""
         facts["Speed"] = f"{format_size(stats.size / stats.seconds)}/s{tokens}, for {stats.seconds:.1f} s"

@@ -11,10 +11,12 @@ import pyarrow.parquet as pq
 from shardmill.budget import Budget
 from shardmill.config import RunOptions
 from shardmill.errors import DatasetError
+from shardmill.format.funnel import add_funnels
 from shardmill.format.index import REPAIR, read_receipts
 from shardmill.format.layout import inside, manifest_path
 from shardmill.format.manifest import read_manifest, summarize_splits
 from shardmill.format.receipt import Counts, DataFile, StoredFile
+from shardmill.format.sidecar import curation_files
 from shardmill.storage import Location
 from shardmill.tasks.executor import Executor, OnProgress, Outcome, Requirements, Work
 from shardmill.tasks.reporter import Reporter
@@ -117,6 +119,7 @@ def verify(
     receipts = executor.watch("reading the index", lambda: list(read_receipts(root, manifest)))
     files = [file for receipt in receipts for file in receipt.stored]
     files += manifest.tokenizer.files if manifest.tokenizer else []
+    files += executor.watch("reading the duplicates", partial(curation_files, root, manifest))[0]
     step = _VerifyFiles(root, manifest.version, files, reporter or Reporter())
     try:
         run_step(step, executor, Stats())
@@ -124,7 +127,8 @@ def verify(
     except _BadFiles as error:
         problems = str(error).split("\n")
     splits = summarize_splits(file for receipt in receipts for file in receipt.files)
-    if splits != manifest.splits or sum((receipt.counts for receipt in receipts), Counts()) != manifest.counts:
+    counts, funnel = sum((r.counts for r in receipts), Counts()), add_funnels(r.funnel for r in receipts)
+    if (splits, counts, funnel) != (manifest.splits, manifest.counts, manifest.funnel):
         problems.append(f"{root / manifest_path(manifest.version)} has other totals than its index")
     if problems:
         heading = f"version {manifest.version} of {root} has {plural(len(problems), 'bad file')}:"

@@ -7,7 +7,7 @@ import click
 
 from shardmill.cli.options import JobCommand, job_from
 from shardmill.cli.rows import print_json, print_row
-from shardmill.config import Job
+from shardmill.config import Job, is_curated
 from shardmill.errors import ShardmillError
 from shardmill.text import format_size, inert, plural
 
@@ -58,7 +58,8 @@ def _dry_run(job: Job, as_json: bool) -> None:
         return
     tokens = f"{guess.tokens:,} tokens, " if plan.recipe.tokenizer else ""
     click.echo(f"{plural(files, 'file')}, {format_size(plan.source_bytes)}")
-    click.echo(f"{plural(len(plan.shards), 'shard')}: {len(plan.shards) - reused:,} to build, {reused:,} to reuse")
+    verb = "build" if job.curate.dedup == "none" else "scan for duplicates"
+    click.echo(f"{plural(len(plan.shards), 'shard')}: {len(plan.shards) - reused:,} to {verb}, {reused:,} to reuse")
     click.echo(f"Estimated from a sample: {guess.rows:,} rows, {tokens}{format_size(guess.size)} of output")
     click.echo("Nothing was written.")
 
@@ -67,8 +68,9 @@ def _dry_run(job: Job, as_json: bool) -> None:
 @click.option("--rows", type=click.IntRange(1), default=5, metavar="N", help="How many rows to show. Default: 5.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each row.")
 def preview(rows: int, as_json: bool, **values: Any) -> None:
-    """Show the first rows that a build would store, and write nothing."""
+    """Show the first rows that a build would store, and what curation drops of a sample. Write nothing."""
     job = job_from(values)
+    from shardmill.format.funnel import describe_funnel, funnel_warnings
     from shardmill.format.manifest import latest_manifest
     from shardmill.format.rejects import describe_reject, no_rows, too_many_rejects
     from shardmill.storage import Location
@@ -102,8 +104,14 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
             )
     if (found.complete or not found.rows) and found.counts.rejected_share > job.write.max_rejected:
         raise too_many_rejects(found.counts, job.write.max_rejected, found.rejects)
-    if not found.rows:
-        raise no_rows(found.counts)
+    funnel = sample.sample_funnel(prepared) if is_curated(job.curate) else []
+    if not found.rows and not (funnel and funnel[-1].documents_out):
+        raise no_rows(found.counts, funnel)
+    if funnel:
+        within = " Duplicates are counted only within it." * (job.curate.dedup != "none")
+        click.echo(f"\nCuration, on a sample of the sources.{within}\n{describe_funnel(funnel)}", err=as_json)
+    for warning in funnel_warnings(funnel):
+        click.echo(f"warning: {warning}", err=True)
     for reject in found.rejects[:5]:
         click.echo(f"rejected: {describe_reject(reject)}", err=True)
     if len(found.rejects) > 5:

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 @click.argument("url")
 @version_option
 @click.option("--split", metavar="NAME", help="The split for --files and --rows. Default: train.")
-@click.option("--json", "as_json", is_flag=True, help="Print the manifest, or the rows or rejects, as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the manifest, or the rows or records, as JSON.")
 @click.option("--files", is_flag=True, help="Print the split's Parquet files, one a line, in row order.")
 @click.option("--rows", type=click.IntRange(1), metavar="N", help="Show the first N rows.")
 @click.option("--rejects", is_flag=True, help="Show the records that were rejected.")
+@click.option("--dropped", is_flag=True, help="Show examples of what curation dropped, for each reason.")
 @storage_option
 def inspect(
     url: str,
@@ -31,6 +32,7 @@ def inspect(
     files: bool,
     rows: int | None,
     rejects: bool,
+    dropped: bool,
     storage: tuple[str, ...],
 ) -> None:
     """Describe the dataset at URL."""
@@ -39,8 +41,8 @@ def inspect(
     from shardmill.format.manifest import read_manifest
     from shardmill.storage import Location
 
-    if files + bool(rows) + rejects > 1:
-        raise UsageError("--files, --rows and --rejects are alternatives. Give one.")
+    if files + bool(rows) + rejects + dropped > 1:
+        raise UsageError("--files, --rows, --rejects and --dropped are alternatives. Give one.")
     root = Location(url, store_options(storage))
     manifest = read_manifest(root, version)
     if split and split not in manifest.splits:
@@ -49,6 +51,8 @@ def inspect(
         _show_split(root, manifest, split or "train", rows, as_json)
     elif rejects:
         _show_rejects(root, manifest, as_json)
+    elif dropped:
+        _show_dropped(root, manifest, as_json)
     elif as_json:
         totals = {"rows": manifest.counts.rows, "tokens": manifest.counts.tokens}
         print_json(totals | msgspec.to_builtins(manifest), indent=2)
@@ -90,7 +94,32 @@ def _show_rejects(root: "Location", manifest: "Manifest", as_json: bool) -> None
         click.echo("No record was rejected.", err=True)
 
 
+def _show_dropped(root: "Location", manifest: "Manifest", as_json: bool) -> None:
+    import msgspec
+
+    from shardmill.tasks.dropped import find_examples
+
+    examples = find_examples(root, manifest)
+    totals = {(stage.stage, loss.reason): loss.documents for stage in manifest.funnel for loss in stage.dropped}
+    for example, original in examples:
+        if as_json:
+            fields = {name: value for name, value in msgspec.structs.asdict(example).items() if name != "document"}
+            print_json(fields | ({"repeats": vars(original)} if original else {}))
+            continue
+        if total := totals.pop((example.stage, example.reason), 0):
+            click.secho(f"{example.stage}: {inert(example.reason)}, {plural(total, 'document')}", bold=True)
+        click.echo(f"  {example.position} of {inert(example.file)}:\n    {inert(example.content, 200)}")
+        if original:
+            row = f", which is row {original.row} of {original.split}:" if original.content is not None else ""
+            click.echo(f"    repeats {original.position} of {inert(original.file)}{row}")
+        if original and original.content is not None:
+            click.echo(f"    {inert(original.content, 200)}")
+    if not examples:
+        click.echo("Curation dropped no document.", err=True)
+
+
 def _describe(root: "Location", manifest: "Manifest") -> None:
+    from shardmill.format.funnel import describe_funnel
     from shardmill.format.manifest import list_versions
 
     counts, tokenizer = manifest.counts, manifest.tokenizer
@@ -111,5 +140,7 @@ def _describe(root: "Location", manifest: "Manifest") -> None:
         (name, listed(v, 5)) for name, v in (("Excluded", manifest.exclude), ("Not data", manifest.passed_over)) if v
     ]
     click.echo("\n".join([root.url, *(f"  {name:<10} {inert(value)}" for name, value in facts)]))
+    if manifest.funnel:
+        click.echo(f"\n{describe_funnel(manifest.funnel)}")
     if manifest.lengths:
         click.echo(f"\nDocuments by length, in tokens:\n{histogram(manifest.lengths)}")

@@ -14,6 +14,7 @@ from shardmill.errors import UsageError
 _SPELLINGS = {
     "output": ["--output", "-o"],
     "splits": ["--split"],
+    "thresholds": ["--threshold"],
     "source_options": ["--source-option"],
     "output_options": ["--output-option"],
 }
@@ -79,6 +80,10 @@ def job_from(values: dict[str, Any]) -> Job:
         if name == "splits":
             pairs = [_pair(item, "--split NAME=SOURCE") for item in value]
             value = {split: [source for other, source in pairs if other == split] for split, _ in pairs}
+        elif name == "thresholds":  # each overrides only its own rule of a job file's
+            given = parameters.get("curate")
+            before = given.get(name) if isinstance(given, dict) else None
+            value = (before if isinstance(before, dict) else {}) | store_options(value)
         elif name.endswith("_options"):
             value = store_options(value)
         if group and not isinstance(parameters.get(group), dict):

@@ -36,7 +36,7 @@ class Conversation:
 def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversation:
     """`record` has the values of the --*-column options, under names such as "messages" and "prompt"."""
     if "messages" in record:
-        context, rest = [], _as_messages(record["messages"])
+        context, rest = [], as_messages(record["messages"])
     else:
         context, rest = (
             _history(record.get("history")) + _prompt(record),
@@ -49,7 +49,7 @@ def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversa
         raise BadConversation("there is no assistant message to train on")
     if not (trained := [turn for turn in (turns[-1:] if only_last else turns) if _is_trained(messages[turn])]):
         raise BadConversation("weight 0 or train: false leaves no turn to train on")
-    if not isinstance(variables := _parsed(record.get("variables")) or {}, dict):
+    if not isinstance(variables := parse_cell(record.get("variables")) or {}, dict):
         raise BadConversation("chat_template_kwargs is not an object")
     return Conversation(messages, _as_tools(record.get("tools"), record.get("functions")), trained, variables)
 
@@ -58,13 +58,13 @@ def spells_messages(value: Any) -> bool:
     return isinstance(value, str) and bool(_MESSAGES_AS_TEXT.fullmatch(value))
 
 
-def strings_in(value: Any) -> list[str]:
+def strings_in(value: Any, *, keys: bool = True) -> list[str]:
     strings, items = [], [value]
     for item in items:  # it grows
         if isinstance(item, str):
             strings.append(item)
         elif isinstance(item, dict):
-            items += [*item, *item.values()]
+            items += [*item, *item.values()] if keys else item.values()
         elif isinstance(item, list):
             items += item
     return strings
@@ -79,10 +79,10 @@ def _prompt(record: Mapping[str, Any]) -> list[Message]:
 
 def as_turns(value: Any, what: str, role: str) -> list[Message]:
     """A prompt or a completion: text, a message, or a list of them."""
-    parsed = _parsed(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    parsed = parse_cell(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
     turns = [parsed] if isinstance(parsed, dict) else parsed
     if isinstance(turns, list) and turns and all(isinstance(t, dict) and {"role", "from"} & t.keys() for t in turns):
-        return _as_messages(turns)
+        return as_messages(turns)
     if spells_messages(parsed):
         raise BadConversation(f"the {what} looks like messages, but is not valid JSON")
     if not isinstance(value, str):
@@ -120,7 +120,7 @@ def _is_trained(message: Message) -> bool:
     return True
 
 
-def _as_messages(value: Any) -> list[Message]:
+def as_messages(value: Any) -> list[Message]:
     turns = _as_list(value, "the conversation")
     if not all(isinstance(turn, dict) for turn in turns):
         raise BadConversation("the conversation is not a list of messages")
@@ -130,10 +130,10 @@ def _as_messages(value: Any) -> list[Message]:
 def _as_tools(value: Any, functions: Any) -> list[Any] | None:
     """From the tools column, or else from OpenAI's older `functions`."""
     if value is None or value == "":
-        older = _parsed(functions)
+        older = parse_cell(functions)
         is_schemas = isinstance(older, list) and all(isinstance(one, dict) and "name" in one for one in older)
         return ([{"type": "function", "function": one} for one in older] or None) if is_schemas else None
-    return [_parsed(tool) for tool in _as_list(value, "the tools column")] or None
+    return [parse_cell(tool) for tool in _as_list(value, "the tools column")] or None
 
 
 def without_nulls(value: Any) -> Any:
@@ -143,7 +143,7 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _parsed(value: Any) -> Any:
+def parse_cell(value: Any) -> Any:
     """CSV cells, and many Parquet columns, hold their structure as JSON text. pandas writes Python's form instead."""
     if not isinstance(value, str):
         return value
@@ -154,7 +154,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _as_list(value: Any, what: str) -> list[Any]:
-    if not isinstance(value := _parsed(value), list):
+    if not isinstance(value := parse_cell(value), list):
         raise BadConversation(f"{what} is not a list" + ", nor one as valid JSON" * isinstance(value, str))
     return value
 
@@ -184,8 +184,8 @@ def _as_message(turn: dict[str, Any]) -> Message:
 
 def _as_calls(calls: Any, functions: Any) -> list[Any]:
     """From `tool_calls`, or from the older `function_call`."""
-    parsed = _parsed(calls or functions) or []
-    items = [_parsed(item) for item in (parsed if isinstance(parsed, list) else [parsed])]
+    parsed = parse_cell(calls or functions) or []
+    items = [parse_cell(item) for item in (parsed if isinstance(parsed, list) else [parsed])]
     return items if calls else [{"type": "function", "function": item} for item in items]
 
 

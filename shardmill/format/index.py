@@ -29,6 +29,11 @@ _DATA = _STORED | {
     "group_tokens": _NUMBERS,
     "group_bytes": _NUMBERS,
 }
+_FUNNEL = {
+    "stage": _TEXT,
+    **dict.fromkeys(("documents_in", "bytes_in", "documents_out", "bytes_out"), _NUMBER),
+    "dropped": pa.list_(pa.struct({"reason": _TEXT, "documents": _NUMBER, "bytes": _NUMBER})),
+}
 _SCHEMA = pa.schema(
     {
         "key": _TEXT,
@@ -40,6 +45,9 @@ _SCHEMA = pa.schema(
         "lengths": _NUMBERS,
         "origins": pa.struct(_STORED),
         "lines": _NUMBER,
+        "funnel": pa.list_(pa.struct(_FUNNEL)),
+        "dropped": pa.struct(_STORED),
+        "scan_key": _TEXT,
     }
 )
 _ROWS_AT_ONCE = 256
@@ -51,6 +59,11 @@ def encode_index(receipts: Iterable[Receipt]) -> bytes:
         while rows := msgspec.to_builtins(list(islice(rest, _ROWS_AT_ONCE))):
             writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
     return sink.getvalue()
+
+
+def store(root: Location, path: str, data: bytes) -> StoredFile:
+    (root / path).write(data)
+    return StoredFile(path, len(data), hashlib.sha256(data).hexdigest())
 
 
 def read_checked(root: Location, file: StoredFile) -> bytes:

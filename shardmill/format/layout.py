@@ -31,6 +31,7 @@ _OURS = re.compile(
     r"|data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet"
     r"|rejects/[0-9a-f]{32}-[0-9a-f]{12}\.jsonl"
     r"|origins/[0-9a-f]{32}-[0-9a-f]{12}\.parquet"
+    r"|curation/([0-9a-f]{32}(-[0-9a-f]{12}\.(jsonl|scan)|\.(run|json))|[0-9a-f]{64}\.(json\.gz|evals))"
     r"|receipts/([0-9a-f]{32}\.json|[0-9a-f]{64}\.jsonl\.gz)"
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
     rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"
@@ -56,6 +57,10 @@ def rejects_path(key: str, attempt: str) -> str:
 
 def origins_path(key: str, attempt: str) -> str:
     return f"origins/{key}-{attempt}.parquet"
+
+
+def curation_path(name: str, suffix: str) -> str:
+    return f"curation/{name}.{suffix}"
 
 
 def receipt_path(key: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from shardmill.errors import DatasetError, MissingError, UsageError
+from shardmill.format.funnel import FunnelStage
 from shardmill.format.layout import INPUT_IDS, manifest_path
 from shardmill.format.receipt import Counts, DataFile, StoredFile
 from shardmill.storage import Location
@@ -79,6 +80,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     source_bytes: int
     exclude: list[str]
     passed_over: list[str]
+    funnel: list[FunnelStage] = []
+    duplicates: StoredFile | None = None
+    eval_index: StoredFile | None = None
 
 
 def summarize_splits(files: Iterable[DataFile]) -> dict[str, Split]:

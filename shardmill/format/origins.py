@@ -101,3 +101,13 @@ def read_origins(root: Location, file: StoredFile, split: str, rows: Array) -> I
         for found in batch.filter(from_numpy(np.isin(to_numpy(batch["row"]), rows))).to_pylist():
             if found["split"] == split:
                 yield found["row"], Within(found["source"], found["member"], found["unit"]), found["number"]
+
+
+def find_origin(root: Location, file: StoredFile, within: Within, number: int) -> tuple[str, int, int] | None:
+    """The split and row that have the document from this place, and its number within that row."""
+    for batch in pq.ParquetFile(pa.BufferReader(read_checked(root, file))).iter_batches(use_threads=False):
+        for found in batch.filter(from_numpy(to_numpy(batch["number"]) == number)).to_pylist():
+            if Within(found["source"], found["member"], found["unit"]) == within:
+                places = [place[1:] for place in read_origins(root, file, found["split"], np.array([found["row"]]))]
+                return found["split"], found["row"], places.index((within, number))
+    return None

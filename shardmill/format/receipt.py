@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, MutableMapping
 
 import msgspec
 
+from shardmill.format.funnel import FunnelStage
+
 
 class SourceRange(msgspec.Struct, frozen=True, gc=False):
     """The part of a source file that a shard read: the records that start in [start, end)."""
@@ -54,7 +56,7 @@ class Counts(msgspec.Struct, gc=False):
     surrogates: int = 0  # lone surrogates that became U+FFFD
     read_bytes: int = 0
     rejected_bytes: int = 0
-    dropped: int = 0  # sound records that --sample or --max-tokens left out
+    dropped: int = 0  # sound records that curation, --sample or --max-tokens left out
     without_reasoning: int = 0  # conversations of which the chat template left out an earlier turn's reasoning
     with_losses: int = 0  # those of which it left out the list of tools, or what --allow-template-loss allows
 
@@ -100,6 +102,23 @@ class Reject(msgspec.Struct):
     content: str
 
 
+class Slice(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """Pieces that follow each other in a sidecar."""
+
+    path: str
+    offset: int
+    sizes: bytes  # of each, as little-endian uint32
+
+
+class Scan(msgspec.Struct, gc=False):
+    """What reading a shard for --dedup leaves, in place of data files."""
+
+    file: StoredFile
+    documents: int  # that came to curation
+    marks: list[Slice]  # the rules' verdict on each
+    runs: list[Slice]  # the keys of those that the rules kept
+
+
 class Receipt(msgspec.Struct, gc=False):
     key: str
     attempt: str
@@ -110,7 +129,11 @@ class Receipt(msgspec.Struct, gc=False):
     lengths: list[int]  # entry i counts the documents of 2**i to 2**(i+1) - 1 tokens
     origins: StoredFile | None = None
     lines: int | None = None  # in the last of `sources`, if that is read by line
+    funnel: list[FunnelStage] = []
+    dropped: StoredFile | None = None  # examples
+    scan_key: str | None = None  # with --dedup
     # The index leaves out the rest.
+    scan: Scan | None = None
     revision: int = 1  # of the code that built the shard, or found that it would build the same
     read_as: dict[str, int] = msgspec.field(default_factory=dict)  # files, by how they were read
     is_cut_short: bool = False  # by --max-tokens
@@ -119,7 +142,10 @@ class Receipt(msgspec.Struct, gc=False):
 
     @property
     def stored(self) -> list[StoredFile]:
-        return [*self.files, *filter(None, [self.rejects, self.origins])]
+        return [
+            *self.files,
+            *filter(None, [self.rejects, self.origins, self.dropped, self.scan.file if self.scan else None]),
+        ]
 
 
 class Receipts(MutableMapping[str, Receipt]):

@@ -7,6 +7,7 @@ from itertools import chain, groupby, islice
 import msgspec
 
 from shardmill.errors import ShardmillError
+from shardmill.format.funnel import FunnelStage, describe_funnel, funnel_warnings
 from shardmill.format.layout import inside
 from shardmill.format.receipt import Counts, Receipt, Reject
 from shardmill.storage import Location
@@ -60,7 +61,10 @@ def too_many_rejects(
     )
 
 
-def no_rows(counts: Counts, examples: Iterable[Reject] = ()) -> ShardmillError:
+def no_rows(counts: Counts, funnel: list[FunnelStage], examples: Iterable[Reject] = ()) -> ShardmillError:
+    if funnel and funnel[0].documents_in and not funnel[-1].documents_out:
+        lines = ["every document was dropped, so there is nothing to publish.", describe_funnel(funnel)]
+        return ShardmillError("\n".join([*lines, *funnel_warnings(funnel)]))
     dropped = f", with {counts.dropped:,} dropped by --sample or --max-tokens" if counts.dropped else ""
     return ShardmillError(
         f"the sources give no rows: {plural(counts.read, 'record')} read, {counts.all_skipped:,} skipped as "

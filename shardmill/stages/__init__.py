@@ -2,6 +2,7 @@
 
 from shardmill.stages import (
     blanks,
+    curate,
     encode,
     join,
     lengths,
@@ -26,6 +27,7 @@ STAGES: list[type[Stage]] = [
     tokenized.Tokenized,  # take the tokens of a source that has them
     blanks.Blanks,  # skip records with no text
     sample.Sample,  # keep the --sample share
+    curate.Curate,  # drop by --language, --filter, --decontaminate and --dedup
     encode.Encode,  # tokenize
     windows.Windows,  # cut by --stride, and join the texts of a pair
     lengths.Lengths,  # truncate or reject what is too long

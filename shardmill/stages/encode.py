@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from shardmill.budget import Budget, tokenizer_memory
-from shardmill.config import has_loss_mask, is_chat
+from shardmill.config import has_loss_mask
 from shardmill.encode.encoder import Encoder, borrow_engines
 from shardmill.encode.masked import MaskedEncoder
 from shardmill.encode.preference import SIDES
@@ -29,23 +29,7 @@ class Encode(Stage):
         return self.recipe.tokenizer is not None and not self.recipe.tokenized
 
     def needs(self) -> list[ColumnRequest]:
-        return list(self._columns.values())
-
-    @property
-    def _columns(self) -> dict[str, ColumnRequest]:
-        """By what each holds, as in the flag --messages-column."""
-        options, columns = self.recipe.encode, self.recipe.text_columns
-        if is_chat(options):
-            columns += [ColumnRequest(options.tools_column, "--tools-column", need="none")]
-            columns += [ColumnRequest(options.system_column, "--system-column", need="none")]
-            columns += [ColumnRequest(options.input_column or "", "--input-column")]
-            columns += [ColumnRequest(options.history_column or "", "--history-column")]
-        named = {column.flag.split("-")[2]: column for column in columns if column.name}
-        if is_chat(options):
-            named["variables"] = ColumnRequest("chat_template_kwargs", "", need="none")
-            if options.tools_column == "tools":
-                named["functions"] = ColumnRequest("functions", "", need="none")
-        return named
+        return list(self.recipe.document_columns.values())
 
     def adds(self) -> list[StoredColumn]:
         options = self.recipe.encode
@@ -72,7 +56,7 @@ class Encode(Stage):
             encoder = Encoder(engines, context.budget, fast=context.fast and spec.why_slow is None)
             masked = MaskedEncoder(encoder, spec, options) if has_loss_mask(options) else None
             for records in batches:
-                inputs = {name: records.inputs[column.name] for name, column in self._columns.items()}
+                inputs = {name: records.inputs[column.name] for name, column in self.recipe.document_columns.items()}
                 _check_fits(records, list(inputs.values()), encoder, context.budget)
                 if masked:
                     yield _with_masks(records, inputs, masked, account, context.ledger.tallies)

@@ -13,6 +13,7 @@ from shardmill.errors import UsageError
 from shardmill.format.layout import RESERVED
 from shardmill.recipe import Recipe
 from shardmill.stages import STAGES
+from shardmill.stages.curate import Curate
 from shardmill.stages.stage import Batches, Context, Stage
 from shardmill.text import parse_size
 
@@ -26,6 +27,7 @@ _NOT_AS_WRITTEN = {
     "eos",
     "chat_template",
     "template_date",
+    "decontaminate",
 }
 """Options that enter a key through what they lead to: the ranges, the schema or a stage's own key."""
 
@@ -41,6 +43,8 @@ def run_stages(recipe: Recipe, context: Context) -> None:
         for stage in stages_of(recipe):
             name, run = type(stage).__name__.lower(), partial(stage.run, context=context)
             batches = stack.enter_context(closing(context.ledger.track(name, run, batches)))
+            if isinstance(stage, Curate) and context.only_curation:
+                break
         deque(batches, maxlen=0)
     context.ledger.check()
 
@@ -59,13 +63,14 @@ def with_columns(recipe: Recipe) -> Recipe:
         raise UsageError(
             f'--pack joins documents into rows, so they can\'t have the column "{extra[0]}". Drop one of the two.'
         )
-    return replace(recipe, inputs=tuple(column for stage in stages for column in stage.needs()), schema=tuple(schema))
+    inputs = dict.fromkeys(column for stage in stages for column in stage.needs())
+    return replace(recipe, inputs=tuple(inputs), schema=tuple(schema))
 
 
 def describe(recipe: Recipe) -> dict[str, Any]:
     """As the manifest records it. Options left at their defaults are absent, so a new one changes no key."""
     described: dict[str, Any] = {"revision": 1}  # as first released; receipts now carry the revision
-    for options in (recipe.read, recipe.encode):
+    for options in (recipe.read, recipe.curate, recipe.encode):
         described |= options.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_AS_WRITTEN)
     described |= {
         "max_record_size": parse_size(recipe.read.max_record_size),

@@ -22,13 +22,15 @@ class Split(Stage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         for records in batches:
             if records.split == "train":
-                held_out = content_hashes(self.recipe, records) < np.uint64(
-                    int(self.recipe.read.validation_fraction * 2**64)
-                )
+                held_out = is_for_validation(self.recipe, records)
                 yield records.where(~held_out)
                 yield replace(records.where(held_out), split="validation")
             else:
                 yield records
+
+
+def is_for_validation(recipe: Recipe, records: Records) -> Array:
+    return content_hashes(recipe, records) < np.uint64(int(recipe.read.validation_fraction * 2**64))
 
 
 def content_hashes(recipe: Recipe, records: Records, seed: int = 0) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.budget import Budget
+from shardmill.curate.matchers import Matcher
 from shardmill.format.manifest import StoredColumn
 from shardmill.ledger import Account, Ledger
 from shardmill.recipe import Recipe
@@ -20,16 +21,19 @@ __all__ = ["Account", "Batches", "Context", "Stage"]
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """One run of the stages. Only `ranges` and `token_limit` decide the rows."""
+    """One run of the stages. Only `ranges`, `token_limit` and `matcher` decide the rows."""
 
     ranges: Iterable[FileRange]
     source_options: dict[str, Any]
     budget: Budget
     ledger: Ledger
     read_tokenizer: Callable[[], bytes]
+    read_eval_index: Callable[[], bytes] = bytes
+    matcher: Matcher | None = None  # with --dedup
     write: Callable[[pa.RecordBatch, Records], None]  # takes rows, and the records that they hold
     token_limit: int | None = None
     on_progress: Callable[[], None] = lambda: None
+    only_curation: bool = False  # whether to leave out the stages after that, as a scan does
     sampling: bool = False  # whether the caller takes only the first rows
     fast: bool = False  # Use gigatoken, if the tokenizer allows. Loading it takes longer than it saves on a sample.
 
