@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from tests.support import environment
 
-SUITES = ("build", "peers", "chat", "start_up", "reader", "reader_peers", "export", "memory", "scale")
+SUITES = ("build", "peers", "chat", "curation", "start_up", "reader", "reader_peers", "export", "memory", "scale")
 
 
 def main():

@@ -26,6 +26,7 @@ PEERS = {
     "datasets": ["datasets==5.2.*", "s3fs", "tokenizers==1.0.0"],
     "transformers": ["datasets==5.2.*", "transformers==5.27.1", "jinja2"],
     "datatrove": ["datatrove==0.10.1", "tokenizers==0.23.3", "orjson", "regex"],
+    "curation": ["datatrove==0.10.1", "spacy==3.8.21", "nltk", "orjson", "regex", "tokenizers", "xxhash<4"],
     "litdata": ["litdata==0.2.76", "torch==2.13.0", "pyarrow"],
 }
 
@@ -94,7 +95,8 @@ class Bench:
         output = Location(output.url if isinstance(output, Location) else output or self.empty("output"))
         for name in output.walk():
             (output / name).delete()
-        options = ["--output", output, "--tokenizer", tokenizer, "--workers", workers, "--json", *flags]
+        encoding = ["--tokenizer", tokenizer] if tokenizer else ["--no-tokenize"]
+        options = ["--output", output, *encoding, "--workers", workers, "--json", *flags]
         return self.run([*SHARDMILL, "build", source, *options], self.prefect | (env or {}), [source])
 
     def bare(self, times, engine="gigatoken", tokenizer=GPT2, end=GPT2_END, workers=2):

@@ -121,18 +121,15 @@ class _Indexer:
             )
 
     def _read(self, file: SourceFile) -> Iterator[list[str]]:
-        """Every string, at any depth. A CSV's header counts too, since the file may have none."""
+        """Every string, at any depth."""
         content = SourceBytes(file, self._job.source_options, self._budget)
-        names: set[str] = set()
-        for item in read_range(content, FileRange.whole(file), ReadRequest(ReadOptions(), None)):
+        for item in read_range(content, FileRange.whole(file), ReadRequest(ReadOptions(), None, values_only=True)):
             if isinstance(item, Reject):
                 raise UsageError(f"{item.position} of {inert(item.file)} can't be read: {inert(item.reason)}. Mend it.")
             values = [value for column in item.columns.values() for value in as_list(column)]
             texts = strings_in(
                 [parse_cell(v) if isinstance(v, str) and v[:1] in "[{" else v for v in values], keys=False
             )
-            texts += [name for name in item.columns.keys() - names if name.count(" ") >= LEAST_WORDS - 1]
-            names |= item.columns.keys()
             yield [text.encode(errors="replace").decode() for text in texts]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardmill.curate.keys import NUMBER_BITS
 from shardmill.errors import DatasetError, StorageError, UsageError
+from shardmill.format.layout import curation_path
 from shardmill.format.lease import Lease
 from shardmill.format.receipt import Receipt, Receipts, Scan, StoredFile
 from shardmill.format.sidecar import Duplicates, ScannedShard, Verdicts, read_duplicates, store_duplicates
@@ -94,21 +95,21 @@ def _compare(shuffle: Shuffle, scans: Receipts) -> tuple[Duplicates, list[str]]:
         keys.runs += [(run, starts[-1]) for run in _scan(receipt).runs]
         shards.append(ScannedShard(receipt.key, _scan(receipt).documents, receipt.stored, receipt.origins, [], 0))
         starts.append(starts[-1] + _scan(receipt).documents)
-    written: list[StoredFile] = []
+    written: dict[str, StoredFile] = {}
     for part in shuffle.sort("keys", keys):
-        written.append(part.file)
+        written[part.key] = part.file
         drops.runs += [(part.drops, 0)] if part.drops and any(part.drops.sizes) else []
     found: list[ShardDrops] = []
     for part in shuffle.sort("drops", drops, np.array(starts[:-1], np.uint64)):
-        written.append(part.file)
+        written[part.key] = part.file
         found += part.by_shard
     for piece in sorted(found, key=lambda piece: piece.first):
         shards[piece.shard].drops.append(piece.drops)
         shards[piece.shard].digest = (shards[piece.shard].digest + piece.digest) % 2**64
     used = {piece.drops.path for piece in found}
-    spent = [file.path.removesuffix("run") + "json" for file in written]
-    spent += [file.path for file in written if file.path not in used]
-    return Duplicates(shuffle.key, shards, [file for file in written if file.path in used]), spent
+    spent = [curation_path(key, "json") for key in written]
+    spent += [file.path for file in written.values() if file.path not in used]
+    return Duplicates(shuffle.key, shards, [file for file in written.values() if file.path in used]), spent
 
 
 def _with_verdicts(shard: Shard, receipt: Receipt, scanned: ScannedShard) -> Shard:

@@ -1,6 +1,6 @@
 """Collect garbage: old versions, and whatever shardmill wrote that no kept version uses."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 from shardmill.errors import DatasetError, DeniedError, ShardmillError, TransientError, UsageError
@@ -65,8 +65,10 @@ def _find(root: Location, keep_versions: int | None) -> Garbage:
         manifest = read_manifest(root, version)
         used |= {layout.manifest_path(version), manifest.index.path, layout.bundle_path(manifest.fingerprint)}
         used |= {file.path for file in manifest.tokenizer.files} if manifest.tokenizer else set()
-        others, scans = curation_files(root, manifest)
-        used |= {*(file.path for file in others), *map(layout.receipt_path, scans)}
+        # A repair gives the next version new sidecars. Those of an earlier one that is damaged are then of no use.
+        with suppress(DatasetError) if version != kept[-1] else nullcontext():
+            others, scans = curation_files(root, manifest)
+            used |= {*(file.path for file in others), *map(layout.receipt_path, scans)}
         for receipt in read_receipts(root, manifest):
             used |= {layout.receipt_path(receipt.key), *(file.path for file in receipt.stored)}
     files = {path: size for path, size in sorted(found.items()) if layout.is_ours(path) and path not in used}

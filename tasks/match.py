@@ -1,6 +1,7 @@
 """What a worker does with one part of a shuffle: find the keys that repeat, or gather the drops by shard."""
 
 import itertools
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class ShardDrops(msgspec.Struct, array_like=True):
 class Sorted(msgspec.Struct):
     """A part's receipt."""
 
+    key: str
     file: StoredFile
     rest: Slice | None = None  # a run for the next round, unless the part had all the entries of its range
     drops: Slice | None = None  # a run, from a part of keys
@@ -37,7 +39,7 @@ class Sorted(msgspec.Struct):
 
 @dataclass(frozen=True)
 class SortPart:
-    """Its output depends on its input alone, so any attempt may write it under the one name."""
+    """Its output depends on its input alone, so one attempt's receipt may replace another's."""
 
     root: Location
     key: str
@@ -60,7 +62,7 @@ class SortPart:
                 entries = self._one_for_each(entries)
                 by_shard = [] if self.next_depth else list(self._write_by_shard(entries, self.shard_starts, writer))
             rest = writer.write_run(entries, self.next_depth) if self.next_depth else None
-            receipt = Sorted(writer.commit(), rest, drops, by_shard)
+            receipt = Sorted(self.key, writer.commit(), rest, drops, by_shard)
         (self.root / curation_path(self.key, "json")).write(msgspec.json.encode(receipt))
         return Outcome(receipt)
 
@@ -81,7 +83,7 @@ class SortPart:
 
     @contextmanager
     def _writer(self) -> Iterator[SidecarWriter]:
-        writer = SidecarWriter(self.root, curation_path(self.key, "run"))
+        writer = SidecarWriter(self.root, curation_path(f"{self.key}-{secrets.token_hex(6)}", "run"))
         try:
             yield writer
         except BaseException:

@@ -114,10 +114,11 @@ class _SortParts(Step[_Part, Sorted]):
         def read(key: str) -> Sorted | None:
             with suppress(MissingError, msgspec.DecodeError):
                 receipt = msgspec.json.decode((root / curation_path(key, "json")).read(), type=Sorted)
-                return receipt if receipt.file.size == present[f"{key}.run"].size else None
+                entry = present.get(receipt.file.path.rpartition("/")[2])
+                return receipt if entry and entry.size == receipt.file.size else None
             return None
 
-        keys = [part.key for part in self.units if f"{part.key}.json" in present and f"{part.key}.run" in present]
+        keys = [part.key for part in self.units if f"{part.key}.json" in present]
         return {key: receipt for key, receipt in zip(keys, map_ahead(read, keys), strict=True) if receipt}
 
     def work(self, unit: _Part) -> Work:

@@ -31,7 +31,7 @@ _OURS = re.compile(
     r"|data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet"
     r"|rejects/[0-9a-f]{32}-[0-9a-f]{12}\.jsonl"
     r"|origins/[0-9a-f]{32}-[0-9a-f]{12}\.parquet"
-    r"|curation/([0-9a-f]{32}(-[0-9a-f]{12}\.(jsonl|scan)|\.(run|json))|[0-9a-f]{64}\.(json\.gz|evals))"
+    r"|curation/([0-9a-f]{32}(-[0-9a-f]{12}\.(jsonl|scan|run)|\.json)|[0-9a-f]{64}\.(json\.gz|evals))"
     r"|receipts/([0-9a-f]{32}\.json|[0-9a-f]{64}\.jsonl\.gz)"
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
     rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"

@@ -39,6 +39,7 @@ class ReadRequest:
     wanted: tuple[ColumnRequest, ...] | None  # None asks for every column, as it is
     closed: bool = False  # whether the wanted columns should be all there are, so that leaving one out would lose data
     header_hints: tuple[str, ...] = ()  # column names that help to find a header row
+    values_only: bool = False  # whether every value is wanted, under any name: a header row is then a record too
     sampling: bool = False  # whether the start of the file is enough
 
     @cached_property

@@ -61,13 +61,13 @@ def test_every_published_version_stays_whole(hdfs, tmp_path, monkeypatch, quick_
     rounds = 0
     while faults.suffered.total() < least:
         home, rounds = hdfs / str(rounds), rounds + 1
-        output, versions = home / "out", []
+        output, versions, copies = home / "out", [], TEXTS[:2] * (rounds % 2 == 0)
 
-        def run(home=home):
-            return build(home / "in", home / "out", tokenizer, shard_size=200, max_rejected=0.5, retries=1)
+        def run(home=home, dedup="exact" if rounds % 2 == 0 else "none"):
+            return build(home / "in", home / "out", tokenizer, shard_size=200, max_rejected=0.5, retries=1, dedup=dedup)
 
         for count in (8, 16, 24):
-            write(home / f"in/{count:02}/a.jsonl", jsonl(TEXTS[count - 8 : count]) + b"bad\n")
+            write(home / f"in/{count:02}/a.jsonl", jsonl(TEXTS[count - 8 : count] + copies) + b"bad\n")
             versions.append(number_ids(TEXTS[:count]))
             built = faults.suffer(run, 0.03)
             if built:

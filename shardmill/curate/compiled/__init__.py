@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import pyarrow as pa
+from numba.extending import register_jitable
 
 from shardmill.format.arrays import Array, byte_values, offsets
 
@@ -16,10 +17,21 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def compiled(function: F) -> F:
+    """For one that Python calls."""
     try:
-        return cast(F, numba.njit(function, cache=True, nogil=True))
+        return cast(F, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
     except RuntimeError:  # it found no folder to write to, so each process compiles for itself
-        return cast(F, numba.njit(function, nogil=True))
+        return cast(F, numba.njit(function, nogil=True, error_model="numpy"))
+
+
+def part(function: F) -> F:
+    """For one that only compiled code calls, which is quicker to compile."""
+    return cast(F, register_jitable(error_model="numpy")(function))
+
+
+def leaf(function: F) -> F:
+    """For a part that makes no array. Counting references to its arguments would take longer than its work."""
+    return cast(F, register_jitable(error_model="numpy", _nrt=False)(function))
 
 
 def utf8(texts: pa.Array) -> tuple[Array, Array]:
@@ -29,7 +41,7 @@ def utf8(texts: pa.Array) -> tuple[Array, Array]:
     return data, edges - edges[0]
 
 
-@compiled
+@leaf
 def code_point(data: Array, at: int) -> tuple[int, int]:
     """The character of two to four bytes that starts here, and where the next starts."""
     lead = np.int64(data[at])
@@ -40,9 +52,19 @@ def code_point(data: Array, at: int) -> tuple[int, int]:
     return int(point), end
 
 
-@compiled
+@leaf
 def mix(value: np.uint64) -> np.uint64:
     """SplitMix64's finish: each bit of the result depends on all of the value's."""
     value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return value ^ value >> np.uint64(31)
+
+
+@leaf
+def search(values: Array, wanted: Any) -> int:
+    """`np.searchsorted`, which takes seconds to compile."""
+    low, high = 0, len(values)
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if values[middle] < wanted else (low, middle)
+    return low

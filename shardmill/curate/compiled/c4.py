@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled
+from shardmill.curate.compiled import compiled, leaf, part
 from shardmill.curate.compiled.characters import (
     DIGIT,
     LINE_FEED,
@@ -41,7 +41,7 @@ def clean(data: Array, edges: Array, table: Array, limits: Array) -> tuple[Array
     return verdicts, cleaned[: new_edges[-1]], new_edges
 
 
-@compiled
+@part
 def _keep_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int]:
     """Move the lines that stay to the front. Gives the verdict, and their length."""
     least_sentences, least_pieces, longest_piece = limits[2:5]
@@ -75,7 +75,7 @@ def _keep_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int]:
     return (3, 0) if sentences < least_sentences or not length else (0, length)
 
 
-@compiled
+@leaf
 def _measure_pieces(flags: Array) -> tuple[int, int]:
     pieces = longest = length = 0
     for at in range(len(flags)):
@@ -85,7 +85,7 @@ def _measure_pieces(flags: Array) -> tuple[int, int]:
     return pieces, longest
 
 
-@compiled
+@leaf
 def _move_without_citations(text: Array, flags: Array, at: int, end: int, to: int) -> int:
     while at < end:
         if text[at] == _OPEN:
@@ -103,7 +103,7 @@ def _move_without_citations(text: Array, flags: Array, at: int, end: int, to: in
     return to
 
 
-@compiled
+@leaf
 def _match(text: Array, at: int, phrase: int) -> int:
     """The phrase's length if it stands here, or 0. Citations must be in small letters."""
     size = 0
@@ -117,7 +117,7 @@ def _match(text: Array, at: int, phrase: int) -> int:
     return size
 
 
-@compiled
+@leaf
 def _find_phrases(line: Array) -> int:
     """A bit for each."""
     found = following = 0
@@ -131,7 +131,7 @@ def _find_phrases(line: Array) -> int:
     return found
 
 
-@compiled
+@part
 def _count_sentences(text: Array, flags: Array) -> int:
     starts, ends = find_words(text, flags)
     count, has_ended = min(len(starts), 1), False
@@ -146,7 +146,7 @@ def _count_sentences(text: Array, flags: Array) -> int:
     return count
 
 
-@compiled
+@leaf
 def _encode(text: Array, out: Array, at: int) -> int:
     for point in text:
         if point < 0x80:

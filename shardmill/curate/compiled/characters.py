@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import regex
 
-from shardmill.curate.compiled import code_point, compiled
+from shardmill.curate.compiled import code_point, leaf, part, search
 from shardmill.format.arrays import Array
 
 LAST = 0x20000  # a Han character, which stands for all above it
@@ -49,7 +49,7 @@ def flag_table() -> Array:
     return np.asarray(sum(flag * members(pattern) for flag, pattern in _CLASSES.items()), np.uint16)
 
 
-@compiled
+@part
 def decode(data: Array, table: Array) -> tuple[Array, Array]:
     text, flags = np.empty(len(data), np.int32), np.empty(len(data), np.uint16)
     at = count = 0
@@ -63,7 +63,7 @@ def decode(data: Array, table: Array) -> tuple[Array, Array]:
     return text[:count], flags[:count]
 
 
-@compiled
+@leaf
 def trimmed(flags: Array, start: int, end: int) -> tuple[int, int]:
     while start < end and flags[start] & SPACE:
         start += 1
@@ -72,7 +72,7 @@ def trimmed(flags: Array, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-@compiled
+@leaf
 def next_line(text: Array, flags: Array, start: int) -> tuple[int, int]:
     """Where a line of `str.splitlines` ends, and where the next starts."""
     end = start
@@ -81,7 +81,7 @@ def next_line(text: Array, flags: Array, start: int) -> tuple[int, int]:
     return end, end + 1 + (end + 1 < len(text) and text[end] == 13 and text[end + 1] == LINE_FEED)
 
 
-@compiled
+@leaf
 def ends_in_dots(text: Array, start: int, end: int) -> bool:
     return bool(end - start >= 3 and text[end - 1] == DOT and text[end - 2] == DOT and text[end - 3] == DOT)
 
@@ -91,7 +91,7 @@ def spelled(*words: str) -> Array:
     return np.sort([int.from_bytes(word.replace("’", "'").encode()) for word in words])
 
 
-@compiled
+@leaf
 def place_among(words: Array, text: Array, start: int, end: int) -> int:
     """Which of the `spelled` words this is, or -1."""
     if end - start > 8:
@@ -99,5 +99,5 @@ def place_among(words: Array, text: Array, start: int, end: int) -> int:
     number = 0
     for at in range(start, end):
         number = number << 8 | (39 if text[at] == 0x2019 else min(text[at], 127))
-    place = int(np.searchsorted(words, number))
+    place = search(words, number)
     return place if place < len(words) and words[place] == number else -1

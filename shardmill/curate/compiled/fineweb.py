@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled
+from shardmill.curate.compiled import compiled, part
 from shardmill.curate.compiled.characters import LINE_FEED, SPACE, TERMINAL, decode, trimmed
 from shardmill.curate.compiled.repeats import count_repeats, split_at_feeds
 from shardmill.curate.compiled.words import find_words
@@ -18,7 +18,7 @@ def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
     return verdicts
 
 
-@compiled
+@part
 def _verdict(text: Array, flags: Array, limits: Array) -> int:
     least_lines, least_closed, most_short, most_repeated, most_feeds, short_length = limits
     starts, ends = split_at_feeds(text, 1)

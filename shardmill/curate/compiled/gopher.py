@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled, mix
+from shardmill.curate.compiled import compiled, leaf, mix, part
 from shardmill.curate.compiled.characters import (
     DOT,
     ELLIPSIS,
@@ -42,7 +42,7 @@ def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
     return verdicts
 
 
-@compiled
+@leaf
 def _first_broken(measures: Array, limits: Array) -> int:
     for rule in range(len(measures)):
         if measures[rule] < limits[rule] if _IS_LEAST[rule] else measures[rule] > limits[rule]:
@@ -50,7 +50,7 @@ def _first_broken(measures: Array, limits: Array) -> int:
     return 0
 
 
-@compiled
+@leaf
 def _measure_quality(text: Array, flags: Array, starts: Array, ends: Array, out: Array) -> None:
     real = real_length = lettered = stop_words = different = 0
     for word in range(len(starts)):
@@ -91,17 +91,17 @@ def _measure_quality(text: Array, flags: Array, starts: Array, ends: Array, out:
     out[8], out[9] = lettered / words, different
 
 
-@compiled
+@part
 def _measure_lines(text: Array, flags: Array, out: Array) -> None:
     start, end = trimmed(flags, 0, len(text))
     for kind in range(2):  # paragraphs, and then lines
-        part = text if kind else text[start:end]
-        starts, ends = split_at_feeds(part, 2 - kind)
-        count, length = count_repeats(part, starts, ends)
+        whole = text if kind else text[start:end]
+        starts, ends = split_at_feeds(whole, 2 - kind)
+        count, length = count_repeats(whole, starts, ends)
         out[2 * kind], out[2 * kind + 1] = count / len(starts), length / max(len(text), 1)
 
 
-@compiled
+@part
 def _measure_runs(text: Array, starts: Array, ends: Array, out: Array) -> None:
     """For runs of 2 to 10 words. Only a run that repeats can open a longer one that does, so few stay in play."""
     words = hash_spans(text, starts, ends)

@@ -6,7 +6,7 @@ replaced by the number of the --decontaminate that it came from.
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled, mix
+from shardmill.curate.compiled import compiled, leaf, mix, search
 from shardmill.curate.compiled.shingles import FACTOR
 from shardmill.format.arrays import Array
 
@@ -30,7 +30,7 @@ def hash_runs(words: Array, edges: Array, is_used: Array, least: int, most: int,
     return openings[:count], runs[:count]
 
 
-@compiled
+@leaf
 def _bloom_place(opening: np.uint64, size: int) -> tuple[np.uint64, np.uint64]:
     bits = np.uint64(0)
     for shift in range(0, 18, 6):
@@ -67,13 +67,13 @@ def find_runs(words: Array, edges: Array, least: int, most: int, bloom: Array, r
     return sources, places
 
 
-@compiled
+@leaf
 def _source(value: np.uint64, following: Array, runs: Array) -> int:
     for size in range(len(following) + 1):
         if size:
             value = value * FACTOR + following[size - 1]
         wanted = mix(value) & ~_SOURCE
-        place = np.searchsorted(runs, wanted)
+        place = search(runs, wanted)
         if place < len(runs) and runs[place] & ~_SOURCE == wanted:
             return int(runs[place] & _SOURCE)
     return 0

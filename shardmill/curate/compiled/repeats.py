@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled, mix
+from shardmill.curate.compiled import mix, part
 from shardmill.curate.compiled.characters import LINE_FEED
 from shardmill.format.arrays import Array
 
 
-@compiled
+@part
 def hash_spans(text: Array, starts: Array, ends: Array) -> Array:
     hashes = np.empty(len(starts), np.uint64)
     for number in range(len(starts)):
@@ -18,7 +18,7 @@ def hash_spans(text: Array, starts: Array, ends: Array) -> Array:
     return hashes
 
 
-@compiled
+@part
 def first_equal(hashes: Array) -> Array:
     """For each, the number of the first that equals it."""
     size = 4
@@ -35,7 +35,7 @@ def first_equal(hashes: Array) -> Array:
     return firsts
 
 
-@compiled
+@part
 def split_at_feeds(text: Array, least: int) -> tuple[Array, Array]:
     """The starts and ends of what lies between runs of at least so many line feeds."""
     starts, ends = np.empty(len(text) + 1, np.int32), np.empty(len(text) + 1, np.int32)
@@ -52,7 +52,7 @@ def split_at_feeds(text: Array, least: int) -> tuple[Array, Array]:
     return starts[: count + 1], ends[: count + 1]
 
 
-@compiled
+@part
 def count_repeats(text: Array, starts: Array, ends: Array) -> tuple[int, int]:
     """How many spans equal an earlier one, and their length together."""
     firsts = first_equal(hash_spans(text, starts, ends))

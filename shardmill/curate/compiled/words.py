@@ -6,7 +6,7 @@ follows its rules closely enough for the verdicts to agree.
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled
+from shardmill.curate.compiled import leaf, part
 from shardmill.curate.compiled.characters import (
     CURRENCY,
     DIGIT,
@@ -40,7 +40,7 @@ _SECTION, _PERCENT, _EQUALS, _PLUS, _EN_DASH, _EM_DASH, _TILDE, _UNDERSCORE = ma
 _COMMA, _COLON, _SLASH, _LESS, _GREATER, _STAR, _CARET, _AT, _QUERY, _HASH = map(ord, ",:/<>*^@?#")
 
 
-@compiled
+@part
 def find_words(text: Array, flags: Array) -> tuple[Array, Array]:
     """Where each word starts, and where it ends."""
     is_start = np.zeros(len(text) + 1, np.bool_)
@@ -66,7 +66,7 @@ def find_words(text: Array, flags: Array) -> tuple[Array, Array]:
     return starts[:count], ends[:count]
 
 
-@compiled
+@leaf
 def _cut_piece(text: Array, flags: Array, start: int, end: int, is_start: Array) -> None:
     """Peel marks off both ends of what stands between spaces, and then cut the rest."""
     while start < end:
@@ -93,7 +93,7 @@ def _cut_piece(text: Array, flags: Array, start: int, end: int, is_start: Array)
             at = max(after, at + 1)
 
 
-@compiled
+@leaf
 def _run_end(text: Array, at: int, end: int) -> int:
     after = at + 1
     while after < end and text[after] == text[at]:
@@ -101,7 +101,7 @@ def _run_end(text: Array, at: int, end: int) -> int:
     return after
 
 
-@compiled
+@leaf
 def _prefix_end(text: Array, flags: Array, start: int, end: int) -> int:
     first = text[start]
     if first == DOT:
@@ -114,7 +114,7 @@ def _prefix_end(text: Array, flags: Array, start: int, end: int) -> int:
     return start
 
 
-@compiled
+@leaf
 def _suffix_start(text: Array, flags: Array, start: int, end: int) -> int:
     last, size = text[end - 1], end - start
     if flags[end - 1] & (MARK | QUOTE | ICON) or last in (_EN_DASH, _EM_DASH):
@@ -137,7 +137,7 @@ def _suffix_start(text: Array, flags: Array, start: int, end: int) -> int:
     return end
 
 
-@compiled
+@leaf
 def _infix_end(text: Array, flags: Array, at: int, end: int) -> int:
     mark, left = text[at], flags[at - 1]
     if mark == ELLIPSIS or flags[at] & ICON:
@@ -157,7 +157,7 @@ def _infix_end(text: Array, flags: Array, at: int, end: int) -> int:
     return at + 1 if right & LETTER and (is_joint or (mark == _COMMA and left & LETTER)) else at
 
 
-@compiled
+@leaf
 def _is_address(text: Array, flags: Array, start: int, end: int) -> bool:
     """Whether it opens with a host that ends like ".org", perhaps after a scheme or a mailbox."""
     ending = -1  # the small letters since the last dot

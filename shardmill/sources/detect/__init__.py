@@ -67,7 +67,7 @@ def detect(content: SourceBytes, request: ReadRequest) -> Dialect:
     if given in ("auto", "json") and (found := _json_format(head, dialect.newline, whole, named == "jsonl")):
         # A transform that was written to unpack such an object must go on getting it.
         may_be_table = given == "auto" and suffix not in ("jsonl", "ndjson") and not request.options.transform
-        if may_be_table and _may_hold_table(head, request.header_hints[0]):
+        if may_be_table and not request.values_only and _may_hold_table(head, request.header_hints[0]):
             return replace(dialect, format="json-table", otherwise=found)
         return replace(dialect, format=found)
     if named in ("csv", None):

@@ -39,6 +39,7 @@ class _Reading:
     has_wanted_name: bool
     has_title: bool
     below: list[_Row]
+    start: int  # the number of lines up to and including any title
 
     @property
     def width(self) -> int:
@@ -73,6 +74,10 @@ def find_header(
     best = max(readings, key=lambda r: (r.has_wanted_name, r.width > 1, r.agreement, r.width), default=None)
     if best is None or not (must or _is_table(url, best)):
         return None
+    if request.values_only:
+        above = b"".join(raw_lines[: best.start])
+        names, delimiter = tuple(map(str, range(best.width))), best.delimiter if best.width > 1 else NO_DELIMITER
+        return Header(names, delimiter, len(above), above.count(newline), spaced=False)
     if not best.has_wanted_name and _is_a_record(best):
         first = inert(lines[best.header.end - 1].strip(), 80)
         cause = (
@@ -137,7 +142,9 @@ def _is_a_record(reading: _Reading) -> bool:
 def _read_with(delimiter: str, rows: list[_Row], hints: tuple[str, ...]) -> _Reading:
     named = _row_with_wanted_name(rows, hints)
     index = _first_full_row(rows) if named is None else named
-    return _Reading(delimiter, rows[index], named is not None, index > 0, rows[index + 1 :])
+    return _Reading(
+        delimiter, rows[index], named is not None, index > 0, rows[index + 1 :], rows[index - 1].end if index else 0
+    )
 
 
 def _parse(lines: list[str], delimiter: str, no_quotes: bool) -> list[_Row]:
