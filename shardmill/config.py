@@ -267,7 +267,18 @@ class CurateOptions(_Options):
     def _switch_rules(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return {rule: None if limit is False or limit == "off" else limit for rule, limit in value.items()}
+        limits = {}
+        for rule, limit in value.items():
+            try:
+                limits[rule] = None if limit in (None, "off") or limit is False else float(limit)
+            except (TypeError, ValueError):
+                raise UsageError(f'{rule} takes a number such as 0.2, or off, and not "{limit}".') from None
+        return limits
+
+    @field_validator("dedup", mode="before")
+    @classmethod
+    def _switch_off(cls, value: Any) -> Any:
+        return "none" if value is False or value == "off" else value
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -386,8 +397,10 @@ def _explain(problem: Any) -> str:
     place = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         name = str(problem["loc"][-1]).replace("-", "_")
-        homes = [f"{group}.{name}" for group, model in GROUPS.items() if name in model.model_fields]
-        return f"{place} is not an option. " + (f"Use {homes[0]}." if homes else "See shardmill build --help.")
+        homes = {field: group for group, model in GROUPS.items() for field in model.model_fields}
+        close = difflib.get_close_matches(name, homes, 1, cutoff=0.85)
+        remedy = f"Use {homes[close[0]]}.{close[0]}." if close else "See shardmill build --help."
+        return f"{place} is not an option. {remedy}"
     if isinstance(cause := problem.get("ctx", {}).get("error"), UsageError):
         return f"{place}: {cause}" if place and place not in GROUPS else str(cause)
     return f"{place}: {problem['msg']}."

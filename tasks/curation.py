@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
@@ -10,22 +12,25 @@ from shardmill.budget import COMPILER_MEMORY, Budget
 from shardmill.config import Job, ReadOptions, is_curated, needs_compiler
 from shardmill.curate.contamination import LEAST_WORDS, RUN_WORDS, EvalIndex
 from shardmill.curate.language import language_code
-from shardmill.encode.conversation import parse_cell, strings_in
+from shardmill.encode.conversation import parse_cell
 from shardmill.errors import SourceError, UsageError, missing_extra
 from shardmill.format.arrays import Array, string_array
 from shardmill.format.layout import curation_path
 from shardmill.format.receipt import Reject, StoredFile
 from shardmill.recipe import Recipe
-from shardmill.records import as_list
+from shardmill.records import Records, as_list
+from shardmill.sources.blocks import NOT_UTF8
 from shardmill.sources.columns import ReadRequest, match_name
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.files import SourceFile
+from shardmill.sources.formats import FORMATS
 from shardmill.sources.listing import Listing, list_sources
 from shardmill.sources.read import FileRange, read_range
 from shardmill.text import format_size, inert, parse_size, plural, size_flag
 
 _MOST_SOURCES = 255
 _BYTES_PER_RUN = 12
+_LONGEST_NAME, _WRAPPED_AT = 24, 80  # characters
 
 
 def with_curation_settled(job: Job) -> Job:
@@ -68,11 +73,15 @@ def index_evals(job: Job, listing: Listing) -> tuple[EvalIndex | None, bytes]:
     indexer, urls = _Indexer(job), set()
     for number, source in enumerate(sources, 1):
         try:
-            found = list_sources(Job(sources=[source], source_options=job.source_options))
+            any_kind = ReadOptions(format="jsonl")  # with any format named, a folder may hold several kinds of file
+            found = list_sources(Job(sources=[source], source_options=job.source_options, read=any_kind))
             listing.notes.append(indexer.add(source, number, found.files))
         except (SourceError, UsageError) as error:
-            hint = "\nThe read options are for the sources alone. If one is needed here, save this as UTF-8 JSON Lines."
-            raise UsageError(f"--decontaminate {source}: {error}{hint * isinstance(error, SourceError)}") from None
+            hint = (
+                "\nBut the read options are for the sources alone. So name each test file, saved as UTF-8 JSON Lines."
+            )
+            needs_option = any(f"--{name.replace('_', '-')}" in str(error) for name in ReadOptions.model_fields)
+            raise UsageError(f"--decontaminate {source}: {error}{hint * needs_option}") from None
         listing.warnings += found.warnings
         urls |= {file.url for file in found.files}
     bloom = make_bloom(_distinct(indexer.openings))
@@ -110,7 +119,7 @@ class _Indexer:
             self._check_size()
         if not used:
             raise UsageError(f"it has no text of {LEAST_WORDS} words or more, so nothing could match. Check the file.")
-        left_out = f" {short:,} of under {LEAST_WORDS} words are too short to match." if short else ""
+        left_out = f" Too short to match: {plural(short, 'text')} of under {LEAST_WORDS} words." if short else ""
         return f"Decontaminating against {plural(used, 'text')} in {source}.{left_out}"
 
     def _check_size(self) -> None:
@@ -121,16 +130,45 @@ class _Indexer:
             )
 
     def _read(self, file: SourceFile) -> Iterator[list[str]]:
-        """Every string, at any depth."""
         content = SourceBytes(file, self._job.source_options, self._budget)
-        for item in read_range(content, FileRange.whole(file), ReadRequest(ReadOptions(), None, values_only=True)):
+        for item in _read_all(content, ReadOptions()):
             if isinstance(item, Reject):
-                raise UsageError(f"{item.position} of {inert(item.file)} can't be read: {inert(item.reason)}. Mend it.")
-            values = [value for column in item.columns.values() for value in as_list(column)]
-            texts = strings_in(
-                [parse_cell(v) if isinstance(v, str) and v[:1] in "[{" else v for v in values], keys=False
-            )
-            yield [text.encode(errors="replace").decode() for text in texts]
+                cause = "it is not UTF-8. Save it as that" if item.reason == NOT_UTF8 else f"{item.reason}. Mend it"
+                raise UsageError(f"{item.position} of {inert(item.file)} can't be read: {inert(cause)}.")
+            yield _texts(item)
+        if any(f"as {FORMATS['text'].title}" in how for how in content.read_as):
+            content = SourceBytes(file, self._job.source_options, self._budget)
+            for item in _read_all(content, ReadOptions(text_unit="paragraph")):
+                yield [] if isinstance(item, Reject) else list(filter(_is_wrapped, _texts(item)))
+
+
+def _read_all(content: SourceBytes, options: ReadOptions) -> Iterator[Records | Reject]:
+    return read_range(content, FileRange.whole(content.file), ReadRequest(options, None, values_only=True))
+
+
+def _texts(records: Records) -> list[str]:
+    """Every string at any depth, and the keys that are long enough to be more than names."""
+    texts = []
+    items: list[Any] = [{name: as_list(column) for name, column in records.columns.items()}]
+    for item in items:  # it grows
+        if isinstance(item, dict):
+            items += [*item.values(), *(key for key in item if len(str(key)) > _LONGEST_NAME)]
+        elif isinstance(item, list | tuple):
+            items += item
+        elif isinstance(item, bytes):
+            with suppress(UnicodeDecodeError):  # an image, say
+                texts.append(item.decode())
+        elif isinstance(item, str) and item[:1] in "[{" and not isinstance(parsed := parse_cell(item), str):
+            items.append(parsed)
+        elif isinstance(item, str):
+            texts.append(item.encode(errors="replace").decode())
+    return texts
+
+
+def _is_wrapped(paragraph: str) -> bool:
+    """Otherwise its lines are items of their own, which have been read."""
+    lines = paragraph.splitlines()
+    return len(lines) > 1 and max(map(len, lines)) <= _WRAPPED_AT
 
 
 def _distinct(parts: list[Array]) -> Array:

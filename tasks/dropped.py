@@ -5,10 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Any
 
 import msgspec
 import numpy as np
 
+from shardmill.curate.documents import read_documents
 from shardmill.format.funnel import EXAMPLES, Dropped
 from shardmill.format.index import read_checked, read_receipts
 from shardmill.format.layout import DOC_LENGTHS
@@ -89,8 +91,21 @@ class _Originals:
         dataset = Dataset(self._root.url, split, self._manifest.version, self._root.options)
         values = dataset[row]
         if not self._manifest.tokenizer:
-            name = match_name(self._manifest.recipe.get("text_column", "text"), values)
-            return split, row, str(values[name] if name else values)[:SHOWN_CONTENT]
+            return split, row, _judged_text(values, self._manifest.recipe)[:SHOWN_CONTENT]
         ids = values[id_columns(self._manifest.schema)[0]]
         start, end = list(pairwise(accumulate(values.get(DOC_LENGTHS, [len(ids)]), initial=0)))[document]
         return split, row, dataset.decode(ids[start:end][:SHOWN_CONTENT])[:SHOWN_CONTENT]
+
+
+def _judged_text(row: dict[str, Any], recipe: dict[str, Any]) -> str:
+    """As curation saw it, or else the whole row, if those columns were not all kept."""
+    names = {key.removesuffix("_column"): name for key, name in recipe.items() if key.endswith("_column") and name}
+    if names.keys() & {"messages", "prompt", "chosen"}:
+        names.pop("text", None)
+    else:
+        names.setdefault("text", "text")
+    found = {part: [row[column]] for part, name in names.items() if (column := match_name(name, row))}
+    if set(found) == {"text"}:
+        return str(found["text"][0])
+    documents = read_documents(found, is_chat="messages" in found or bool(recipe.get("chat")))[0]
+    return (documents.bodies[0].as_py() if len(documents) else "") or str(row)

@@ -83,7 +83,7 @@ def job_from(values: dict[str, Any]) -> Job:
         elif name == "thresholds":  # each overrides only its own rule of a job file's
             given = parameters.get("curate")
             before = given.get(name) if isinstance(given, dict) else None
-            value = (before if isinstance(before, dict) else {}) | store_options(value)
+            value = (before if isinstance(before, dict) else {}) | store_options(value, "--threshold RULE=VALUE")
         elif name.endswith("_options"):
             value = store_options(value)
         if group and not isinstance(parameters.get(group), dict):
@@ -92,10 +92,10 @@ def job_from(values: dict[str, Any]) -> Job:
     return make_job(parameters)
 
 
-def store_options(items: list[str] | tuple[str, ...]) -> dict[str, Any]:
+def store_options(items: list[str] | tuple[str, ...], form: str = "KEY=VALUE") -> dict[str, Any]:
     """KEY=VALUE pairs, where a value is JSON if it parses as that, and otherwise text."""
     options = {}
-    for key, text in (_pair(item, "KEY=VALUE") for item in items):
+    for key, text in (_pair(item, form) for item in items):
         try:
             options[key] = json.loads({"True": "true", "False": "false"}.get(text, text))
         except ValueError:

@@ -28,6 +28,7 @@ class Documents:
     wholes: pa.Array  # with them
     identities: pa.Array  # equal for exact duplicates, and null where there is no text
     salts: Array  # equal for near-duplicates
+    answers: pa.Array | None = None  # of records with several texts; alike for near-duplicates
 
     @classmethod
     def of_texts(cls, texts: pa.Array, rows: Array | None = None) -> "Documents":
@@ -41,7 +42,7 @@ class Documents:
     def where(self, mask: Array) -> "Documents":
         if mask.all():
             return self
-        chosen, fields = from_numpy(mask), ("bodies", "wholes", "identities")
+        chosen, fields = from_numpy(mask), ["bodies", "wholes", "identities", *["answers"] * (self.answers is not None)]
         distinct = {id(getattr(self, name)): getattr(self, name) for name in fields}  # mostly they are one array
         taken = {key: texts.filter(chosen) for key, texts in distinct.items()}
         arrays = {name: taken[id(getattr(self, name))] for name in fields}
@@ -73,10 +74,10 @@ def read_documents(columns: Mapping[str, Values], *, is_chat: bool) -> tuple[Doc
             found.append(_read_parts(dict(zip(columns, values, strict=True)), is_chat))
         except BadConversation as error:
             reasons[row] = str(error)
-    bodies, wholes, identities, salts = ([parts[field] for parts in found] for field in range(4))
-    hashes = np.array([xxhash.xxh3_64_intdigest(salt.encode()) for salt in _encodable(salts)], np.uint64)
-    texts = (string_array(_encodable(texts)) for texts in (bodies, wholes, identities))
-    return Documents(np.arange(len(found)), next(texts), next(texts), next(texts), hashes), reasons
+    *texts, salts = (_encodable([parts[field] for parts in found]) for field in range(5))
+    hashes = np.array([xxhash.xxh3_64_intdigest(salt.encode()) for salt in salts], np.uint64)
+    bodies, wholes, identities, answers = map(string_array, texts)
+    return Documents(np.arange(len(found)), bodies, wholes, identities, hashes, answers), reasons
 
 
 def _encodable(texts: list[str]) -> list[str]:
@@ -84,7 +85,7 @@ def _encodable(texts: list[str]) -> list[str]:
     return [text if text.isascii() else text.encode(errors="backslashreplace").decode() for text in texts]
 
 
-def _read_parts(record: dict[str, Any], is_chat: bool) -> tuple[str, str, str, str]:
+def _read_parts(record: dict[str, Any], is_chat: bool) -> tuple[str, str, str, str, str]:
     parts: dict[str, Any] = {}
     said: list[tuple[str, str]] = []  # by role
     for name, value in record.items():
@@ -102,8 +103,8 @@ def _read_parts(record: dict[str, Any], is_chat: bool) -> tuple[str, str, str, s
     setting = "\n\n".join(text for role, text in said if role in ("system", "developer"))
     body = "\n\n".join(text for role, text in said if text and role not in ("system", "developer"))
     answers = "\n\n".join(text for role, text in said if role == "assistant")
-    # A short exchange may be about what its system message holds, and a short answer is what sets apart the questions
-    # on one long passage. So those must be equal, however alike the rest is.
-    salt = f"{setting if len(body) < _SHORT else ''}\0{answers if len(answers) < _SHORT else ''}"
+    # A short exchange may be about what its system message holds. And with a short answer, such as a label, a few words
+    # of a long prompt may be all that sets two records apart. So those must be equal, and not just alike.
+    salt = f"{setting if len(body) < _SHORT else ''}\0{body if len(answers) < _SHORT else ''}"
     whole = f"{setting}\n\n{body}" if setting else body
-    return body, whole, json.dumps(parts, sort_keys=True, ensure_ascii=False, default=str), salt
+    return body, whole, json.dumps(parts, sort_keys=True, ensure_ascii=False, default=str), answers, salt

@@ -7,7 +7,7 @@ The second is 22 more bits of hash, 2 of rank and 40 of the document's number, s
 import numpy as np
 
 from shardmill.curate.documents import Documents
-from shardmill.format.arrays import Array
+from shardmill.format.arrays import Array, from_numpy
 
 HELD_OUT, MOVED_TO_VALIDATION, TRAIN = range(3)  # the ranks
 KINDS = ("exact", "near")
@@ -24,6 +24,9 @@ def make_entries(documents: Documents, ranks: Array, first: int, *, near: bool) 
     from shardmill.curate.compiled.minhash import hash_bands
 
     rows, bands = hash_bands(documents.bodies)
+    if documents.answers is not None:  # a long prompt that records share must not outweigh their answers
+        answered, answer_bands = hash_bands(documents.answers.take(from_numpy(rows)), band_size=1)
+        bands[answered] ^= answer_bands
     banded = np.empty((*bands.shape, 2), np.uint64)
     banded[..., 0], banded[..., 1] = bands ^ documents.salts[rows, None] | 1, orders[rows, None]
     return np.concatenate([entries, banded.reshape(-1, 2)])

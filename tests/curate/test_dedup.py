@@ -119,12 +119,22 @@ def test_conversations_are_compared_without_what_they_share(tmp_path):
     different += [chat(page(n), "Is what you were given above true?", "Yes") for n in range(2)]
     different += [chat("", page("passage", 40) + sentence(n), answer) for n, answer in enumerate(["Paris", "Rome"])]
     different += [chat(long, page(8), page(9))]
+    different += [chat("", long + sentence(n), answer) for n in range(3) for answer in ("positive", page(f"a{n}", 5))]
     sharegpt = [
         {"from": {"user": "human"}.get(m["role"], m["role"]), "value": m["content"]} for m in different[5]["messages"]
     ]
     copies = [different[0], {"messages": sharegpt}, chat("Be brief.", page(8), edited(page(9)))]
     records = [*different, *copies, {"messages": "no conversation"}]
     assert deduplicated(tmp_path, records, messages_column="messages", max_rejected=0.5) == list(range(len(different)))
+    shown = [json.loads(line) for line in cli("inspect", tmp_path / "out", "--dropped", "--json").stdout.splitlines()]
+    assert shown[0]["repeats"]["content"] == f"{sentence(1)}\n\n{sentence(-1)}"
+
+
+@pytest.mark.parametrize("dedup", ["exact", "near"])
+def test_a_shard_may_have_no_documents(place, tmp_path, dedup):
+    sources = [write(tmp_path / "a.jsonl", b"\n\n"), write(tmp_path / "b.jsonl", [page(1), page(1)])]
+    build(sources, place / "out", dedup=dedup)
+    assert texts_of(place / "out") == [page(1)]
 
 
 def test_held_out_splits_win_and_a_duplicate_shows_what_it_repeats(tmp_path, numbers):

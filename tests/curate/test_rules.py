@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 import unicodedata
 
 import pyarrow as pa
@@ -197,6 +198,7 @@ def test_languages_are_kept_by_code(tmp_path):
         ({"filter": "gopher", "thresholds": {"dup_line_fraction": 1}}, "Try dup_line_frac"),
         ({"filter": "gopher", "thresholds": {"dup_line_frac": 30}}, "a share from 0 to 1"),
         ({"filter": "gopher", "thresholds": {"list_ratio": 1}}, "a rule of fineweb"),
+        ({"filter": "gopher", "thresholds": {"dup_line_frac": "0,2"}}, "a number such as 0.2"),
         ({"filter": "c4", "messages_column": "messages"}, "single text"),
         ({"decontaminate": "/no/such/evals.jsonl"}, "--decontaminate /no/such/evals.jsonl: .*doesn't exist"),
     ],
@@ -223,12 +225,18 @@ def test_a_shared_run_of_13_words_or_a_whole_short_item_is_contamination(tmp_pat
     evals = write(tmp_path / "evals.jsonl", items)
     built = build(source := write(tmp_path / "in.jsonl", texts), tmp_path / "out", decontaminate=str(evals))
     assert column(tmp_path / "out", "text") == texts[len(found) : -2]
-    assert "4 texts" in built.notes[0] and "1 of under 8 words" in built.notes[0]
+    assert "4 texts" in built.notes[0] and "1 text of under 8 words" in built.notes[0]
     write(evals, items[1:])
     assert build(source, tmp_path / "out", decontaminate=str(evals)).counts.dropped == 4
 
 
-@pytest.mark.parametrize("name", ["evals.csv", "headless.csv", "evals.json", "evals.txt", "evals.parquet"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("evals.csv", "headless.csv", "evals.json", "evals.txt", "evals.parquet", "binary.parquet", "list.json"),
+        *("rows.json", "keys.json", "strings.jsonl", "wrapped.txt", "folder"),
+    ],
+)
 def test_test_items_come_in_any_format(tmp_path, name):
     items, path = [sentence("1 2"), sentence("2 5")], tmp_path / name
     contents = {
@@ -236,9 +244,19 @@ def test_test_items_come_in_any_format(tmp_path, name):
         "headless.csv": "".join(f"{item},yes,no,A\n" for item in items),
         "evals.json": json.dumps({"data": [{"qas": [{"question": item} for item in items]}]}),
         "evals.txt": "\n".join(items).encode("utf-16"),
+        "list.json": json.dumps(items, indent=1),
+        "rows.json": json.dumps([[item, 3] for item in items]),
+        "keys.json": json.dumps(dict.fromkeys(items, "3")),
+        "strings.jsonl": "\n".join(map(json.dumps, items)),
+        "wrapped.txt": "\n\n".join(textwrap.fill(item, 25) for item in items),
     }
     if name in contents:
         write(path, contents[name])
+    elif name == "folder":
+        write(path / "a.jsonl", items[:1])
+        write(path / "b.txt", items[1])
+    elif name == "binary.parquet":
+        pa.parquet.write_table(pa.table({"q": [item.encode() for item in items], "image": [b"\xff"] * 2}), path)
     else:
         pa.parquet.write_table(pa.table({"id": [1], "turns": [[{"content": item} for item in items]]}), path)
     build(write(tmp_path / "in.jsonl", list(map(page, range(4)))), tmp_path / "out", decontaminate=str(path))

@@ -15,16 +15,17 @@ _FACTORS, _TERMS = (
 )
 
 
-def hash_bands(texts: pa.Array) -> tuple[Array, Array]:
+def hash_bands(texts: pa.Array, band_size: int = _ROWS) -> tuple[Array, Array]:
     """The rows of the texts that have enough words to compare, and the hashes of their bands."""
-    words = hash_words(texts)
+    words, count = hash_words(texts), _BANDS * band_size
     rows = np.flatnonzero(words.is_wordy & (np.diff(words.edges) >= _SHINGLE))
-    return rows, _hash_bands(words.hashes, words.edges[rows], words.edges[rows + 1], _FACTORS, _TERMS)
+    return rows, _hash_bands(words.hashes, words.edges[rows], words.edges[rows + 1], _FACTORS[:count], _TERMS[:count])
 
 
 @compiled
 def _hash_bands(words: Array, starts: Array, ends: Array, factors: Array, terms: Array) -> Array:
     bands, least = np.empty((len(starts), _BANDS), np.uint64), np.empty(len(factors), np.uint32)
+    band_size = len(factors) // _BANDS
     for row in range(len(starts)):
         least.fill(0xFFFFFFFF)
         for at in range(starts[row], ends[row] - _SHINGLE + 1):
@@ -36,7 +37,7 @@ def _hash_bands(words: Array, starts: Array, ends: Array, factors: Array, terms:
                 least[number] = min(least[number], np.uint32(shingle * factors[number] + terms[number]))
         for band in range(_BANDS):
             value = np.uint64(band + 1)
-            for number in range(band * _ROWS, (band + 1) * _ROWS):
+            for number in range(band * band_size, (band + 1) * band_size):
                 value = mix(value * FACTOR + np.uint64(least[number]))
             bands[row, band] = value
     return bands

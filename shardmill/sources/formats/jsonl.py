@@ -110,6 +110,8 @@ class _Parser:
                 fields = json.loads(line.decode().rstrip("\r\n"))
                 if isinstance(fields, list) and len(fields) == len(self._names) > 0:
                     fields = dict(zip(self._names, fields, strict=True))
+                if self._request.values_only:
+                    fields = {"": fields}
                 if not isinstance(fields, dict):
                     hint = (
                         f"; if it is a row, name its {len(fields)} values with --columns"
