@@ -19,7 +19,7 @@ from shardmill.format.manifest import read_manifest
 from shardmill.storage import Location
 
 FILTERS = ("gopher", "fineweb", "c4")
-LARGE, SMALL = 1500 * MIB, 8 * MIB
+LARGE, SMALL = 2000 * MIB, 8 * MIB
 
 
 def run(bench):
@@ -88,6 +88,7 @@ def _check_duplicates(bench, texts):
 
 
 def _race(bench, texts):
+    texts = list(_kept(bench, _write(bench.empty("pages"), texts), "--dedup", "near").values())
     large, small = (unrepeated(bench.empty(f"web-{size}"), texts, size) for size in (LARGE, SMALL))
     first = [json.loads(line)["text"] for line in (large / "000.jsonl").read_bytes().splitlines()[::150]]
     evals = _write(bench.empty("evals"), [" ".join(text.split()[50:90]) for text in first], 1)

@@ -16,7 +16,7 @@ PAGE_COPIES = 3  # a Parquet page is held as stored, as decompressed, and as a d
 BATCH_COPIES = 2  # an Arrow batch is still in use while the next is read
 PARSED_COPIES = 8  # JSON or a workbook that is parsed whole: its bytes, text of up to 4 bytes a character, and values
 COMPILER_MEMORY = 160 * MIB  # numba and LLVM
-CURATION_COPIES = 14  # of a document that is judged: its characters, its words, and the tables of its repeats
+CURATION_COPIES = 20  # of a document that is judged: its characters, its words, and the tables of its repeats
 BYTES_PER_VALUE = 100  # of a small value as a Python object, with its place in a list or dict
 WINDOW_SHARE = 4
 """A zstd window gets a quarter. It is held once, but throughout, beside the base and the tokenizer's shares."""

@@ -66,5 +66,8 @@ def _sample(text: memoryview) -> str:
 
 
 def _identify(detect: Any, sample: str) -> str:
-    code: str = detect(_REFUSED.sub(" ", sample), isPlainText=True, bestEffort=True)[2][0][1]
+    try:
+        code: str = detect(sample, isPlainText=True, bestEffort=True)[2][0][1]
+    except _detector().error:  # searching every sample for these takes longer than detecting
+        code = detect(_REFUSED.sub(" ", sample), isPlainText=True, bestEffort=True)[2][0][1]
     return _USUAL_CODES.get(code, code)

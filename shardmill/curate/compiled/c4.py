@@ -21,11 +21,11 @@ _POLICIES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", 
 _WORDS = ("[edit]", "[citation needed]", "lorem ipsum", "javascript", "{", *_POLICIES)
 _PHRASES = np.array([list(phrase.ljust(18, "\0").encode()) for phrase in _WORDS])
 _EDIT, _CITATION, _LOREM, _JAVASCRIPT, _BRACE, _FIRST_POLICY = range(6)
-_OPENINGS = np.zeros((128, 128), np.bool_)  # the first two letters of phrases
-_OPENINGS[_PHRASES[_LOREM:, 0], _PHRASES[_LOREM:, 1]] = _OPENINGS[ord("{")] = True
+_OPENINGS = np.zeros(1 << 15, np.bool_)  # by the low five bits of a phrase's first three letters, in either case
+_OPENINGS[(_PHRASES[_LOREM:, :3] & 31) @ [1024, 32, 1]] = True
 _SMALL = np.array(list(bytes(range(128)).lower()))
 _CLOSERS = tuple(b".?!\"'")
-_OPEN, _CLOSE = b"[]"
+_OPEN, _CLOSE, _BRACE_POINT = b"[]{"
 
 
 @compiled
@@ -88,7 +88,7 @@ def _measure_pieces(flags: Array) -> tuple[int, int]:
 @leaf
 def _move_without_citations(text: Array, flags: Array, at: int, end: int, to: int) -> int:
     while at < end:
-        if text[at] == _OPEN:
+        if text[np.uint64(at)] == _OPEN:
             close = at + 1
             while close < end and flags[close] & DIGIT:
                 close += 1
@@ -98,7 +98,8 @@ def _move_without_citations(text: Array, flags: Array, at: int, end: int, to: in
             if size:
                 at += size
                 continue
-        text[to], flags[to] = text[at], flags[at]
+        source, target = np.uint64(at), np.uint64(to)  # an index that may be negative costs a test
+        text[target], flags[target] = text[source], flags[source]
         at, to = at + 1, to + 1
     return to
 
@@ -120,14 +121,13 @@ def _match(text: Array, at: int, phrase: int) -> int:
 @leaf
 def _find_phrases(line: Array) -> int:
     """A bit for each."""
-    found = following = 0
-    for at in range(len(line) - 1, -1, -1):
-        letter = _SMALL[min(line[at], 127)]
-        if _OPENINGS[letter, following]:
+    found, last_three = 0, np.uint64(0)
+    for at, point in enumerate(line):
+        last_three = (last_three << np.uint64(5) | np.uint64(point & 31)) & np.uint64(len(_OPENINGS) - 1)
+        found |= (point == _BRACE_POINT) << _BRACE
+        if _OPENINGS[last_three] and at >= 2:
             for phrase in range(_LOREM, len(_PHRASES)):
-                if _PHRASES[phrase, 0] == letter and _match(line, at, phrase):
-                    found |= 1 << phrase
-        following = letter
+                found |= (_match(line, at - 2, phrase) > 0) << phrase
     return found
 
 
@@ -150,7 +150,7 @@ def _count_sentences(text: Array, flags: Array) -> int:
 def _encode(text: Array, out: Array, at: int) -> int:
     for point in text:
         if point < 0x80:
-            out[at] = point
+            out[np.uint64(at)] = point
             at += 1
             continue
         size = 2 if point < 0x800 else 3 if point < 0x10000 else 4

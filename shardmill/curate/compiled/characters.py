@@ -54,11 +54,11 @@ def decode(data: Array, table: Array) -> tuple[Array, Array]:
     text, flags = np.empty(len(data), np.int32), np.empty(len(data), np.uint16)
     at = count = 0
     while at < len(data):
-        if data[at] < 0x80:
-            point, at = int(data[at]), at + 1
+        if data[np.uint64(at)] < 0x80:  # an index that may be negative costs a test
+            point, at = int(data[np.uint64(at)]), at + 1
         else:
             point, at = code_point(data, at)
-        text[count], flags[count] = point, table[min(point, LAST)]
+        text[np.uint64(count)], flags[np.uint64(count)] = point, table[np.uint64(min(point, LAST))]
         count += 1
     return text[:count], flags[:count]
 
@@ -76,7 +76,7 @@ def trimmed(flags: Array, start: int, end: int) -> tuple[int, int]:
 def next_line(text: Array, flags: Array, start: int) -> tuple[int, int]:
     """Where a line of `str.splitlines` ends, and where the next starts."""
     end = start
-    while end < len(text) and not flags[end] & LINE_END:
+    while end < len(text) and not flags[np.uint64(end)] & LINE_END:
         end += 1
     return end, end + 1 + (end + 1 < len(text) and text[end] == 13 and text[end + 1] == LINE_FEED)
 

@@ -16,7 +16,7 @@ from shardmill.curate.compiled.characters import (
     spelled,
     trimmed,
 )
-from shardmill.curate.compiled.repeats import count_repeats, first_equal, hash_spans, split_at_feeds
+from shardmill.curate.compiled.repeats import count_repeats, first_equal, hash_short_spans, split_at_feeds
 from shardmill.curate.compiled.words import find_words
 from shardmill.format.arrays import Array
 
@@ -33,10 +33,12 @@ def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
     for row in range(len(verdicts)):
         text, flags = decode(data[edges[row] : edges[row + 1]], table)
         starts, ends = find_words(text, flags)
-        _measure_quality(text, flags, starts, ends, measures)
+        _measure_quality(text, flags, starts, ends, limits[_QUALITY - 1], measures)
         verdicts[row] = _first_broken(measures[:_QUALITY], limits)
         if not verdicts[row]:
             _measure_lines(text, flags, measures[_QUALITY:])
+            verdicts[row] = _first_broken(measures[: _QUALITY + _LINES], limits)
+        if not verdicts[row]:
             _measure_runs(text, starts, ends, measures[_QUALITY + _LINES :])
             verdicts[row] = _first_broken(measures, limits)
     return verdicts
@@ -51,29 +53,34 @@ def _first_broken(measures: Array, limits: Array) -> int:
 
 
 @leaf
-def _measure_quality(text: Array, flags: Array, starts: Array, ends: Array, out: Array) -> None:
+def _measure_quality(text: Array, flags: Array, starts: Array, ends: Array, enough: float, out: Array) -> None:
+    """Stop words are counted only until there are `enough`."""
     real = real_length = lettered = stop_words = different = 0
     for word in range(len(starts)):
         start, end = int(starts[word]), int(ends[word])
-        in_any, in_all = 0, SYMBOL
-        for at in range(start, end):
-            in_any |= flags[at]
-            in_all &= flags[at]
-        if not in_all:
-            real += 1
-            real_length += end - start
+        in_any, in_all = int(flags[start]), flags[start] & SYMBOL
+        if in_any & (LETTER | SYMBOL) != LETTER:
+            for at in range(start + 1, end):
+                in_any |= flags[at]
+                in_all &= flags[at]
+        real += in_all == 0
+        real_length += (in_all == 0) * (end - start)
         lettered += in_any & LETTER > 0
-        if end - start <= 4 and different < len(_STOP_WORDS):
+        if different < enough and end - start <= 4:
             place = place_among(_STOP_WORDS, text, start, end)
             if place >= 0 and not stop_words >> place & 1:
                 stop_words |= 1 << place
                 different += 1
 
-    hashes = ellipses = dots = 0
+    hashes = ellipses = triples = dots = 0
     for at in range(len(text)):
-        dots = dots % 3 + 1 if text[at] == DOT else 0
         hashes += text[at] == _HASH
-        ellipses += text[at] == ELLIPSIS or dots == 3
+        ellipses += text[at] == ELLIPSIS
+    for at in range(len(text) - 2):
+        triples += (text[at] == DOT) & (text[at + 1] == DOT) & (text[at + 2] == DOT)
+    for at in range(len(text) if triples else 0):  # this loop is slow, and most texts have none
+        dots = dots % 3 + 1 if text[at] == DOT else 0
+        ellipses += dots == 3
 
     lines = bullets = trailing = at = 0
     while at < len(text):
@@ -104,7 +111,7 @@ def _measure_lines(text: Array, flags: Array, out: Array) -> None:
 @part
 def _measure_runs(text: Array, starts: Array, ends: Array, out: Array) -> None:
     """For runs of 2 to 10 words. Only a run that repeats can open a longer one that does, so few stay in play."""
-    words = hash_spans(text, starts, ends)
+    words = hash_short_spans(text, starts, ends)
     lengths = np.zeros(len(words) + 1, np.int32)  # a running total
     for word in range(len(words)):
         lengths[word + 1] = lengths[word] + ends[word] - starts[word]

@@ -45,25 +45,40 @@ def find_words(text: Array, flags: Array) -> tuple[Array, Array]:
     """Where each word starts, and where it ends."""
     is_start = np.zeros(len(text) + 1, np.bool_)
     starts, ends = np.empty(len(text), np.int32), np.empty(len(text), np.int32)
-    at = count = 0
-    while at < len(text):
-        if flags[at] & SPACE:
-            at += 1
-            continue
-        start, is_plain = at, LETTER
-        while at < len(text) and not flags[at] & SPACE:
-            is_plain &= flags[at]
-            at += 1
+    edges, others = _find_pieces(flags)
+    count = 0
+    for piece in range(0, len(edges), 2):
+        start, end, non_letters = int(edges[piece]), int(edges[piece + 1]), others[piece + 1] - others[piece]
         starts[count] = start
-        if not is_plain:
-            _cut_piece(text, flags, start, at, is_start)
-            for cut in range(start + 1, at):
+        if non_letters == 1 and text[end - 1] == _COMMA and end - start > 1:  # by far the commonest to cut
+            ends[count] = starts[count + 1] = end - 1
+            count += 1
+        elif non_letters:
+            _cut_piece(text, flags, start, end, is_start)
+            for cut in range(start + 1, end):
                 if is_start[cut]:
                     ends[count] = starts[count + 1] = cut
                     count += 1
-        ends[count] = at
+        ends[count] = end
         count += 1
     return starts[:count], ends[:count]
+
+
+@part
+def _find_pieces(flags: Array) -> tuple[Array, Array]:
+    """The start and end of all that stands between spaces, and how many of its non-letters come before each.
+
+    The loop has no branch, since the processor would guess wrong at every word's end.
+    """
+    edges, others = np.empty(len(flags) + 2, np.int32), np.empty(len(flags) + 2, np.int32)
+    count, seen, was_space = np.uint64(0), 0, True
+    for at, flag in enumerate(flags):
+        edges[count], others[count], is_space = at, seen, flag & SPACE != 0
+        count += np.uint64(is_space != was_space)
+        seen, was_space = seen + (flag & (SPACE | LETTER) == 0), is_space
+    edges[count], others[count] = len(flags), seen
+    count += np.uint64(not was_space)
+    return edges[:count], others[:count]
 
 
 @leaf
