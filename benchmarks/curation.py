@@ -156,7 +156,7 @@ def draw_funnel(funnel, path):
     axes.bar_label(axes.barh(names, counts), [f"{n:,}" for n in counts], label_type="center", color="white")
     lost = axes.barh(names[1:], -np.diff(counts), left=counts[1:], color="lightgrey")
     axes.bar_label(lost, [f" mostly {s.dropped[0].reason}" if s.dropped else "" for s in funnel], fontsize=8)
-    axes.set(xlim=(0, 1.45 * counts[0]), xticks=[], xlabel="documents")
+    axes.set(xlim=(0, 1.7 * counts[0]), xticks=[], title="Documents left after each stage")
     axes.invert_yaxis()
     axes.spines[:].set_visible(False)
     figure.savefig(path, dpi=110)
