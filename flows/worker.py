@@ -19,7 +19,7 @@ from distributed.metrics import context_meter
 import shardmill
 import shardmill.tasks.build_shard  # loaded with the first check of a worker, and not in its first shard's time
 from shardmill.budget import Budget
-from shardmill.encode.engines import use_one_thread
+from shardmill.encode.reference import use_one_thread
 from shardmill.errors import ShardmillError, WorkerDied
 from shardmill.memory import peak_memory
 from shardmill.tasks.executor import Outcome, Requirements, Work

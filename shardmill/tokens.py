@@ -58,6 +58,11 @@ class Tokens:
         masks = None if self.mask is None else [self.mask[span] for span in spans]
         return Tokens.of([self.ids[span] for span in spans], masks)
 
+    def replaced(self, rows: Array, others: "Tokens") -> "Tokens":
+        order = np.arange(len(self))
+        order[rows] = len(self) + np.arange(len(others))
+        return Tokens.join([self, others])[order]
+
     def truncated(self, most: int, closing: int = 0) -> "Tokens":
         """At most `most` tokens a document, of which `closing` come from its end."""
         lengths = self.lengths

@@ -72,7 +72,7 @@ class Plan(PreparedJob):
 
 
 def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = False) -> PreparedJob:
-    """A preview does without trying gigatoken, and keeps the tokenizer loaded. That saves it half a second."""
+    """A preview does without a fast engine, and keeps the tokenizer loaded. That saves it half a second."""
     sources = [*job.sources, *chain.from_iterable(job.splits.values()), *job.curate.decontaminate]
     job = with_curation_settled(job)
     job = job.model_copy(update={"source_options": pin_commits(sources, job.source_options)})

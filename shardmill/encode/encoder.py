@@ -10,10 +10,10 @@ import psutil
 import pyarrow as pa
 
 from shardmill.budget import Budget
-from shardmill.encode.doubtful import doubtful_rows
-from shardmill.encode.engines import Gigatoken, Outline, Reference, outline
+from shardmill.encode.fast import FastEngine, fast_engine
+from shardmill.encode.reference import Reference
 from shardmill.encode.resolve import TokenizerSpec
-from shardmill.format.arrays import byte_values, from_numpy, offsets
+from shardmill.format.arrays import byte_values, from_numpy, offsets, string_array
 from shardmill.format.tokenizer import LEGACY
 from shardmill.memory import return_freed_memory
 from shardmill.text import KIB, MIB
@@ -25,7 +25,7 @@ _FIRST_SAMPLES = 4
 
 
 class EnginesDiffer(Exception):
-    """gigatoken failed, or its ids aren't those of `tokenizers`. The shard must be redone without it."""
+    """A fast engine failed, or its ids aren't those of `tokenizers`. The shard must be redone without it."""
 
 
 @dataclass
@@ -33,10 +33,8 @@ class Engines:
     """A tokenizer, loaded. It serves one shard at a time, and then the next."""
 
     key: tuple[str, bool]
-    definition: bytes
     reference: Reference
-    outline: Outline
-    fast: Gigatoken | None = None
+    fast: FastEngine | None = None
     cache_size: int = 0
     memory_when_empty: int = 0
 
@@ -55,8 +53,7 @@ def borrow_engines(
         _idle[:] = [engines for engines in _idle if engines.key == key]
         engines = _idle.pop() if _idle else None
     if engines is None:
-        definition = read_definition()
-        engines = Engines(key, definition, loaded or Reference(definition, spec.parse_special), outline(definition))
+        engines = Engines(key, loaded or Reference(read_definition(), spec.parse_special))
     try:
         yield engines
     finally:
@@ -66,34 +63,32 @@ def borrow_engines(
 
 class Encoder:
     def __init__(self, engines: Engines, budget: Budget, *, fast: bool) -> None:
-        if fast and engines.fast is None:
-            engines.fast = Gigatoken(engines.definition, engines.key[1])
+        self._model = engines.reference.outline.model
+        if fast and engines.fast is None and (engine := fast_engine(engines.reference.outline)):
+            engines.fast = engine(engines.reference)
         self.engines = engines
         self._fast = engines.fast if fast else None
         self._cache_limit, self._batch_bytes = budget.word_cache, budget.encode_batch(self.memory_per_byte)
-        self._symbols = engines.outline.cuts_at_symbols
         self._unchecked = _FIRST_SAMPLES * _SAMPLE_EVERY
         self._process = psutil.Process()
 
     @property
     def memory_per_byte(self) -> int:
         """The most memory that encoding takes for each byte of ordinary text."""
-        return 20 if self._fast else self._reference_per_byte
+        return self._fast.memory_per_byte if self._fast else self._reference_per_byte
 
     @property
     def _reference_per_byte(self) -> int:
-        return 150 if LEGACY else 48 if self.engines.outline.model.byte_fallback else 24
+        return 150 if LEGACY else 48 if self._model.byte_fallback else 24
 
     def memory_for(self, text: pa.Array) -> int:
         """What it takes to encode an array of one long document. `tokenizers` needs far more within a word."""
         data = byte_values(text)
-        if self._fast and not len(doubtful_rows(text, symbols=self._symbols)):
+        if self._fast and self._model.merges and not len(self._fast.doubtful(text)):
             return len(data) * self.memory_per_byte
         has_space = np.array([32 in data[at : at + 64 * KIB] for at in range(0, len(data), 64 * KIB)])
         longest_word = (np.diff(np.flatnonzero([True, *has_space, True])).max() - 1) * 64 * KIB
-        return int(
-            len(data) * self._reference_per_byte + longest_word * (24 if self.engines.outline.model.merges else 64)
-        )
+        return int(len(data) * self._reference_per_byte + longest_word * (24 if self._model.merges else 64))
 
     def encode(self, texts: pa.Array) -> Tokens:
         edges, parts, start = offsets(texts), [], 0
@@ -107,14 +102,14 @@ class Encoder:
     def _encode_batch(self, texts: pa.Array) -> Tokens:
         if self._fast is None:
             return self.engines.reference.encode(texts)
-        if not len(doubtful := doubtful_rows(texts, symbols=self._symbols)):
+        if not len(doubtful := self._fast.doubtful(texts)):
             return self._encode_fast(self._fast, texts)
         sure = np.setdiff1d(np.arange(len(texts)), doubtful)
         parts = [self._encode_fast(self._fast, texts.take(from_numpy(sure)))] if len(sure) else []
         parts.append(self.engines.reference.encode(texts.take(from_numpy(doubtful))))
         return Tokens.join(parts)[np.argsort(np.concatenate([sure, doubtful]))]
 
-    def _encode_fast(self, fast: Gigatoken, texts: pa.Array) -> Tokens:
+    def _encode_fast(self, fast: FastEngine, texts: pa.Array) -> Tokens:
         before = self._process.memory_info().rss
         try:
             tokens = fast.encode(texts)
@@ -122,7 +117,7 @@ class Encoder:
             raise
         except BaseException as error:  # a Rust panic is no Exception
             self.engines.fast = None
-            raise EnginesDiffer(f"gigatoken failed: {error}") from None
+            raise EnginesDiffer(f"{fast.name} failed: {error}") from None
         # Nothing reports the cache's size. It is at most what the process grew by during these calls, and
         # at most what it has grown by since the cache was empty.
         engines, after = self.engines, self._process.memory_info().rss
@@ -135,7 +130,7 @@ class Encoder:
             engines.cache_size = engines.memory_when_empty = 0
         return tokens
 
-    def _check_sample(self, fast: Gigatoken, texts: pa.Array, tokens: Tokens) -> None:
+    def _check_sample(self, fast: FastEngine, texts: pa.Array, tokens: Tokens) -> None:
         edges, reference = offsets(texts), self.engines.reference
         self._unchecked += int(edges[-1] - edges[0])
         samples, self._unchecked = divmod(self._unchecked, _SAMPLE_EVERY)
@@ -145,6 +140,6 @@ class Encoder:
                 expected, ours = reference.encode(texts[start:stop]), tokens[start:stop]
             else:  # of a long document, both engines take the same opening
                 opening = texts[start].as_buffer()[:_SAMPLE_BYTES].to_pybytes().decode(errors="ignore")
-                expected, ours = (Tokens.of([engine.encode_one(opening)]) for engine in (reference, fast))
+                expected, ours = reference.encode(string_array([opening])), fast.encode(string_array([opening]))
             if not ours.equals(expected):
-                raise EnginesDiffer("gigatoken gave other ids than tokenizers for a sample")
+                raise EnginesDiffer(f"{fast.name} gave other ids than tokenizers for a sample")

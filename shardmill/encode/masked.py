@@ -45,7 +45,7 @@ class MaskedEncoder:
 
     def __init__(self, encoder: Encoder, spec: TokenizerSpec, options: EncodeOptions) -> None:
         self._encoder, self._spec, self._options = encoder, spec, options
-        added = encoder.engines.outline.added_tokens
+        added = encoder.engines.reference.outline.added_tokens
         special = [re.escape(str(token["content"])) for token in added if token.get("special")]
         self._special = re.compile("|".join(special)) if special and not options.parse_special_tokens else None
         self._added = [str(token["content"]) for token in added]

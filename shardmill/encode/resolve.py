@@ -12,9 +12,10 @@ import tokenizers
 from shardmill.config import EncodeOptions, is_chat
 from shardmill.encode.chat_style import ChatStyle, learn_style
 from shardmill.encode.chat_template import ChatTemplate, choose_template
-from shardmill.encode.engines import Gigatoken, Reference, outline
+from shardmill.encode.fast import fast_engine
 from shardmill.encode.fetch import GENERATION_CONFIG
 from shardmill.encode.pair_template import PairTemplate, read_pair_template
+from shardmill.encode.reference import Reference
 from shardmill.errors import UsageError
 from shardmill.format.arrays import string_array
 from shardmill.format.layout import TOKENIZER_FILES, tokenizer_path
@@ -44,7 +45,7 @@ class TokenizerSpec:
     prefix: tuple[int, ...]
     suffix: tuple[int, ...]  # what the post-processor puts after a document, then the end token if one is appended
     chat: ChatTemplate | None
-    why_slow: str | None  # why gigatoken can't be used
+    why_slow: str | None  # why no faster engine can't be used
     style: ChatStyle | None = None  # of `chat`
     pair: PairTemplate | None = None
 
@@ -71,7 +72,7 @@ def resolve_tokenizer(
     parse_special = options.parse_special_tokens or is_chat(options)
     try:
         reference = Reference(definition, parse_special)
-        dropout = outline(definition).model.dropout
+        dropout = reference.outline.model.dropout
         settings = [
             json.loads(files.get(f"{n}.json", b"{}")) for n in ("tokenizer_config", "special_tokens_map", "config")
         ]
@@ -94,7 +95,7 @@ def resolve_tokenizer(
                 f"the tokenizer {name} doesn't say which token ends a document. Pass --eos TOKEN or --eos none."
             )
         suffix = (eos,)
-    pair = read_pair_template(name, outline(definition).post_processor) if options.pair_column else None
+    pair = read_pair_template(name, reference.outline.post_processor) if options.pair_column else None
     special = pair.special_tokens if pair else len(prefix) + len(suffix)
     shortest = min(options.max_length or 2**31, options.pack or 2**31, options.max_target_length or 2**31)
     if shortest <= special:
@@ -107,11 +108,11 @@ def resolve_tokenizer(
         chat = choose_template(name, files, options.chat_template, options.template_date or datetime.date.today())
         asked = [] if options.eos in ("auto", "none") else [eos]
         stop_ids = asked + (_end_ids(generation) or [found["eos"], *_end_ids(settings[-1])])
-        style = _learn_style(name, chat, definition, stop_ids, must_stop=options.eos != "none")
+        style = _learn_style(name, chat, reference, stop_ids, must_stop=options.eos != "none")
     bos = found["bos"] if found["bos"] is not None or not prefix else prefix[0]
     pad = next((token for token in (found["pad"], eos) if token is not None), 0)
     info = _describe(name, files, reference, bos, eos, pad)
-    why_slow = _why_slow(definition, reference, parse_special) if try_fast else "gigatoken wasn't tried"
+    why_slow = _why_slow(reference) if try_fast else "no faster engine was tried"
     return TokenizerSpec(info, parse_special, prefix, suffix, chat, why_slow, style, pair), reference
 
 
@@ -120,8 +121,10 @@ def _end_ids(config: dict[str, Any]) -> list[Any]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
 
-def _learn_style(name: str, chat: ChatTemplate, definition: bytes, stop_ids: list[Any], must_stop: bool) -> ChatStyle:
-    added = {token["id"]: str(token["content"]) for token in outline(definition).added_tokens}
+def _learn_style(
+    name: str, chat: ChatTemplate, reference: Reference, stop_ids: list[Any], must_stop: bool
+) -> ChatStyle:
+    added = {token["id"]: str(token["content"]) for token in reference.outline.added_tokens}
     stops = list(dict.fromkeys(added[number] for number in stop_ids if number in added))
     style = learn_style(chat, list(added.values()), stops)
     if must_stop and not (style.stops_answers or style.text.closers):
@@ -167,17 +170,22 @@ def _special_id(role: str, reference: Reference, settings: list[dict[str, Any]])
     return None
 
 
-def _why_slow(definition: bytes, reference: Reference, parse_special: bool) -> str | None:
-    fields = outline(definition)
-    if not fields.model.merges:
-        return "gigatoken has only BPE models"
-    added = [token["content"] for token in fields.added_tokens]
+def _why_slow(reference: Reference) -> str | None:
+    if (engine := fast_engine(reference.outline)) is None:
+        return "no faster engine knows this kind of tokenizer"
+    added = [token["content"] for token in reference.outline.added_tokens]
     probes = _PROBES + [f"{token}a {token} b\n{token}{token}  {token}" for token in added[:300]]
-    texts = string_array(probes)
     try:
-        fast = Gigatoken(definition, parse_special).encode(texts)
+        fast = engine(reference)
+        # One odd character must not keep the rest of its probe from being tried.
+        odd = sorted(set("".join(probes)))
+        left_out = {ord(odd[row]): None for row in fast.doubtful(string_array(odd))}
+        texts = string_array([probe.translate(left_out) for probe in probes])
+        tokens = fast.encode(texts)
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a Rust panic is no Exception
-        return f"gigatoken can't load this tokenizer ({str(error).partition(chr(10))[0][:120]})"
-    return None if fast.equals(reference.encode(texts)) else "gigatoken gives other ids for this tokenizer"
+        return f"{engine.name} can't load this tokenizer ({str(error).partition(chr(10))[0][:120]})"
+    if len(left_out) > len(odd) // 10 or not tokens.equals(reference.encode(texts)):
+        return f"{engine.name} gives other ids for this tokenizer"
+    return None

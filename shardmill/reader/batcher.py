@@ -1,8 +1,9 @@
 """One rank's batches from a cursor on: the order, the feeds and the collator, put together."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import repeat
 from typing import Any
 
@@ -14,11 +15,12 @@ from shardmill.reader.batches import Collator
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.continuing import stream_calendar
 from shardmill.reader.cursor import Cursor
-from shardmill.reader.feed import Feed, too_little_memory
-from shardmill.reader.order import MixOrder
+from shardmill.reader.feed import Feed, Holdings, too_little_memory
 from shardmill.reader.part import Part
-from shardmill.reader.samples import Samples
-from shardmill.reader.state import Continuation, Settings
+from shardmill.reader.schedule import Blended, Schedule, Single
+from shardmill.reader.slot_by_slot import SlotBySlot
+from shardmill.reader.state import BLENDED_ORDER, Continuation, Settings, State
+from shardmill.reader.window import Window
 from shardmill.text import format_size
 
 
@@ -42,9 +44,10 @@ class Batcher:
         settings: Settings,
         since: Continuation,
         local: RankSettings,
-        step: int,
+        step: int = 0,
+        saved: State | None = None,
     ) -> None:
-        """`step` is where reading will begin. The memory limit is checked for its epoch."""
+        """The memory limit is checked for the epoch of `step`. The order is that of a `saved` state, or the newest."""
         global_batch = settings.global_batch_size
         if global_batch % (local.batch_size * local.world_size):
             raise UsageError(
@@ -56,32 +59,22 @@ class Batcher:
         self.slots = range(local.rank * self.samples_per_step, (local.rank + 1) * self.samples_per_step)
         self.collator = Collator(catalogs, local.columns, settings.seq_len, settings.drop_last)
         self.parts = list(map(Part, catalogs, weights, repeat(settings), since.places))
+        common = self.parts, weights, settings, self.slots
+        is_blended = len(catalogs) > 1 and (saved is None or saved.order_version == BLENDED_ORDER)
         for part in self.parts:
             _check_groups_fit(part.catalog, settings.shuffle_window)
-            _check_enough_samples(part)
+        _check_enough_samples(self.parts, is_blended)
         self.calendar = stream_calendar(self.parts, since)
-        self._mix = MixOrder(weights, settings.seed, global_batch, self.slots)
-        self._limits = self._share_memory(local.memory_limit, step)
-
-    def _share_memory(self, memory: int | None, step: int) -> Sequence[int | None]:
-        if memory is None:
-            return [None] * len(self.parts)
-        needs = [
-            part.order(part.calendar.locate(min(drawn))[0]).most_bytes(part.sizes, self.slots)
-            for part, drawn in zip(self.parts, self.drawn(step), strict=True)
-        ]
-        if sum(needs) > memory:
-            raise too_little_memory(memory, sum(needs))
-        return [memory * need // sum(needs) for need in needs]
-
-    def drawn(self, step: int) -> list[list[int]]:
-        """For each part, how many samples each slot has drawn from it before a step."""
-        by_slot = [self._mix.drawn(step - self.since.step, slot) for slot in range(self.samples_per_step)]
-        return [[counts[number] for counts in by_slot] for number in range(len(self.parts))]
-
-    def draw(self, step: int, slot: int) -> tuple[int, int]:
-        """The number of the part that a slot draws from at a step, and the step in that part's own order."""
-        return self._mix.draw(step - self.since.step, slot)
+        self.schedule: Schedule
+        if is_blended:
+            self.schedule = Blended(*common, saved.period or None if saved else None)
+        else:
+            self.schedule = Single(*common) if len(catalogs) == 1 else SlotBySlot(*common)
+        if (
+            local.memory_limit is not None
+            and (need := self.schedule.most_bytes(step - since.step)) > local.memory_limit
+        ):
+            raise too_little_memory(local.memory_limit, need)
 
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
         while cursor.has_next(loop):
@@ -92,41 +85,38 @@ class Batcher:
     ) -> Iterator[dict[str, Array]]:
         size, seeks = self.local.batch_size, cursor.seeks
         at_once, most = 1, self.collator.batches_at_once(size)
-        with ExitStack() as stack:
-            feeds = [stack.enter_context(closing(feed)) for feed in self._open_feeds(cursor)]
+        begin, stop = self.since.step, None if cursor.stop is None else cursor.stop - self.since.step
+        with closing(self.schedule.open(self._open_feed, cursor.step - begin, stop)) as source:
             while cursor.has_next(loop):
                 # Samples hold their row groups, so they must be gone before the next window is read.
-                arrays = self.collator.collate(self._draw(feeds, cursor, at_once), dtypes)
+                samples = source.draw(cursor.step - begin, cursor.samples_in_step, size, at_once)
+                arrays = self.collator.collate(samples, dtypes)
+                del samples
                 for start in range(0, len(next(iter(arrays.values()))), size):
                     cursor.advance(loop, size, self.samples_per_step)
                     yield {name: values[start : start + size] for name, values in arrays.items()}
-                    if cursor.seeks != seeks:
+                    if cursor.seeks != seeks or cursor.step == cursor.stop:  # a Mix's epoch may end within a window
                         return
                 at_once = min(2 * at_once, most)  # from one, so that the first batch waits for little data
 
-    def _open_feeds(self, cursor: Cursor) -> Iterator[Feed]:
-        stop = None if cursor.stop is None or len(self.parts) > 1 else cursor.stop - self.since.step
-        for part, drawn, limit in zip(self.parts, self.drawn(cursor.step), self._limits, strict=True):
-            yield Feed(part, self.collator, self.slots, min(drawn), stop, limit, self.local.timeout)
-
-    def _draw(self, feeds: list[Feed], cursor: Cursor, batches: int) -> Samples:
-        """The samples of the next batch, or of up to `batches` from a single dataset."""
-        first, size = cursor.samples_in_step, self.local.batch_size
-        if len(feeds) == 1:
-            feeds[0].advance(step := cursor.step - self.since.step)
-            return feeds[0].samples(step, first, batches * size)
-        if first == 0:
-            for feed, drawn in zip(feeds, self.drawn(cursor.step), strict=True):
-                feed.advance(min(drawn))
-        draws = [(slot, *self.draw(cursor.step, slot)) for slot in range(first, first + size)]
-        return Samples.join(feeds[part].samples(step, slot, 1) for slot, part, step in draws)
+    def _open_feed(
+        self, holdings: Holdings, window: Callable[[int], Window], first: int, share: Fraction, stop: int | None
+    ) -> Feed:
+        limit = self.local.memory_limit
+        settings: dict[str, Any] = {"memory": limit and int(limit * share), "timeout": self.local.timeout}
+        return Feed(holdings, window, first, stop, collator=self.collator, slots=len(self.slots), **settings)
 
 
-def _check_enough_samples(part: Part) -> None:
-    if part.calendar.steps == 0:
+def _check_enough_samples(parts: list[Part], is_blended: bool) -> None:
+    """In a blend, one part may have less than a global batch."""
+    short = [part for part in parts if part.calendar.steps == 0]
+    if is_blended and len(short) < len(parts):
+        short = [part for part in short if part.samples == 0]
+    if short:
+        part, can_fill = short[0], len(parts) == 1
         raise UsageError(
             f"{part.catalog.root} has {part.samples:,} samples, too few for one global batch of "
-            f"{part.settings.global_batch:,}. Lower batch_size or seq_len, or pass drop_last=False."
+            f"{part.settings.global_batch:,}. Lower batch_size or seq_len{', or pass drop_last=False' * can_fill}."
         )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -106,7 +107,7 @@ class Collator:
         shapes = [spec.shape for spec in self.specs.values()]
         if any(None in spec.shape or spec.dtype.kind == "O" for spec in self.specs.values()):
             return 1
-        values = batch_size * sum(math.prod(side or 0 for side in shape) for shape in shapes)
+        values = batch_size * max((math.prod(side or 0 for side in shape) for shape in shapes), default=0)
         return min(max(_VALUES_AT_ONCE // max(values, 1), 1), _MOST_AT_ONCE)
 
     def columns_to_read(self, catalog: Catalog) -> list[str]:
@@ -164,7 +165,7 @@ class Collator:
             token_spans = spans if name == INPUT_IDS else token_spans
             batch[name] = spans.padded(name, spec.dtype, self._length, self._pads.get(name, 0))
         if self._derived:
-            batch |= self._derive(batch, token_spans)
+            batch |= self._derive(batch, token_spans, dtypes)
         for side in self._sides:
             ids, lengths = batch[side + INPUT_IDS], np.array(samples.values_of(side + INPUT_IDS).lengths())
             batch[side + ATTENTION_MASK] = np.arange(ids.shape[1]) < lengths[:, None]
@@ -173,28 +174,31 @@ class Collator:
             batch[SAMPLE_MASK] = np.array(samples.counts) > 0
         return {name: batch[name].astype(dtypes.get(name, s.dtype), copy=False) for name, s in self.specs.items()}
 
-    def _derive(self, batch: dict[str, Array], samples: Samples) -> dict[str, Array]:
-        ids = batch[INPUT_IDS]
-        places = np.arange(ids.shape[1], dtype=np.int32)
-        lengths = np.array(samples.lengths())
-        real = places < lengths[:, None]
-        derived = {ATTENTION_MASK: real.astype(np.int32)} if ATTENTION_MASK in self._derived else {}
+    def _derive(self, batch: dict[str, Array], samples: Samples, dtypes: Mapping[str, Any]) -> dict[str, Array]:
+        ids, lengths, derived = batch[INPUT_IDS], samples.lengths(), {}
+        width, is_padded = ids.shape[1], min(lengths) < ids.shape[1]
+        real = np.arange(width) < np.array(lengths)[:, None] if is_padded else np.ones(ids.shape, np.bool_)
+        if ATTENTION_MASK in self._derived:
+            derived[ATTENTION_MASK] = real
         if not self._needs_documents:
             return derived
-        first = (places == 0) | (places == lengths[:, None])  # padding counts as a document of its own
-        for row, spans in enumerate(samples.each()):
-            at = 0
-            for group, start, stop in spans:
-                assert group.documents is not None
-                low, high = group.documents.searchsorted((start, stop))
-                first[row, group.documents[low:high] + (at - start)] = True
-                at += stop - start
+        firsts = samples.document_starts(width)
         if POSITION_IDS in self._derived:
-            derived[POSITION_IDS] = places - np.maximum.accumulate(places * first, axis=1)
+            kind = dtypes.get(POSITION_IDS, np.int32)
+            positions = np.repeat(firsts.astype(kind), np.diff(firsts, append=ids.size))
+            np.subtract(_counting(ids.size.bit_length(), kind)[: ids.size], positions, out=positions)
+            derived[POSITION_IDS] = positions.reshape(ids.shape)
         if LABELS in self._derived:
-            trained = real & ~first & (batch[LOSS_MASK] != 0 if LOSS_MASK in batch else True)
-            derived[LABELS] = np.where(trained, ids.astype(np.int32, copy=False), IGNORED_LABEL)
+            labels = derived[LABELS] = ids.astype(dtypes.get(LABELS, np.int32))
+            labels.put(firsts, IGNORED_LABEL)
+            if is_padded or LOSS_MASK in batch:
+                np.putmask(labels, ~real | (batch.get(LOSS_MASK, True) == 0), IGNORED_LABEL)
         return derived
+
+
+@lru_cache(8)
+def _counting(bits: int, kind: Any) -> Array:
+    return np.arange(1 << bits, dtype=kind)
 
 
 def _check_kinds(catalogs: list[Catalog], seq_len: int | None) -> None:

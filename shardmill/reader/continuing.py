@@ -9,6 +9,7 @@ from itertools import count
 
 import msgspec
 
+from shardmill.reader.blend import Blend
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.order import Epochs, MixOrder, Start
 from shardmill.reader.part import Part
@@ -42,9 +43,14 @@ def stream_calendar(parts: list[Part], since: Continuation) -> Epochs:
 
 def _progress(state: State) -> list[PartProgress]:
     settings, since = state.settings, state.continuation
-    slots = range(settings.global_batch_size)
-    mix = MixOrder([part.weight for part in state.data], settings.seed, len(slots), slots)
-    by_slot = [mix.drawn(state.step - since.step, slot) for slot in slots]
+    slots, weights, step = range(settings.global_batch_size), [p.weight for p in state.data], state.step - since.step
+    if state.period:
+        blend = Blend(weights, settings.seed, len(slots), state.period)
+        counts = blend.before_step(step), blend.before_period(-(-step // state.period))
+        each = zip(state.data, since.places, *counts, strict=True)
+        return [PartProgress(part, place, settings, 0, drawn, reach) for part, place, drawn, reach in each]
+    mix = MixOrder(weights, settings.seed, len(slots), slots)
+    by_slot = [mix.drawn(step, slot) for slot in slots]
     by_part = ([drawn[number] for drawn in by_slot] for number in range(len(state.data)))
     return [
         PartProgress(part, place, settings, max(drawn), sum(drawn))
@@ -71,16 +77,23 @@ def _old_part(catalog: Catalog, progress: PartProgress) -> Part:
 
 
 def _place_after(progress: PartProgress, catalog: Catalog, weight: float, settings: Settings) -> Place:
-    old, batch = _old_part(catalog, progress), progress.settings.global_batch_size
-    epoch, drawn = old.calendar.locate(progress.steps)
-    order = old.order(epoch)
+    old = _old_part(catalog, progress)
+    if progress.reach is msgspec.UNSET:  # it was drawn a global batch at a time
+        unit, (epoch, drawn) = progress.settings.global_batch_size, old.calendar.locate(progress.steps)
+        order = old.order(epoch)
+        last, window_end = order.steps, int(order.edges[order.edges.searchsorted(drawn)])
+        behind = progress.steps * unit - progress.samples  # in a mix, some slots have drawn a little less than others
+    else:
+        unit, behind, (epoch, drawn) = 1, 0, old.by_sample.locate(progress.samples)
+        order = old.order(epoch)
+        last = order.samples - order.passed
+        window_end = min(drawn + progress.reach - progress.samples, last) if drawn else 0
     if order.shuffles_fully and (drawn or order.passed):
         new = Part(catalog, weight, settings, msgspec.structs.replace(progress.place, start=Start()))
-        end = drawn if new.order(epoch).shuffles_fully else order.steps
+        end = drawn if new.order(epoch).shuffles_fully else last
     else:
-        end = int(order.edges[order.edges.searchsorted(drawn)]) if settings.shuffle else drawn
-    passed = min(order.passed + end * batch, order.samples)
-    behind = progress.steps * batch - progress.samples  # in a mix, some slots have drawn a little less than others
-    put_off = passed - order.passed - drawn * batch + behind
-    start = Start(epoch, order.samples) if end == order.steps else Start(epoch, passed, order.shuffles_fully)
+        end = window_end if settings.shuffle else drawn
+    passed = min(order.passed + end * unit, order.samples)
+    put_off = passed - order.passed - drawn * unit + behind
+    start = Start(epoch, order.samples) if end == last else Start(epoch, passed, order.shuffles_fully)
     return Place(progress.place.number, start, put_off)

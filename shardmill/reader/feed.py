@@ -1,21 +1,49 @@
-"""One rank's samples from one dataset, with row groups fetched and decoded a window ahead."""
+"""One rank's samples with row groups fetched and decoded a window ahead."""
 
 import logging
 import math
 import time
+from bisect import bisect_right
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from itertools import accumulate
 
 from shardmill.errors import TransientError, UsageError
 from shardmill.reader.batches import Collator
 from shardmill.reader.groups import GroupReader
-from shardmill.reader.part import Part, Window
+from shardmill.reader.part import Part
 from shardmill.reader.samples import Group, Samples
+from shardmill.reader.window import Window
 from shardmill.text import MIB, format_size
 
 _LOG_EVERY = 30.0
 _log = logging.getLogger("shardmill")
+
+
+class Holdings:
+    """The row groups of some parts, numbered as one series."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.parts, self.firsts = parts, list(accumulate((len(part.sizes) for part in parts), initial=0))
+
+    def locate(self, group: int) -> tuple[Part, int]:
+        number = bisect_right(self.firsts, group) - 1
+        return self.parts[number], group - self.firsts[number]
+
+    def size(self, group: int) -> int:
+        part, own = self.locate(group)
+        return int(part.catalog.sizes[own])
+
+    def least(self, group: int) -> int:
+        """That it takes of the memory limit."""
+        part, own = self.locate(group)
+        return int(part.sizes[own])
+
+    def cost(self, group: int) -> int:
+        part, own = self.locate(group)
+        return int(part.catalog.sizes[own] + part.catalog.rows[own] * part.row_bytes)
 
 
 class Feed:
@@ -23,36 +51,43 @@ class Feed:
 
     def __init__(
         self,
-        part: Part,
-        collator: Collator,
-        slots: range,
+        holdings: Holdings,
+        window: Callable[[int], Window],
         first: int,
         stop: int | None,
+        *,
+        collator: Collator,
+        slots: int,
         memory: int | None,
         timeout: float,
     ) -> None:
-        self._collator, self._slots = collator, slots
-        self._timeout, self._is_stuck = timeout, False
-        self._part, self._stop, self._memory, self._stats = part, stop, memory, part.stats
-        self._reader = GroupReader(part.catalog, part.stats, math.inf)  # it is `_wait` that gives up
-        self._sizes = part.catalog.sizes
-        self._columns = collator.columns_to_read(part.catalog)
+        self._holdings, self._window, self._collator, self._slots = holdings, window, collator, slots
+        self._stop, self._memory, self._timeout, self._is_stuck = stop, memory, timeout, False
+        catalogs = [part.catalog for part in holdings.parts]
+        # It is `_wait` that gives up.
+        self._readers = {part: GroupReader(part.catalog, part.stats, math.inf) for part in holdings.parts}
+        self._columns = {part: collator.columns_to_read(part.catalog) for part in holdings.parts}
         # Threads mostly wait on a remote store. For a local one, more than two only fight for the GIL.
-        threads = 2 if part.catalog.root.is_local else 16
-        threads = max(min(threads, 64 * MIB // max(int(self._sizes.max()), 1)), 1)
+        threads = 2 if all(catalog.root.is_local for catalog in catalogs) else 16
+        threads = max(min(threads, 64 * MIB // max(1, *(int(catalog.sizes.max()) for catalog in catalogs))), 1)
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="shardmill-reader")
         self._futures: dict[int, Future[Group]] = {}
         self._ready: dict[int, Group] = {}
         self._spent: deque[tuple[int, Future[Group]]] = deque()
-        self._windows = [part.window(first, slots)]
+        self._windows = [window(first)]
         self._request()
 
     def close(self) -> None:
-        self._reader.abandon()
+        for reader in self._readers.values():
+            reader.abandon()
         self._pool.shutdown(wait=not self._is_stuck, cancel_futures=True)
         self._futures.clear()
         self._ready.clear()
         self._spent.clear()
+
+    def draw(self, step: int, first: int, size: int, batches: int) -> Samples:
+        self.advance(step)
+        return self.samples(step, first, batches * size)
 
     def advance(self, step: int) -> None:
         """No step before this one will be asked for again."""
@@ -64,7 +99,7 @@ class Feed:
     def samples(self, step: int, slot: int, most: int) -> Samples:
         """From a slot of a step on, as far as its window goes. `slot` counts from this rank's first."""
         window = self._window_at(step)
-        first = (step - window.first) * len(self._slots) + slot
+        first = (step - window.first) * self._slots + slot
         (numbers, starts, stops), counts = window.spans(first, most)
         ready = self._ready
         groups = [ready.get(number) or self._wait(number) for number in numbers]
@@ -72,20 +107,17 @@ class Feed:
 
     def _window_at(self, step: int) -> Window:
         while step >= self._windows[-1].stop:
-            self._windows.append(self._part.window(self._windows[-1].stop, self._slots))
+            self._windows.append(self._window(self._windows[-1].stop))
         return self._windows[0] if step < self._windows[0].stop else next(w for w in self._windows if step < w.stop)
 
     def _request(self) -> None:
         """Hold the current window's groups, and as many of the next one's as the memory allows."""
         current = self._windows[0]
-        wanted, rows = dict(current.needed), self._part.catalog.rows
-
-        def cost(groups: int | list[int]) -> int:
-            return int((self._sizes[groups] + rows[groups] * self._part.row_bytes).sum())
-
-        if self._memory is not None and (least := int(self._part.sizes[list(wanted)].sum())) > self._memory:
+        wanted, cost = dict(current.needed), self._holdings.cost
+        if self._memory is not None and (least := sum(map(self._holdings.least, wanted))) > self._memory:
             raise too_little_memory(self._memory, least)
-        spare = math.inf if self._memory is None else self._memory - cost(list(wanted))
+        wanted |= dict.fromkeys(group for group in self._futures if group in current.kept)
+        spare = math.inf if self._memory is None else self._memory - sum(map(cost, wanted))
         if self._stop is None or current.stop < self._stop:
             for group in self._window_at(current.stop).needed:
                 if group not in wanted and (spare := spare - cost(group)) >= 0:
@@ -94,7 +126,7 @@ class Feed:
         for group in [group for group in self._futures if group not in wanted]:
             self._ready.pop(group, None)
             if not (future := self._futures.pop(group)).cancel():
-                self._spent.append((int(self._sizes[group]), future))
+                self._spent.append((self._holdings.size(group), future))
         for group in wanted:
             self._submit(group)
 
@@ -107,30 +139,32 @@ class Feed:
         # Old groups are let go just as new ones need their memory. A whole window freed at once would go
         # back to the kernel, and faulting it in again costs a third as much as decoding.
         with suppress(IndexError):
-            needed = int(self._sizes[group])
-            while needed > self._sizes[group] // 2:
+            needed = size = self._holdings.size(group)
+            while needed > size // 2:
                 needed -= self._spent.popleft()[0]
-        return self._collator.decode(self._part.catalog, group, self._reader.read_for_stream(group, self._columns))
+        part, own = self._holdings.locate(group)
+        return self._collator.decode(part.catalog, own, self._readers[part].read_for_stream(own, self._columns[part]))
+
+    def _bytes_read(self) -> int:
+        return sum(part.stats.bytes_read for part in self._holdings.parts)
 
     def _wait(self, group: int) -> Group:
-        start, future, read = time.perf_counter(), self._submit(group), self._stats.bytes_read
+        start, future, read = time.perf_counter(), self._submit(group), self._bytes_read()
         moved = start
         try:
             while not (future.done() or wait([future], min(self._timeout / 4, _LOG_EVERY)).done):
-                if self._stats.bytes_read > read:  # it is behind other groups, and they are coming
-                    moved, read = time.perf_counter(), self._stats.bytes_read
+                if self._bytes_read() > read:  # it is behind other groups, and they are coming
+                    moved, read = time.perf_counter(), self._bytes_read()
                 else:
                     self._keep_waiting(group, time.perf_counter() - moved)
             self._ready[group] = future.result()
         finally:
-            self._stats.wait_seconds += time.perf_counter() - start
+            self._holdings.locate(group)[0].stats.wait_seconds += time.perf_counter() - start
         return self._ready[group]
 
     def _keep_waiting(self, group: int, seconds: float) -> None:
-        file, cause = (
-            self._part.catalog.locate(group)[0].location,
-            self._stats.last_fault or "The store doesn't answer.",
-        )
+        part, own = self._holdings.locate(group)
+        file, cause = part.catalog.locate(own)[0].location, part.stats.last_fault or "The store doesn't answer."
         if seconds < self._timeout:
             _log.warning("Waited %.0f s for %s, of at most %.0f. %s", seconds, file, self._timeout, cause)
             return

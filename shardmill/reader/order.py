@@ -1,6 +1,6 @@
 """The order of samples: a pure function of the row groups' sizes, the seed and the stream's settings.
 
-Saved states depend on every detail here. A change must come as a new ORDER_VERSION beside this one.
+Saved states depend on every detail here. A change must come as a new order version beside this one.
 
 Each epoch lays the row groups end to end, in a hashed order, to form a line of samples. The line is cut
 into windows. In a window of T steps, slot s of the global batch owns the s-th run of T samples, and
@@ -16,9 +16,8 @@ import numpy as np
 from shardmill.format.arrays import Array, running_total
 from shardmill.text import MIB
 
-ORDER_VERSION = 1
 LEAST_SAMPLE_BYTES = 256
-_UNSHUFFLED_WINDOW = 32 * MIB
+UNSHUFFLED_WINDOW = 32 * MIB
 _GROUPS, _SAMPLES, _MIX = 1, 2, 3
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
@@ -54,6 +53,10 @@ class OrderSettings:
 
     def samples(self, units: int) -> int:
         return units // self.sample_size if self.drop_last else -(-units // self.sample_size)
+
+    def weights(self, units: Array, sizes: Array) -> Array:
+        """What each row group takes of a window."""
+        return np.maximum(sizes, units * LEAST_SAMPLE_BYTES // self.sample_size)
 
     def steps(self, units: int, passed: int = 0) -> int:
         """In an epoch, or in what is left of it after so many samples."""
@@ -103,7 +106,7 @@ class EpochOrder:
         """Where on the line each of `groups` starts, and where the last ends."""
         total = int(self.starts[-1])
         self.samples, self.steps = settings.samples(total), settings.steps(total, self.passed)
-        weights = np.maximum(sizes, units * LEAST_SAMPLE_BYTES // settings.sample_size)
+        weights = settings.weights(units, sizes)
         fits_window = int(weights.sum()) <= settings.window
         self.shuffles_fully = start.shuffles_fully if start and self.passed else shuffled and fits_window
         self.edges = self._cut(running_total(weights[self.groups]), int(weights.max()))
@@ -113,7 +116,7 @@ class EpochOrder:
         settings = self._settings
         if self.shuffles_fully:
             return np.array([0, self.steps])
-        window = settings.window if settings.shuffle else min(settings.window, _UNSHUFFLED_WINDOW)
+        window = settings.window if settings.shuffle else min(settings.window, UNSHUFFLED_WINDOW)
         total = int(weights[-1])
         count = min(-(-total // max(window - heaviest, window // 2, 1)), len(self.groups))
         cuts = np.searchsorted(weights, np.arange(count) * (total // count))
@@ -141,6 +144,25 @@ class EpochOrder:
         order = np.argsort(hashes(runs, settings.seed, self._epoch, _SAMPLES), axis=1)
         return np.take_along_axis(runs, order, axis=1).T
 
+    def deal(self, first: int, slots: Array) -> Array:
+        """For a Mix: the positions of the samples drawn after the `first`, by these slots. Each slot gets a stretch."""
+        settings, drawn = self._settings, self.passed + first + np.arange(len(slots))
+        if self.shuffles_fully:
+            return permutation(self.samples, settings.seed, self._epoch, _SAMPLES)[drawn]
+        if not settings.shuffle:
+            return drawn
+        order = np.argsort(hashes(drawn, settings.seed, self._epoch, _SAMPLES))
+        positions = np.empty_like(drawn)
+        positions[order[np.argsort(slots[order], kind="stable")]] = drawn
+        return positions
+
+    def stretch(self, samples: Array) -> tuple[Array, Array]:
+        """A copy of as much of `starts` and `groups` as these samples lie on."""
+        size = self._settings.sample_size
+        low = min(int(self.starts.searchsorted(samples.min() * size, side="right")), len(self.groups)) - 1
+        high = int(self.starts.searchsorted((samples.max() + 1) * size))
+        return self.starts[low : high + 1].copy(), self.groups[low:high].copy()
+
     def most_bytes(self, sizes: Array, slots: range) -> int:
         """The most decoded bytes that these slots need of any one window."""
         if self.shuffles_fully:
@@ -157,7 +179,7 @@ class EpochOrder:
 
 
 class MixOrder:
-    """Which part each slot of the global batch draws from at each step, in whole numbers throughout.
+    """Order 1 of a Mix: which part each slot of the global batch draws from at each step, in whole numbers.
 
     After t steps a slot has drawn floor(t * share + offset) samples from the heaviest part. What remains
     is divided among the other parts in the same way.

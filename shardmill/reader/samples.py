@@ -1,8 +1,9 @@
 """Samples as ranges of decoded row groups, and the copying of one column of them into an array."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,25 @@ class Samples:
         return [list(islice(spans, count)) for count in self.counts]
 
     def lengths(self) -> list[int]:
-        return [sum(stop - start for _, start, stop in spans) for spans in self.each()]
+        ends = [0, *accumulate(stop - start for _, start, stop in self.spans)]
+        return [ends[last] - ends[first] for first, last in pairwise(accumulate(self.counts, initial=0))]
+
+    def document_starts(self, width: int) -> Array:
+        """Their places in rows of this width, end to end. Each row starts one, and so does its padding."""
+        spans, starts, parts, shifts = iter(self.spans), [], [np.empty(0, np.int64)], [0]
+        for row, count in enumerate(self.counts):
+            starts.append(at := row * width)
+            for group, start, stop in islice(spans, count):
+                assert group.documents is not None
+                documents = group.documents.data  # a NumPy call would cost several times as much as this search
+                low = bisect_left(documents, start)
+                if low < len(documents) and documents[low] < stop:
+                    parts.append(group.documents[low : bisect_left(documents, stop, low)])
+                    shifts.append(at - start)
+                at += stop - start
+            if at < (row + 1) * width:
+                starts.append(at)
+        return np.sort(np.concatenate([starts, np.concatenate(parts) + np.repeat(shifts, list(map(len, parts)))]))
 
     def values_of(self, name: str) -> "Samples":
         """For samples that are rows: the ranges of their values in a list column."""

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from shardmill.errors import UsageError
-from shardmill.reader.order import ORDER_VERSION, Start
+from shardmill.reader.order import Start
 
 PLAIN_VERSION, CONTINUED_VERSION = 1, 2
+FIRST_ORDER, BLENDED_ORDER = 1, 2  # a single dataset has only the first
 STATE_FILE = "stream_state.json"  # in a checkpoint folder
 
 
@@ -43,8 +44,9 @@ class PartProgress(msgspec.Struct, frozen=True):
     part: PartState
     place: Place
     settings: Settings
-    steps: int  # the most samples that any slot of the global batch has drawn
+    steps: int  # in the first order: the most samples that any slot of the global batch has drawn
     samples: int  # those of all slots together
+    reach: int | msgspec.UnsetType = msgspec.UNSET  # in a blend: what `samples` comes to by the period's end
 
 
 class Continuation(msgspec.Struct, frozen=True):
@@ -56,7 +58,7 @@ class Continuation(msgspec.Struct, frozen=True):
 
 class State(msgspec.Struct, kw_only=True):
     format_version: int = PLAIN_VERSION
-    order_version: int = ORDER_VERSION
+    order_version: int = FIRST_ORDER
     data: list[PartState]
     settings: Settings
     first_epoch: int  # the epoch from which `epochs` counts
@@ -64,6 +66,7 @@ class State(msgspec.Struct, kw_only=True):
     samples_in_step: int  # What each rank has delivered of the next global batch. Not 0 only in gradient accumulation.
     world_size: int | None  # set only along with `samples_in_step`, which means nothing at another world size
     continued: Continuation | msgspec.UnsetType = msgspec.UNSET
+    period: int | msgspec.UnsetType = msgspec.UNSET  # of a blend, in steps
 
     @property
     def continuation(self) -> Continuation:
@@ -76,7 +79,7 @@ def from_the_start(parts: int) -> Continuation:
 
 def parse_state(saved: Mapping[str, Any]) -> State:
     try:
-        for name, known in (("format_version", CONTINUED_VERSION), ("order_version", ORDER_VERSION)):
+        for name, known in (("format_version", CONTINUED_VERSION), ("order_version", BLENDED_ORDER)):
             if saved[name] > known:
                 raise UsageError(
                     f"this stream state has {name} {saved[name]}, and this shardmill reads up to {known}. "

@@ -21,6 +21,7 @@ from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix, parts_of
 from shardmill.reader.part import Part
 from shardmill.reader.state import (
+    BLENDED_ORDER,
     CONTINUED_VERSION,
     Continuation,
     PartState,
@@ -144,6 +145,8 @@ class Stream:
         )
         if batcher.since != from_the_start(len(batcher.parts)):
             state.format_version, state.continued = CONTINUED_VERSION, batcher.since
+        if batcher.schedule.period:
+            state.order_version, state.period = BLENDED_ORDER, batcher.schedule.period
         saved: dict[str, Any] = msgspec.to_builtins(state)
         return saved
 
@@ -163,8 +166,9 @@ class Stream:
                 "same world_size and batch_size, or save after an optimizer step."
             )
         catalogs = list(map(_as_saved, batcher.catalogs, state.data))
-        if (state.settings, catalogs, state.continuation) != (batcher.settings, batcher.catalogs, batcher.since):
-            self._open(catalogs, weights, state.settings, state.continuation, state.step)
+        ours = batcher.settings, batcher.catalogs, batcher.since, batcher.schedule.period
+        if (state.settings, catalogs, state.continuation, state.period or None) != ours:
+            self._open(catalogs, weights, state.settings, state.continuation, state.step, state)
         self._cursor.load(state, self._batcher.calendar)
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
@@ -183,7 +187,7 @@ class Stream:
         data = [(catalog.digest, weight) for catalog, weight in zip(catalogs, batcher.weights, strict=True)]
         is_unchanged = (settings, data) == (saved.settings, [(part.digest, part.weight) for part in saved.data])
         since = saved.continuation if is_unchanged else since
-        self._open(catalogs, batcher.weights, settings, since, saved.step)
+        self._open(catalogs, batcher.weights, settings, since, saved.step, saved if is_unchanged else None)
         self._cursor.load(saved, self._batcher.calendar)
         self._cursor.seek(saved.step)  # the old loop may have ended
         for part in () if is_unchanged else self._batcher.parts:
@@ -192,21 +196,29 @@ class Stream:
 
     def stats(self) -> dict[str, Any]:
         """This rank's batches, wait, bytes read and retries, and each dataset's epochs and samples put off."""
-        parts, drawn = self._batcher.parts, self._batcher.drawn(self._cursor.step)
-        ranks = self._local.world_size
+        parts, epochs = (
+            self._batcher.parts,
+            self._batcher.schedule.epochs_done(self._cursor.step - self._batcher.since.step),
+        )
         return {
             "batches": self._cursor.batches,
             "wait_seconds": sum(part.stats.wait_seconds for part in parts),
             "bytes_read": sum(part.stats.bytes_read for part in parts),
             "retries": sum(part.stats.retries for part in parts),
-            "epochs": {_name(p.catalog): p.epochs_done(sum(d) * ranks) for p, d in zip(parts, drawn, strict=True)},
+            "epochs": {_name(part.catalog): done for part, done in zip(parts, epochs, strict=True)},
             "put_off": {_name(part.catalog): part.place.put_off for part in parts},
         }
 
     def _open(
-        self, catalogs: list[Catalog], weights: list[float], settings: Settings, since: Continuation, step: int
+        self,
+        catalogs: list[Catalog],
+        weights: list[float],
+        settings: Settings,
+        since: Continuation,
+        step: int,
+        saved: State | None = None,
     ) -> None:
-        make = partial(Batcher, catalogs, weights, settings, since, self._local, step)
+        make = partial(Batcher, catalogs, weights, settings, since, self._local, step, saved)
         self._batcher: Batcher = opened(make, self._local.timeout)
 
 

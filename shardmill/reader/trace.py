@@ -42,14 +42,14 @@ def trace(datasets: list[Catalog], state: State, step: int) -> list[list[Piece]]
     catalogs = [_find(datasets, part.digest, number, len(state.data)) for number, part in enumerate(state.data, 1)]
     size = state.settings.global_batch_size
     local = RankSettings(0, 1, size, None, None, 0)
-    batcher = Batcher(catalogs, [part.weight for part in state.data], state.settings, state.continuation, local, step)
-    window = lru_cache(8)(lambda part, at: batcher.parts[part].window(at, batcher.slots))
+    weights, since = [part.weight for part in state.data], state.continuation
+    schedule = Batcher(catalogs, weights, state.settings, since, local, step, state).schedule
     read = lru_cache(16)(lambda catalog, group: GroupReader(catalog).read(group, catalog.columns))
+    cut = _cut_tokens if state.settings.seq_len else _cut_row
     samples: list[list[Piece]] = [[] for _ in range(size)]
-    for (part, at), slot in sorted((batcher.draw(step, slot), slot) for slot in range(size)):
-        for group, start, stop in zip(*window(part, at).spans(slot, 1)[0], strict=True):
-            cut = _cut_tokens if state.settings.seq_len else _cut_row
-            samples[slot] += cut(catalogs[part], group, read(catalogs[part], group), start, stop)
+    for sample, ranges in zip(samples, schedule.ranges(step - since.step), strict=True):
+        for part, group, start, stop in ranges:
+            sample += cut(part.catalog, group, read(part.catalog, group), start, stop)
     for catalog in catalogs:
         _add_origins(catalog, [piece for sample in samples for piece in sample if piece.catalog is catalog])
     return samples

@@ -6,9 +6,10 @@ The file classes of the standard library, `zstandard` and fsspec each let one of
 import bz2
 import lzma
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from isal import igzip_lib
 
 from shardmill.budget import WINDOW_SHARE, Budget
 from shardmill.errors import SourceError, TooLargeError
@@ -23,24 +24,12 @@ _MOST_AT_ONCE = MIB
 _SLICE = MIB // 8
 
 
-class _Gzip:
-    """zlib, with the interface that the other three decompressors share."""
-
-    def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(wbits=31)
-        self.needs_input, self.eof, self.unused_data = True, False, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        out = self._zlib.decompress(data or self._zlib.unconsumed_tail, max_length)
-        self.needs_input = not self._zlib.unconsumed_tail and len(out) < max_length
-        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
-        return out
-
-
 def _start_member(codec: str) -> Any:
     if codec == "zstd":
         return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
-    return {"gzip": _Gzip, "bz2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor}[codec]()
+    if codec == "gzip":
+        return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+    return bz2.BZ2Decompressor() if codec == "bz2" else lzma.LZMADecompressor()
 
 
 def _zstd_window(frame: bytes) -> int:
@@ -83,7 +72,7 @@ def _parts(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Ite
                     member, produced = _start_member(codec), 0
                     window = _zstd_window(data) if codec == "zstd" else 0
                 out, data = member.decompress(data, _MOST_AT_ONCE), b""
-            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            except (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
                 raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
             produced += len(out)
             if not budget.fits(min(window, produced), WINDOW_SHARE):

@@ -35,7 +35,7 @@ class Context:
     on_progress: Callable[[], None] = lambda: None
     only_curation: bool = False  # whether to leave out the stages after that, as a scan does
     sampling: bool = False  # whether the caller takes only the first rows
-    fast: bool = False  # Use gigatoken, if the tokenizer allows. Loading it takes longer than it saves on a sample.
+    fast: bool = False  # Use a faster engine, if there is one. Loading it takes longer than it saves on a sample.
 
 
 class Stage(ABC):

@@ -10,9 +10,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 
-from shardmill.encode.doubtful import doubtful_rows
-from shardmill.encode.engines import Gigatoken, Reference, outline
+from shardmill.encode.fast import fast_engine
+from shardmill.encode.fast.bpe import BYTE_LETTERS
+from shardmill.encode.reference import Reference
 from shardmill.format.arrays import string_array
 from tests.support.tokenizers import llama_style
 
@@ -50,19 +52,27 @@ FAMILIES = {
     "o200k": ([rf"{_CASED}|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"], None),
     "tekken": ([rf"{_CASED.replace(_CONTRACTION + '?', '')}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"], None),
     "sentencepiece": (None, None),
+    "smollm": ([], None),
     "deepseek3": ([r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+", _DEEPSEEK], None),
 }
 
 
+REAL = {  # tokie's, which is compared with each tokenizer as it stands
+    "bert": "google-bert/bert-base-uncased",
+    "bert-cased": "google-bert/bert-base-multilingual-cased",
+    "xlm-r": "FacebookAI/xlm-roberta-base",
+    "t5": "google-t5/t5-small",
+}
+
+
 def definition(family):
+    if family in REAL:
+        return Path(hf_hub_download(REAL[family], "tokenizer.json")).read_bytes()
     patterns, normalizer = FAMILIES[family]
     if patterns is None:  # byte fallback, and no cutting
         with tempfile.TemporaryDirectory() as folder:
             return Path(llama_style(Path(folder)), "tokenizer.json").read_bytes()
-    shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    letters = {byte: chr(byte) for byte in shown} | {
-        b: chr(256 + n) for n, b in enumerate(sorted({*range(256)} - {*shown}))
-    }
+    letters = BYTE_LETTERS
     context = sorted({*"".join(CONTEXTS).encode()} - {*b"{}0"})
     pairs = [*((a, b) for a in context for b in range(128, 256)), *((b, a) for a in context for b in range(128, 256))]
     pairs += [(a, b) for a in context for b in context] + [(a, b) for a in range(128, 192) for b in range(194, 245)]
@@ -70,6 +80,7 @@ def definition(family):
     vocabulary = {piece: n for n, piece in enumerate([*(letters[byte] for byte in range(256)), *map("".join, merges)])}
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": not patterns}
     cuts = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
+    cuts += [{"type": "Digits", "individual_digits": True}] * (family == "smollm")
     fields = dict.fromkeys(("truncation", "padding", "post_processor")) | {"version": "1.0", "added_tokens": []}
     fields |= {"normalizer": normalizer and {"type": normalizer}, "decoder": level}
     fields["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [*cuts, level]} if cuts else level
@@ -81,29 +92,24 @@ def text_of(point):
 
 
 def differing(tokenizer, points):
-    """Those of the code points on which the bare engines disagree."""
+    """Those of the code points on which the bare engines disagree, and those of them that would go unnoticed."""
     reference, found = Reference(tokenizer, False), []
+    fast = fast_engine(reference.outline)(reference)
     for start in range(0, len(points), 20_000):
         block = points[start : start + 20_000]
         texts = string_array([text_of(point) for point in block])
-        ours, theirs = Gigatoken(tokenizer, False).encode(texts), reference.encode(texts)
+        ours, theirs = fast.encode(texts), reference.encode(texts)
         if not ours.equals(theirs):
             found += [p for row, p in enumerate(block) if not np.array_equal(ours.document(row), theirs.document(row))]
-    return found
-
-
-def unnoticed(tokenizer, points):
-    """Those of the code points whose text would go to gigatoken."""
-    rows = doubtful_rows(string_array(list(map(chr, points))), symbols=outline(tokenizer).cuts_at_symbols)
-    return set(points) - {points[row] for row in rows}
+    return found, set(found) - {found[row] for row in fast.doubtful(string_array(list(map(chr, found))))}
 
 
 EVERY = [point for point in range(0x110000) if not 0xD800 <= point < 0xE000]
 
 if __name__ == "__main__":
     unlisted = set()
-    for family in sys.argv[1:] or FAMILIES:
-        found = differing(definition(family), EVERY)
-        unlisted |= unnoticed(definition(family), found)
-        print(f"{family}: {len(found):,} code points differ", flush=True)
-    sys.exit("Add to doubtful.py: " + " ".join(f"{point:X}" for point in sorted(unlisted)) if unlisted else 0)
+    for family in sys.argv[1:] or [*FAMILIES, *REAL]:
+        found, unnoticed = differing(definition(family), EVERY)
+        unlisted |= unnoticed
+        print(f"{family}: {len(found):,} code points differ, and {len(unnoticed):,} go unnoticed", flush=True)
+    sys.exit("Unnoticed: " + " ".join(f"{point:X}" for point in sorted(unlisted)) if unlisted else 0)

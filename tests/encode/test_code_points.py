@@ -4,15 +4,15 @@ import random
 
 import pytest
 
-from shardmill.encode.doubtful import DOUBTFUL, doubtful_rows
+from shardmill.encode.fast.doubtful import DOUBTFUL, doubtful_rows
 from shardmill.format.arrays import string_array
 from tests.encode import code_points
 from tests.support import tokenizers
 from tests.support.building import build, column, write
 
 
-@pytest.mark.parametrize("family", code_points.FAMILIES)
-def test_the_engines_differ_only_on_listed_code_points(family):
+@pytest.mark.parametrize("family", [*code_points.FAMILIES, *code_points.REAL])
+def test_the_engines_differ_only_on_doubtful_code_points(family):
     chance = random.Random(family)
     points = [
         *range(0x400),
@@ -20,9 +20,9 @@ def test_the_engines_differ_only_on_listed_code_points(family):
         *chance.sample(code_points.EVERY, 500),
         *(0xA7CE, 0x20C1, 0x2B96, 0x3097, 0xFBC3),
     ]
-    found = code_points.differing(code_points.definition(family), points)
-    assert code_points.unnoticed(code_points.definition(family), found) == set()
-    assert (0xA7CE in found) == (family != "sentencepiece")
+    found, unnoticed = code_points.differing(code_points.definition(family), points)
+    assert unnoticed == set()
+    assert family in code_points.REAL or (0xA7CE in found) == (family != "sentencepiece")
 
 
 def test_exactly_the_listed_code_points_are_found():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 
-from shardmill.encode.engines import Gigatoken
+from shardmill.encode.fast.bpe import Gigatoken
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.tokens import Tokens
 from tests.support import tokenizers
@@ -45,10 +45,10 @@ KINDS = {
     "openai-community/gpt2": ([50256], "gigatoken"),
     "FacebookAI/roberta-base": ([], "gigatoken"),
     "llama-style": ([2], "gigatoken"),
-    "HuggingFaceTB/SmolLM2-135M": ([0], "tokenizers"),
-    "sentence-transformers/all-MiniLM-L6-v2": ([], "tokenizers"),
-    "google-t5/t5-small": ([], "tokenizers"),
-    "FacebookAI/xlm-roberta-base": ([], "tokenizers"),
+    "HuggingFaceTB/SmolLM2-135M": ([0], "gigatoken"),
+    "sentence-transformers/all-MiniLM-L6-v2": ([], "tokie"),
+    "google-t5/t5-small": ([], "tokie"),
+    "FacebookAI/xlm-roberta-base": ([], "tokie"),
 }
 
 
@@ -127,7 +127,7 @@ def test_a_shard_is_redone_when_gigatoken_differs(tmp_path, gpt2, monkeypatch):
 
 COUNT_LOADS = """
 import sys
-from shardmill.encode.engines import Gigatoken
+from shardmill.encode.fast.bpe import Gigatoken
 from tests.support.building import build
 real = Gigatoken.reload
 Gigatoken.reload = lambda self: (print("loaded"), real(self))
@@ -161,3 +161,22 @@ def test_a_tokenizer_in_another_form_gets_the_way_to_convert_it(tmp_path, kind, 
     file = write(tmp_path / "t/tokenizer.model", spiece if kind == "SentencePiece" else "IQ== 0\nIg== 1\nIw== 2\n")
     with pytest.raises(UsageError, match=f"is a {kind} .*To convert"):
         build(write(tmp_path / "in.jsonl", ["a"]), tmp_path / "out", file if given == "file" else file.parent)
+
+
+HARD = [*"aaeethn  AB..--==01 \n\r\t'", *"\u0301\u0323\u200d\ufe0f\u00a0\u3000▁éﬁ²½٣Ⅷ𝟘İΣß你がｶﾞ한क्िำ👩🇺🇳…™\u0378\u00ad"]
+HARD += [*"\x00\x04\x1d\x7f\x85\u200b\ufeff\U00040000", "##", "." * 30, "a" * 99, "ᄀ", "ᅡ"]
+
+
+@pytest.mark.parametrize("name", list(KINDS)[3:])
+def test_odd_mixtures_get_the_ids_of_tokenizers_on_the_fast_path(tmp_path, name):
+    chance = random.Random(name)
+    texts = ["".join(chance.choices(HARD, k=chance.randint(1, 7))) for _ in range(5000)]
+    built = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", name, keep_blank=True, worker_memory="2GiB")
+    oracle = tokenizers.Oracle(name)
+    assert column(tmp_path / "out") == [oracle.ids(text) + KINDS[name][0] for text in texts]
+    assert not any(line.startswith("Slow path") for line in built.notes + built.warnings)
+
+
+def test_a_kind_that_no_fast_engine_knows_says_so(tmp_path, numbers):
+    built = build(write(tmp_path / "in.jsonl", ["1 2"]), tmp_path / "out", numbers)
+    assert any(note.startswith("Slow path") for note in built.notes)

@@ -3,6 +3,8 @@
 `python -m tests.encode.code_points` compares them on every code point, and names any that this list lacks.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
@@ -35,13 +37,14 @@ and kana, on which the engines differ only if the tokenizer's pattern names symb
 _STEP = 1 << 17  # what stays in the processor's cache
 
 
-def doubtful_rows(texts: pa.Array, *, symbols: bool) -> Array:
-    """The numbers of the texts that hold such a character."""
+def doubtful_rows(texts: pa.Array, *, symbols: bool, also: Sequence[int] = ()) -> Array:
+    """The numbers of the texts that hold such a character, or one of the bytes `also`."""
     data, found = byte_values(texts), [np.empty(0, np.int64)]
     leads = [lead for lead in _LEADS if symbols or lead not in _SYMBOL_LEADS]
     for start in range(0, len(data), _STEP):
         part = data[start : start + _STEP]
         searchable = part.tobytes()  # bytes are searched several times as fast, and most texts have no such byte
+        found += [np.flatnonzero(part == byte) + start for byte in also if byte in searchable]
         if not (present := [lead for lead in leads if lead in searchable]):
             continue
         at = np.concatenate([np.flatnonzero(part == lead) for lead in present]) + start
