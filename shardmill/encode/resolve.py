@@ -45,7 +45,7 @@ class TokenizerSpec:
     prefix: tuple[int, ...]
     suffix: tuple[int, ...]  # what the post-processor puts after a document, then the end token if one is appended
     chat: ChatTemplate | None
-    why_slow: str | None  # why no faster engine can't be used
+    why_slow: str | None  # why no faster engine can be used
     style: ChatStyle | None = None  # of `chat`
     pair: PairTemplate | None = None
 

@@ -41,14 +41,14 @@ TEXTS = ["the long one " * 400, *("a" + "".join(_random.choices(_WORDS, k=_rando
 TEXTS += [" leading", "<|endoftext|>", "trailing \n"]
 
 KINDS = {
-    # name: the end token that is appended, and the engine
-    "openai-community/gpt2": ([50256], "gigatoken"),
-    "FacebookAI/roberta-base": ([], "gigatoken"),
-    "llama-style": ([2], "gigatoken"),
-    "HuggingFaceTB/SmolLM2-135M": ([0], "gigatoken"),
-    "sentence-transformers/all-MiniLM-L6-v2": ([], "tokie"),
-    "google-t5/t5-small": ([], "tokie"),
-    "FacebookAI/xlm-roberta-base": ([], "tokie"),
+    # name: the end token that is appended
+    "openai-community/gpt2": [50256],
+    "FacebookAI/roberta-base": [],
+    "llama-style": [2],
+    "HuggingFaceTB/SmolLM2-135M": [0],
+    "sentence-transformers/all-MiniLM-L6-v2": [],
+    "google-t5/t5-small": [],
+    "FacebookAI/xlm-roberta-base": [],
 }
 
 
@@ -56,13 +56,13 @@ KINDS = {
     ("name", "parse_special"), [*((name, False) for name in KINDS), *((name, True) for name in list(KINDS)[:-1])]
 )
 def test_ids_are_those_of_tokenizers(tmp_path, name, parse_special):
-    (end, engine), tokenizer = KINDS[name], tokenizers.llama_style(tmp_path) if name == "llama-style" else name
+    end, tokenizer = KINDS[name], tokenizers.llama_style(tmp_path) if name == "llama-style" else name
     source = write(tmp_path / "in.jsonl", TEXTS)
     built = build(source, tmp_path / "out", tokenizer, parse_special_tokens=parse_special, worker_memory="2GiB")
     oracle = tokenizers.Oracle(tokenizer)
     assert column(tmp_path / "out") == [oracle.ids(text, parse_special) + end for text in TEXTS]
     assert built.warnings == []
-    assert any(note.startswith("Slow path") for note in built.notes) == (engine == "tokenizers")
+    assert any(note.startswith("Slow path") for note in built.notes) == (parse_special and "t5" in name)
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "llama-style"])
@@ -70,7 +70,7 @@ def test_thousands_of_short_texts_get_the_same_ids(tmp_path, name):
     tokenizer, texts = tokenizers.llama_style(tmp_path) if name == "llama-style" else name, TEXTS[1:] * 10
     built = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", tokenizer)
     oracle = tokenizers.Oracle(tokenizer)
-    assert column(tmp_path / "out") == [oracle.ids(text) + KINDS[name][0] for text in texts]
+    assert column(tmp_path / "out") == [oracle.ids(text) + KINDS[name] for text in texts]
     assert not any(line.startswith("Slow path") for line in built.notes + built.warnings)
 
 
@@ -173,7 +173,7 @@ def test_odd_mixtures_get_the_ids_of_tokenizers_on_the_fast_path(tmp_path, name)
     texts = ["".join(chance.choices(HARD, k=chance.randint(1, 7))) for _ in range(5000)]
     built = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", name, keep_blank=True, worker_memory="2GiB")
     oracle = tokenizers.Oracle(name)
-    assert column(tmp_path / "out") == [oracle.ids(text) + KINDS[name][0] for text in texts]
+    assert column(tmp_path / "out") == [oracle.ids(text) + KINDS[name] for text in texts]
     assert not any(line.startswith("Slow path") for line in built.notes + built.warnings)
 
 

@@ -96,7 +96,7 @@ def test_a_state_from_other_data_or_settings_is_refused(dataset, small):
         "seed was 0 and is 1, seq_len was 2 and is 3": (shardmill.Stream(dataset, 1, 3, seed=1), state),
         "other data: version 1": (shardmill.Stream(small, 1, 2), state),
         "within a global batch": (shardmill.Stream(dataset, 1, 2, world_size=2), stream.state_dict()),
-        "order_version 2": (stream, state | {"order_version": 2}),
+        "order_version 3": (stream, state | {"order_version": 3}),
         "not a stream's state": (stream, {"step": 1}),
     }
     for message, (target, saved) in attempts.items():

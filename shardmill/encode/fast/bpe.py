@@ -1,7 +1,5 @@
 """gigatoken, for BPE tokenizers. Two kinds that it can't load are rewritten as ones that it can."""
 
-import sys
-import unicodedata
 from itertools import count, pairwise
 from typing import Any
 
@@ -47,7 +45,7 @@ class Gigatoken:
             self._lacking = [byte for byte in lacking if byte < 0xC0 or 0xC2 <= byte <= 0xF4]  # UTF-8 has no others
         # It can't cut out each numeral first, but it does cut out added tokens. Those past ASCII may be several ids.
         if _cuts_out_numerals(reference.outline):
-            others = [c for c in map(chr, range(128, sys.maxunicode)) if c.isnumeric() and _is_number(c)]
+            others = _numerals_past_ascii()
             self._numerals, self._first_numeral = reference.encode(string_array(others)), next(unused)
             ids = {digit: vocabulary[digit] for digit in "0123456789"} | dict(zip(others, count(self._first_numeral)))
             flags = dict.fromkeys(("special", "single_word", "lstrip", "rstrip", "normalized"), False)
@@ -94,8 +92,13 @@ class Gigatoken:
         return Tokens(ids, tokens.edges + running_total(more)[places.searchsorted(tokens.edges)])
 
 
-def _is_number(character: str) -> bool:
-    return unicodedata.category(character).startswith("N")
+def _numerals_past_ascii() -> list[str]:
+    """By the Unicode of `tokenizers`, which may be newer than Python's. Only the first two planes have any."""
+    model = {"type": "WordLevel", "vocab": {"0": 0, "?": 1}, "unk_token": "?"}
+    definition = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Digits", "individual_digits": True}}
+    characters = list(map(chr, [*range(128, 0xD800), *range(0xE000, 0x20000)]))
+    ids = Reference(msgspec.json.encode(definition), False).encode_one(f"0a{'0a'.join(characters)}0")
+    return [characters[at] for at in np.flatnonzero(np.diff(np.flatnonzero(ids == 0)) > 2)]
 
 
 def _cuts_out_numerals(outline: Outline) -> bool:

@@ -5,9 +5,9 @@ two are compared on each code point when it is first met.
 """
 
 import os
-import threading
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -18,7 +18,8 @@ from shardmill.encode.reference import Outline, Reference
 from shardmill.format.arrays import Array, running_total, string_array
 from shardmill.tokens import Tokens
 
-_CONTEXTS = "{0}a{0}b {0} A{0}{0} 1{0}. e{0}\u0301 a\u0315{0}\u0323 你{0}"
+# tokie has other code for a text that is all ASCII, and for long stretches of it.
+_CONTEXTS = ("{0}", "{0}a{0}b {0} A{0}{0} 1{0}. " + "x " * 32 + "y{0}z" + " x" * 32, "e{0}\u0301 a\u0315{0}\u0323 你{0} {0}a")
 _SAME, _UNTRIED, _DIFFERENT = 0, 1, 2
 
 
@@ -60,12 +61,12 @@ class Tokie:
     def _compare(self, points: Array) -> None:
         for start in range(0, len(points), 2000):
             block = points[start : start + 2000]
-            texts = string_array([_CONTEXTS.format(chr(point)) for point in block.tolist()])
+            texts = string_array([context.format(chr(point)) for point in block.tolist() for context in _CONTEXTS])
             ours, theirs = self.encode(texts), self._reference.encode(texts)
             self._verdicts[block] = _SAME
-            for row in () if ours.equals(theirs) else range(len(block)):
+            for row in () if ours.equals(theirs) else range(len(texts)):
                 if not np.array_equal(ours.document(row), theirs.document(row)):
-                    self._verdicts[block[row]] = _DIFFERENT
+                    self._verdicts[block[row // len(_CONTEXTS)]] = _DIFFERENT
 
     def encode(self, texts: pa.Array) -> Tokens:
         ids, lengths = self._backend.encode_batch_flat(texts.to_pylist(), add_special_tokens=False)
@@ -93,15 +94,9 @@ def _seeing_one_core() -> Iterator[None]:
 
 @contextmanager
 def _as_a_file(data: bytes) -> Iterator[str]:
-    """tokie loads only from a path. This one is a pipe's, so that no disk is needed."""
-    reading, writing = os.pipe()
-
-    def send() -> None:
-        with suppress(BrokenPipeError), open(writing, "wb") as pipe:
-            pipe.write(data)
-
-    threading.Thread(target=send, daemon=True).start()
-    try:
-        yield f"/dev/fd/{reading}"
-    finally:
-        os.close(reading)
+    """tokie loads only from a path. On Linux this one's file is in memory."""
+    in_memory = hasattr(os, "memfd_create")
+    with open(os.memfd_create("tokenizer"), "w+b") if in_memory else tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.seek(0)
+        yield f"/dev/fd/{file.fileno()}"
