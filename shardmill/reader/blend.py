@@ -21,6 +21,7 @@ class Blend:
     def __init__(self, weights: list[float], seed: int, global_batch: int, period: int) -> None:
         self._weights = [max(round(weight / max(weights) * _SCALE), 1) for weight in weights]
         self._seed, self._batch, self.period = seed, global_batch, period
+        self._turns = max(min(_SHARED_STRETCHES // len(weights), global_batch), 1)
         self._last: tuple[int, Array] | None = None
 
     def before_period(self, number: int) -> list[int]:
@@ -35,12 +36,17 @@ class Blend:
     def parts(self, number: int) -> Array:
         """The dataset of each sample of a period, as [step, slot]."""
         if self._last is None or self._last[0] != number:
-            turns = max(min(_SHARED_STRETCHES // len(self._weights), self._batch), 1)
             first = int(hashes(np.array([number]), self._seed, _LANES)[0]) % self._batch
             steps = np.arange(self.period, dtype=np.int32)[:, None]
-            lanes = (np.arange(self._batch, dtype=np.int32) + (first + steps % turns)) % self._batch
+            lanes = (np.arange(self._batch, dtype=np.int32) + (first + steps % self._turns)) % self._batch
             self._last = number, self._lanes(number)[lanes, steps]
         return self._last[1]
+
+    def most_parts(self, slots: int) -> int:
+        """That so many neighbouring slots draw from in a period: one at each end, and those that fit between."""
+        room, total = (slots + self._turns - 1) * self.period, self._batch * self.period
+        least = sorted(max(weight * total // sum(self._weights) - 4, 0) for weight in self._weights)
+        return 2 + sum(size <= room for size in accumulate(least))
 
     def _lanes(self, number: int) -> Array:
         counts = np.array([b - a for a, b in zip(*map(self.before_period, (number, number + 1)), strict=True)])

@@ -90,13 +90,13 @@ class Blended(_ByWindow):
         self.period = self._blend.period
 
     def _choose_period(self) -> int:
-        """As many steps as fill the shuffle window, beside a row group of each part that they use only some of."""
+        """As many steps as fill the shuffle window, beside two row groups of each part that they use only some of."""
         settings, pairs = self._settings, list(zip(self.parts, self._weights, strict=True))
         window = settings.shuffle_window if settings.shuffle else min(settings.shuffle_window, UNSHUFFLED_WINDOW)
-        room = max(window - sum(int(part.weights.max()) for part in self.parts), window // 2)
+        room = max(window - 2 * sum(int(part.weights.max()) for part in self.parts), window // 2)
         fitting = room / math.fsum(weight * int(part.weights.sum()) / part.samples for part, weight in pairs)
         most = min(sum(part.samples for part in self.parts), *(_MOST_EPOCHS * p.samples / w for p, w in pairs))
-        return max(int(min(fitting, most)) // settings.global_batch_size, 1)
+        return max(int(min(fitting - 2 * len(pairs), most)) // settings.global_batch_size, 1)
 
     def window(self, step: int) -> Window:
         number, within = divmod(step, self._blend.period)
@@ -131,17 +131,19 @@ class Blended(_ByWindow):
 
     def most_bytes(self, step: int) -> int:
         own, everyone = (self._blend.period * count for count in (len(self._slots), self._settings.global_batch_size))
-        whole, shares, alone, ends = 0, 0, 0, 0
+        whole, shares, alone, ends = 0, 0, 0, []
         for part, weight, drawn in zip(self.parts, self._weights, self._blend.before_step(step), strict=True):
             order, total = part.order(part.by_sample.locate(drawn)[0]), int(part.sizes.sum())
             if order.shuffles_fully:
                 whole += total
                 continue
-            # A stretch that runs into the next epoch has two more ends.
-            end, sizes = 2 * int(part.sizes.max()), running_total(part.sizes[order.groups])
-            shares += min(_fullest(order.starts, sizes, min(weight * everyone + 2, own) * self._size) + end, total)
-            alone, ends = max(alone, _fullest(order.starts, sizes, own * self._size)), ends + 2 * end
-        return whole + min(shares, alone + ends)
+            two_ends, sizes = 2 * int(part.sizes.max()), running_total(part.sizes[order.groups])
+            stretch = _fullest(order.starts, sizes, min(weight * everyone + 2, own) * self._size)
+            # Where a period runs into the next epoch, one of several ranks gets a stretch of each.
+            shares += min(stretch + two_ends * (own < everyone), total)
+            alone = max(alone, _fullest(order.starts, sizes, own * self._size))
+            ends.append(2 * two_ends)
+        return whole + min(shares, alone + sum(sorted(ends)[-self._blend.most_parts(len(self._slots)) :]))
 
     def epochs_done(self, step: int) -> list[float]:
         pairs = zip(self.parts, self._blend.before_step(step), strict=True)

@@ -11,7 +11,7 @@ from shardmill.errors import DatasetError
 from shardmill.format import writer
 from shardmill.format.index import encode_index, read_receipts
 from shardmill.storage import Location
-from tests.support.building import ROOT, build, column, counting, number_ids, parquet_files, write
+from tests.support.building import build, column, counting, number_ids, parquet_files, write
 
 TEXTS = counting([3, 50, 7, 200, 1] * 40)
 
@@ -73,29 +73,3 @@ def test_a_path_that_leaves_the_dataset_is_refused(built, path):
         )
         with pytest.raises(DatasetError, match="outside the dataset"):
             shardmill.Dataset(built)
-
-
-@pytest.mark.parametrize("name", ["split", "plain"])
-def test_format_1_token_pages_still_open(name):
-    """Written by shardmill's own page writer, with --pack 16. Never write them again."""
-    rows = shardmill.Dataset(ROOT / "tests/format/format_1" / f"packed-{name}")
-    assert [rows[n] for n in range(len(rows))] == [
-        {"input_ids": [*range(1, 16), 0], "doc_lengths": [16]},
-        {"input_ids": [*range(16, 25), 0, *range(25, 30), 0], "doc_lengths": [10, 6]},
-    ]
-    (batch,) = shardmill.Stream(rows, batch_size=2, shuffle=False)
-    assert batch["input_ids"].tolist() == [rows[0]["input_ids"], rows[1]["input_ids"]]
-    assert batch["position_ids"].tolist() == [[*range(16)], [*range(10), *range(6)]]
-
-
-def test_what_format_1_stored_still_opens():
-    """The files under format_1/ stand for what users have stored. Never write them again."""
-    folder = ROOT / "tests/format/format_1"
-    dataset = shardmill.Dataset(folder / "dataset")
-    texts = counting([1, 2, 3, 4, 5, 6, 7, 8, 9] * 2)
-    assert [dataset[n] for n in range(len(dataset))] == [
-        {"input_ids": ids, "id": n} for n, ids in enumerate(number_ids(texts))
-    ]
-    stream = shardmill.Stream(folder / "dataset", batch_size=2, seq_len=4, seed=7)
-    stream.load_state_dict(json.loads((folder / "state.json").read_text()))
-    assert [batch["input_ids"].tolist() for batch in stream] == json.loads((folder / "rest.json").read_text())

@@ -1,5 +1,6 @@
 import numpy as np
 
+from shardmill.reader.blend import Blend
 from shardmill.reader.order import EpochOrder, MixOrder, OrderSettings, hashes
 
 UNITS = np.array([5, 3, 8, 4, 6, 2, 7, 5])
@@ -33,6 +34,14 @@ def test_the_order_is_pinned():
     assert [mix.draw(step, slot)[0] for step in range(6) for slot in range(3)] == numbers(
         "2 1 1 1 2 0 0 1 1 1 2 2 2 1 1 1 0 0"
     )
+
+
+def test_the_blend_is_pinned():
+    blend = Blend([0.2, 0.5, 0.3], 4, 3, 5)
+    assert [blend.parts(number).ravel().tolist() for number in (0, 1)] == [
+        numbers("2 0 1 1 1 2 1 2 0 2 1 1 0 1 2"),
+        numbers("0 1 2 1 2 1 1 0 1 1 1 2 1 2 0"),
+    ]
 
 
 def test_seeds_and_epochs_give_unrelated_orders():

@@ -19,7 +19,11 @@ from shardmill.format.arrays import Array, running_total, string_array
 from shardmill.tokens import Tokens
 
 # tokie has other code for a text that is all ASCII, and for long stretches of it.
-_CONTEXTS = ("{0}", "{0}a{0}b {0} A{0}{0} 1{0}. " + "x " * 32 + "y{0}z" + " x" * 32, "e{0}\u0301 a\u0315{0}\u0323 你{0} {0}a")
+_CONTEXTS = (
+    "{0}",
+    "{0}a{0}b {0} A{0}{0} 1{0}. " + "x " * 32 + "y{0}z" + " x" * 32,
+    "e{0}\u0301 a\u0315{0}\u0323 你{0} {0}a",
+)
 _SAME, _UNTRIED, _DIFFERENT = 0, 1, 2
 
 

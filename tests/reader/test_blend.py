@@ -1,0 +1,80 @@
+"""A Mix in its present order: its shares, and what ranks fetch and hold."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shardmill
+from shardmill.errors import UsageError
+from shardmill.reader.blend import Blend
+from shardmill.reader.stream import internals
+
+WEIGHTS = st.lists(st.floats(0.001, 10), min_size=2, max_size=60)
+
+
+@settings(max_examples=200, deadline=None)
+@given(WEIGHTS, st.sampled_from([1, 3, 16, 100]), st.sampled_from([1, 7, 90]), st.integers(0, 9))
+def test_each_parts_share_is_right_at_every_step(weights, size, period, seed):
+    blend = Blend(weights, seed, size, period)
+    parts = np.concatenate([blend.parts(number) for number in range(4)])
+    drawn = np.cumsum([np.bincount(step, minlength=len(weights)) for step in parts], axis=0)
+    expected = np.arange(1, len(parts) + 1)[:, None] * size * np.array(weights) / sum(weights)
+    assert np.abs(drawn - expected).max() <= 2 * size
+    assert blend.before_step(len(parts) - 1) == drawn[-2].tolist()
+    assert len(np.unique(blend.parts(0)[:, 0])) <= blend.most_parts(1)
+
+
+@pytest.fixture(scope="module")
+def mix(make_dataset):
+    return shardmill.Mix({make_dataset(400, 4000 * n + 1): 1 + n % 3 for n in range(6)})
+
+
+def test_a_slot_of_a_large_batch_reads_few_parts_at_a_time_and_all_in_the_end():
+    blend = Blend([1] * 50, 0, 256, 100)
+    assert max(len(np.unique(lane)) for number in range(5) for lane in blend.parts(number).T) == 2
+    assert len(np.unique([blend.parts(number)[:, 0] for number in range(500)])) == 50
+
+
+def test_ranks_fetch_less_than_in_the_first_order(mix):
+    def fetched(**changes):
+        ranks = [
+            shardmill.Stream(mix, 1, 4, rank=rank, world_size=48, shuffle_window=50_000) for rank in range(0, 48, 8)
+        ]
+        for rank in ranks:
+            state = rank.state_dict()
+            rank.load_state_dict({k: v for k, v in state.items() if k != "period"} | changes if changes else state)
+            assert sum(1 for _ in rank) == len(rank)
+        return sum(rank.stats()["bytes_read"] for rank in ranks)
+
+    assert fetched() < fetched(order_version=1) / 2
+
+
+@pytest.mark.parametrize("window", [25_000, 75_000])
+def test_a_memory_limit_of_one_window_is_enough(mix, window):
+    stream = shardmill.Stream(mix, 4, 64, epochs=3, shuffle_window=window, memory_limit=window)
+    assert sum(1 for _ in stream) == len(stream)
+
+
+@pytest.mark.parametrize(("world_size", "seq_len"), [(1, 8), (4, 8), (12, 8), (1, None), (4, None)])
+def test_a_memory_limit_that_is_taken_lasts_through_epochs(mix, world_size, seq_len):
+    options = {"world_size": world_size, "epochs": 3, "shuffle_window": 100_000}
+    for rank in islice(range(world_size), 3):
+        need = internals(shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, **options))[0].schedule.most_bytes(
+            0
+        )
+        with pytest.raises(UsageError, match="Raise memory_limit"):
+            shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=need - 1, **options)
+        stream = shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=need, **options)
+        assert sum(1 for _ in stream) == len(stream)
+
+
+def test_the_advice_for_a_part_that_is_too_small_can_be_followed(make_dataset):
+    small, other = make_dataset(3), make_dataset(4, 1000)
+    with pytest.raises(UsageError, match=r"Lower batch_size or seq_len\.$"):
+        shardmill.Stream(shardmill.Mix({small: 1, other: 1}), 8)
+    with pytest.raises(UsageError, match="or pass drop_last=False"):
+        shardmill.Stream(small, 8)
+    assert len(list(shardmill.Stream(small, 8, drop_last=False))) == 1
