@@ -7,7 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -22,7 +22,7 @@ from shardmill.errors import ShardmillError, Stalled, UsageError
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.worker import check, code_version
 from shardmill.tasks.executor import Requirements
-from shardmill.text import MIB, format_size
+from shardmill.text import MIB, format_size, parse_size
 from shardmill.threads import unless_stalled
 
 _CONNECT_SECONDS = 15
@@ -68,13 +68,15 @@ def default_workers(budget: Budget) -> int:
 
 @contextmanager
 def connect(
-    run: RunOptions, budget: Budget, tasks: int, needs: Requirements, reporter: PrefectReporter
+    run: RunOptions, budget: Budget, tasks: int, needs: Requirements, reporter: PrefectReporter, local: Client | None
 ) -> Iterator[Client]:
     with ExitStack() as stack:
         if run.scheduler:
             client = stack.enter_context(_join(run.scheduler))
         else:
-            client = stack.enter_context(_start_local(run, budget, tasks))
+            client = local or stack.enter_context(_start_local(run, budget, tasks))
+            grow(client, run, budget, tasks)
+            _wait_for_workers(client)
             needs = Requirements([], memory=needs.memory)  # these workers reach what this process does
         with suppress(KeyError):  # a scheduler may have no dashboard
             stack.enter_context(reporter.linked(client.dashboard_link, "Dask dashboard"))
@@ -89,9 +91,26 @@ def connect(
         yield client
 
 
+def started_early(run: RunOptions, tasks: int) -> AbstractContextManager[Client | None]:
+    """A local cluster, if it is sure to be wanted. Its workers load while the caller goes on."""
+    if run.scheduler or not tasks:
+        return nullcontext()
+    return _start_local(run, Budget(parse_size(run.worker_memory)), tasks)
+
+
+def _wait_for_workers(client: Client) -> None:
+    async def wait() -> None:
+        cluster: Any = client.cluster
+        await cluster
+        for nanny in list(cluster.workers.values()):
+            await nanny  # which raises if it couldn't start
+
+    client.sync(wait)
+
+
 def grow(client: Client, run: RunOptions, budget: Budget, tasks: int) -> None:
     """Our own cluster may have been started for a step with fewer tasks."""
-    if client.cluster is not None and len(client.cluster.workers) < (count := _worker_count(run, budget, tasks)):
+    if client.cluster is not None and len(client.cluster.worker_spec) < (count := _worker_count(run, budget, tasks)):
         client.cluster.scale(count)
 
 
@@ -125,7 +144,7 @@ def _start_local(run: RunOptions, budget: Budget, tasks: int) -> Iterator[Client
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Port .* is already in use")  # Dask picks another, which we show
             cluster = LocalCluster(
-                n_workers=_worker_count(run, budget, tasks),
+                n_workers=0,
                 threads_per_worker=1,
                 memory_limit=budget.total,
                 host="127.0.0.1",
@@ -135,6 +154,7 @@ def _start_local(run: RunOptions, budget: Budget, tasks: int) -> Iterator[Client
                 silence_logs=logging.CRITICAL,
             )
         with cluster, Client(cluster, set_as_default=False) as client:
+            grow(client, run, budget, tasks)
             yield client
 
 
@@ -154,14 +174,14 @@ def _quiet() -> Iterator[None]:
 def _own_spawning() -> Iterator[None]:
     """Keep the starting of workers from touching the program that called the flow.
 
-    multiprocessing would run its main script again in each worker, unless that is a package's __main__.
+    multiprocessing would run its main script again in each worker, unless that names another module.
     And Dask sets variables such as OMP_NUM_THREADS=1 in this process, for its children to inherit.
     """
     main = sys.modules["__main__"]
     spec = getattr(main, "__spec__", None)
     before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
     before.setdefault("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED"))
-    main.__spec__ = ModuleSpec("shardmill.__main__", None)
+    main.__spec__ = ModuleSpec("shardmill.flows.spawned", None)
     try:
         yield
     finally:

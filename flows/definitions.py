@@ -3,6 +3,8 @@
 from functools import partial
 from typing import Any, Literal
 
+from distributed import Client
+
 from shardmill.config import (
     CurateOptions,
     EncodeOptions,
@@ -110,8 +112,8 @@ def export_dataset(
     return reported(body)
 
 
-def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None) -> Summary:
-    summary = build(job, DaskExecutor(job.run, reporter), reporter, plan)
+def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None, client: Client | None = None) -> Summary:
+    summary = build(job, DaskExecutor(job.run, reporter, client), reporter, plan)
     reporter.announce(summary)
     return summary
 

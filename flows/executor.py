@@ -37,9 +37,10 @@ _LOST = "the Dask scheduler was lost. Run the same command again: finished shard
 
 
 class DaskExecutor(Executor):
-    def __init__(self, options: RunOptions, reporter: PrefectReporter) -> None:
+    def __init__(self, options: RunOptions, reporter: PrefectReporter, local: Client | None = None) -> None:
+        """`local` is of a cluster that the command has already begun to start."""
         super().__init__(options)
-        self._reporter = reporter
+        self._reporter, self._local = reporter, local
         self._shared: ExitStack | None = None
         self._client: Client | None = None
 
@@ -73,7 +74,9 @@ class DaskExecutor(Executor):
             if self._client:
                 cluster.grow(self._client, self.options, self.budget, tasks)
             else:
-                connection = cluster.connect(self.options, self.budget, tasks, requirements, self._reporter)
+                connection = cluster.connect(
+                    self.options, self.budget, tasks, requirements, self._reporter, self._local
+                )
                 self._client = self._shared.enter_context(connection)
             with closing(_DaskPool(self._client, name, self.budget, self.options)) as pool:
                 yield pool

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import copy_context
 from typing import Any
 
+import httpx
 from prefect import artifacts, get_client, get_run_logger
 from prefect.events import Event
 from prefect.events.worker import EventsWorker
@@ -117,10 +118,22 @@ class PrefectReporter(Reporter):
         while item := self._requests.get():
             what, request = item
             try:
-                request()
+                _try_soon_again(request)
                 self._unsent.remove(what)
             except Exception as error:
                 self.logger.debug(f"can't report {what}: {error!r}")
+
+
+def _try_soon_again(request: Callable[[], object]) -> None:
+    """A server on SQLite often answers 503 when writes meet. Prefect would wait two seconds, and the run with it."""
+    for pause in (0.02, 0.05, 0.1, 0.3):
+        try:
+            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
+                request()
+            return
+        except httpx.HTTPError:
+            time.sleep(pause)
+    request()
 
 
 def without_patience() -> AbstractContextManager[Any]:

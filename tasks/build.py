@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import NoReturn
 
 from shardmill.config import Job
 from shardmill.errors import ShardmillError, Stalled
@@ -12,10 +13,10 @@ from shardmill.format.sidecar import MissingSidecar
 from shardmill.storage import Location
 from shardmill.tasks.dedup import Deduplicated, find_duplicates
 from shardmill.tasks.disk_space import full_disk_explained
-from shardmill.tasks.executor import Executor
+from shardmill.tasks.executor import Executor, Requirements, watch
 from shardmill.tasks.plan import Plan, make_plan
 from shardmill.tasks.publish import PlanAgain, publish, store_inputs
-from shardmill.tasks.reporter import Reporter
+from shardmill.tasks.reporter import HeldReporter, Reporter
 from shardmill.tasks.shard_steps import BuildFirstTokens, BuildShards
 from shardmill.tasks.step import Stats, run_step
 from shardmill.tasks.summary import Summary, curation_warnings, summarize
@@ -33,6 +34,31 @@ def build(job: Job, executor: Executor, reporter: Reporter, plan: Plan | None = 
             reporter.note("The dataset changed during this build, so it is planned again. Finished shards are kept.")
             plan = None
     raise ShardmillError(f"{job.output} kept changing during this build. Run it again when no other build is.")
+
+
+def build_if_idle(plan: Plan, reporter: Reporter) -> Summary | None:
+    """The same protocol, given up without a word at the first sign of work. It needs no flow."""
+    if watch("looking for leases", partial(live_leases, plan.output, "gc"), plan.job.run.stall_timeout):
+        return None
+    held = HeldReporter()
+    try:
+        summary = _follow(plan, _Unwilling(plan.job.run), held, Stats())
+    except (_HasWork, PlanAgain, MissingSidecar):
+        return None
+    held.pass_on(reporter)
+    return summary
+
+
+class _HasWork(Exception):
+    pass
+
+
+class _Unwilling(Executor):
+    def start(self, name: str, tasks: int, requirements: Requirements) -> NoReturn:
+        raise _HasWork
+
+    def before_publishing(self) -> NoReturn:
+        raise _HasWork
 
 
 def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) -> Summary:
@@ -53,7 +79,7 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
         if not lease.unbroken:  # gc may have got in; publishing will see whether it took anything
             with _held(Lease(plan.output, "build"), executor):
                 _wait_for_gc(plan.output, executor, reporter)
-        published = executor.call("publish", partial(publish, found.plan, receipts))
+        published = executor.call("publish", partial(publish, found.plan, receipts, executor.before_publishing))
         with suppress(Stalled):
             executor.watch("removing sorted keys", found.clear_up)
     for warning in curation_warnings(plan, published.manifest):

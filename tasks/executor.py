@@ -139,6 +139,9 @@ class Executor:
     def watch(self, what: str, function: Callable[[], T]) -> T:
         return watch(what, function, self.options.stall_timeout)
 
+    def before_publishing(self) -> None:
+        """A new version is about to be made."""
+
     def same_workers(self) -> AbstractContextManager[object]:
         """Steps within the block share their workers, which are started when the first has work."""
         return nullcontext()

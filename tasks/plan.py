@@ -67,6 +67,11 @@ class Plan(PreparedJob):
     duplicates: StoredFile | None = None
 
     @property
+    def new_shards(self) -> int:
+        """Those that the latest version lacks. With --max-tokens, it isn't known which of them are needed."""
+        return 0 if self.job.encode.max_tokens else sum(shard.key not in self.bundle for shard in self.shards)
+
+    @property
     def source_bytes(self) -> int:
         return sum(shard.size for shard in self.shards)
 

@@ -2,7 +2,7 @@
 
 import datetime
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -54,7 +54,7 @@ def store_inputs(plan: Plan) -> None:
         (plan.output / index.file.path).write(plan.eval_runs)
 
 
-def publish(plan: Plan, by_key: Receipts) -> Published:
+def publish(plan: Plan, by_key: Receipts, if_new: Callable[[], None] = lambda: None) -> Published:
     """There is a receipt for each shard of the plan, in order."""
     root, receipts = plan.output, by_key.values()
     counts, funnel = check_counts(plan, receipts)
@@ -67,6 +67,7 @@ def publish(plan: Plan, by_key: Receipts) -> Published:
         write_bundle(root, fingerprint, chain(plan.scans.values(), receipts))
     if latest and latest.fingerprint == fingerprint and _is_sound(root, latest.index):
         return Published(latest, is_new=False)
+    if_new()
     index = plan.recipe.eval_index.file if plan.recipe.eval_index else None
     others = [index, plan.duplicates, *(read_duplicates(root, plan.duplicates).files if plan.duplicates else ())]
     parent = latest.version if latest else None

@@ -25,18 +25,9 @@ def build(as_json: bool, dry_run: bool, **values: Any) -> None:
     if dry_run:
         _dry_run(job, as_json)
         return
-    from shardmill.cli.terminal import terminal_run
-    from shardmill.tasks.disk_space import check_writable
-    from shardmill.tasks.executor import watch
-    from shardmill.tasks.plan import make_plan
+    from shardmill.cli.launch import launch_build
 
-    plan = watch("the plan step", lambda: make_plan(job), job.run.stall_timeout)
-    watch("taking a lease", lambda: check_writable(plan), job.run.stall_timeout)
-    with terminal_run() as terminal:
-        from shardmill.flows.definitions import build_dataset, run_build
-        from shardmill.flows.runs import run_as
-
-        summary = run_as(build_dataset, dict(job), terminal, lambda reporter: run_build(job, reporter, plan))
+    summary = launch_build(job)
     click.echo(summary.text, err=as_json)
     if as_json:
         print_json(vars(summary.result))

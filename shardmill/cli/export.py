@@ -49,7 +49,7 @@ def export(
 
     Running the same command again writes only what is missing.
     """
-    from shardmill.cli.terminal import terminal_run
+    from shardmill.cli.launch import terminal_run
     from shardmill.storage import Location
     from shardmill.tasks.executor import watch
     from shardmill.tasks.export import plan_export

@@ -22,7 +22,7 @@ def verify(url: str, version: int | None, workers: int | None, scheduler: str | 
     if not (workers or scheduler):
         click.echo(verify_here(root, version))
         return
-    from shardmill.cli.terminal import terminal_run
+    from shardmill.cli.launch import terminal_run
 
     run = RunOptions(workers=workers, scheduler=scheduler)
     parameters = {"output": root.url, "version": version, "output_options": root.options, "run": run}

@@ -16,10 +16,11 @@ def serve(job_files: tuple[str, ...], host: str, port: int) -> None:
 
     jobs = [load_job_file(path) for path in job_files]
     from shardmill.flows import deploy as deployments
-    from shardmill.flows.server import prefect_server
+    from shardmill.flows.api import prefect_server
+    from shardmill.flows.server import ServerProcess
 
     served = deployments.job_deployments(jobs)
-    with prefect_server(host, port, persistent=True) as address:
+    with prefect_server(lambda: ServerProcess(host, port, persistent=True)) as address:
 
         def on_ready(names: list[str], api_url: str | None) -> None:
             click.echo(f"Serving {', '.join(names)}\nPrefect UI: {address}")

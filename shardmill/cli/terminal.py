@@ -1,11 +1,7 @@
 """Show a run on stderr: a progress bar on a terminal, and plain lines elsewhere."""
 
-import logging
-import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
 from datetime import timedelta
 
 from rich import progress as bars
@@ -51,15 +47,3 @@ class Terminal(Reporter):
     def close(self) -> None:
         if self._bar.task_ids:
             self._bar.stop()
-
-
-@contextmanager
-def terminal_run() -> Iterator[Terminal]:
-    """For running a flow from this terminal, which then shows its messages in place of Prefect's log."""
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
-    logging.raiseExceptions = False  # or each line that a lost server didn't take would be printed
-    from shardmill.flows.server import prefect_server
-
-    with prefect_server(), closing(Terminal()) as terminal:
-        yield terminal
