@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from tests.support import environment
 
-SUITES = ("build", "peers", "chat", "curation", "start_up", "reader", "reader_peers", "export", "memory", "scale")
+SUITES = ("peers", "build", "engines", "spread", "chat", "curation", "start_up")
+SUITES += ("reader", "reader_peers", "stand_ins", "export", "memory", "scale")
 
 
 def main():

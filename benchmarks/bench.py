@@ -27,6 +27,8 @@ PEERS = {
     "transformers": ["datasets==5.2.*", "transformers==5.27.1", "jinja2"],
     "datatrove": ["datatrove==0.10.1", "tokenizers==0.23.3", "orjson", "regex"],
     "curation": ["datatrove==0.10.1", "spacy==3.8.21", "nltk", "orjson", "regex", "tokenizers", "xxhash<4"],
+    "ray": ["ray[data]==2.61.0", "tokenizers==1.0.0"],
+    "daft": ["daft==0.7.26", "numpy", "tokenizers==1.0.0"],
     "litdata": ["litdata==0.2.76", "torch==2.13.0", "pyarrow"],
 }
 
@@ -85,19 +87,28 @@ class Bench:
             ready.touch()
         return folder / "bin/python"
 
+    @cached_property
+    def old_tokenizers(self):
+        """Variables that put the version that transformers requires in front of the installed one."""
+        install = ["-m", "pip", "install", "-q", "--no-deps", "--target", folder := self.empty("old-tokenizers")]
+        subprocess.run([sys.executable, *install, "tokenizers==0.23.3"], check=True, capture_output=True)
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
     def run(self, command, env=None, inputs=()):
         os.sync()  # so that no run pays for the writes of the one before
         for source in inputs:  # nor warms the page cache for the one after
             _warm(Location(str(source)))
         return measure(command, self.empty("scratch"), env)
 
-    def build(self, source, *flags, output=None, tokenizer=GPT2, workers=2, env=None):
+    def build(self, source, *flags, output=None, tokenizer=GPT2, workers=2, env=None, has_server=True):
         output = Location(output.url if isinstance(output, Location) else output or self.empty("output"))
         for name in output.walk():
             (output / name).delete()
         encoding = ["--tokenizer", tokenizer] if tokenizer else ["--no-tokenize"]
         options = ["--output", output, *encoding, "--workers", workers, "--json", *flags]
-        return self.run([*SHARDMILL, "build", source, *options], self.prefect | (env or {}), [source])
+        return self.run(
+            [*SHARDMILL, "build", source, *options], (self.prefect if has_server else {}) | (env or {}), [source]
+        )
 
     def bare(self, times, engine="gigatoken", tokenizer=GPT2, end=GPT2_END, workers=2):
         arguments = [engine, definition(tokenizer), end, workers, self.empty("bare") / "out", *self.files(times)]

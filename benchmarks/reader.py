@@ -23,7 +23,10 @@ def read(bench, what, url, env=None):
 
 def run(bench):
     dataset = bench.dataset(10)
-    runs = in_turn(bench.repeat, **{what: partial(read, bench, what, dataset) for what in ("numpy", "bare", "resume")})
+    runs = in_turn(
+        bench.repeat,
+        **{what: partial(read, bench, what, dataset) for what in ("numpy", "bare", "resume", "mix", "labels")},
+    )
     remote, endpoint = bench.upload(dataset), os.environ["AWS_ENDPOINT_URL"]
     with proxy(endpoint) as near, proxy(endpoint, delay=0.03) as far:
         paths = {
@@ -34,6 +37,7 @@ def run(bench):
     ours, bare, near, far = (reported(runs[name], "rate") / 1e6 for name in ("numpy", "bare", "near", "far"))
     epochs, huge = read(bench, "epochs", dataset), read(bench, "resume", _trillion(bench, dataset))
     first, third = epochs.result["first"], epochs.result["third"]
+    spread = read(bench, "mix_ranks", dataset).result["ratio"]
     fetched = read(bench, "ranks", dataset).result["bytes"] / folder_size(dataset / "data")
     table(
         ("shuffled 8 x 2048 batches, 10x", "measured"),
@@ -42,6 +46,9 @@ def run(bench):
             f"S3 with 30 ms a request, {far:.0f}M tokens/s, over the same proxy with none, {near:.0f}M",
             verdict(far / near, 0.7),
         ),
+        ("a Mix of ten parts, over one dataset", verdict(reported(runs["mix"], "rate") / 1e6 / ours, 0.8)),
+        ("with labels and position_ids, over ids alone", verdict(reported(runs["labels"], "rate") / 1e6 / ours, 0.6)),
+        ("bytes fetched by 256 ranks from a Mix of 50, over those used", verdict(spread, most=3)),
         (f"RSS after the third epoch, {mib(third)}, over that after the first", verdict(third / first, most=1.1)),
         ("peak RSS, MiB", verdict(epochs.largest / MIB, most=1024, digits=0)),
         ("seconds from opening to the first batch at 80%", verdict(reported(runs["resume"]), most=1)),

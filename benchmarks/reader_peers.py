@@ -28,7 +28,7 @@ def run(bench):
             litdata=partial(peer, "litdata", theirs, "read", theirs),
             datasets=partial(peer, "datasets", ours, *shardmill.Dataset(str(ours)).files),
         )
-        targets = {"litdata": 1 if store == "local" else 1.25, "datasets": 2}
+        targets = {"litdata": 2, "datasets": 2}
         for name, each in runs.items():
             rate = reported(each, "rate")
             ratio = verdict(reported(runs["shardmill"], "rate") / rate, targets[name]) if name in targets else ""

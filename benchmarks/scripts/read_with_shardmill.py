@@ -2,7 +2,10 @@
 
 import json
 import sys
+import tempfile
 import time
+from itertools import islice
+from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
@@ -28,6 +31,34 @@ def bare(url):
 
 def numpy(url):
     return rate(shardmill.Stream(url, **SHAPE))
+
+
+def labels(url):
+    return rate(shardmill.Stream(url, **SHAPE, columns=["input_ids", "labels", "position_ids"]))
+
+
+def _copies(url, count):
+    """A Mix of so many links to the dataset, with unequal weights. Each part gets its own order."""
+    links = [Path(tempfile.mkdtemp(), "link") for _ in range(count)]
+    for link in links:
+        link.symlink_to(url)
+    return shardmill.Mix({str(link): 1 + number % 4 for number, link in enumerate(links)})
+
+
+def mix(url):
+    stream = shardmill.Stream(_copies(url, 10), **SHAPE)
+    return rate(islice(stream, len(stream) // 10))
+
+
+def mix_ranks(url):
+    """Eight of 256 ranks, for 1,000 steps. What they fetch ahead of the last counts too."""
+    parts, dataset, fetched = _copies(url, 50), shardmill.Dataset(url), 0
+    for rank in range(3, 256, 32):
+        stream = shardmill.Stream(parts, **SHAPE, rank=rank, world_size=256)
+        rate(islice(stream, 1000))
+        fetched += stream.stats()["bytes_read"]
+    size = sum(Path(file).stat().st_size for file in dataset.files)
+    return {"ratio": fetched / (8 * 1000 * 8 * 2048 * size / dataset.num_tokens)}
 
 
 def torch(url):

@@ -70,13 +70,23 @@ class Batcher:
             self.schedule = Blended(*common, saved.period or None if saved else None)
         else:
             self.schedule = Single(*common) if len(catalogs) == 1 else SlotBySlot(*common)
-        if (
-            local.memory_limit is not None
-            and (need := self.schedule.most_bytes(step - since.step)) > local.memory_limit
-        ):
-            raise too_little_memory(local.memory_limit, need)
+        self._refusal = self._check_memory(self.schedule, step - since.step)
+        # A state of the first order may be loaded next, and that needs a little less.
+        may_get_state = is_blended and not saved and all(part.calendar.steps for part in self.parts)
+        if self._refusal and (not may_get_state or self._check_memory(SlotBySlot(*common), 0)):
+            raise self._refusal
+
+    def _check_memory(self, schedule: Schedule, step: int) -> UsageError | None:
+        limit = self.local.memory_limit
+        return (
+            too_little_memory(limit, need)
+            if limit is not None and (need := schedule.most_bytes(step)) > limit
+            else None
+        )
 
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
+        if self._refusal:
+            raise self._refusal
         while cursor.has_next(loop):
             yield from self._run_until_seek(cursor, loop, dtypes)
 

@@ -93,7 +93,7 @@ class Blended(_ByWindow):
         """As many steps as fill the shuffle window, beside two row groups of each part that they use only some of."""
         settings, pairs = self._settings, list(zip(self.parts, self._weights, strict=True))
         window = settings.shuffle_window if settings.shuffle else min(settings.shuffle_window, UNSHUFFLED_WINDOW)
-        room = max(window - 2 * sum(int(part.weights.max()) for part in self.parts), window // 2)
+        room = max(window - 2 * sum(int(part.weights.max()) for part in self.parts), window * 3 // 4)
         fitting = room / math.fsum(weight * int(part.weights.sum()) / part.samples for part, weight in pairs)
         most = min(sum(part.samples for part in self.parts), *(_MOST_EPOCHS * p.samples / w for p, w in pairs))
         return max(int(min(fitting - 2 * len(pairs), most)) // settings.global_batch_size, 1)

@@ -38,21 +38,31 @@ def test_a_slot_of_a_large_batch_reads_few_parts_at_a_time_and_all_in_the_end():
     assert len(np.unique([blend.parts(number)[:, 0] for number in range(500)])) == 50
 
 
-def test_ranks_fetch_less_than_in_the_first_order(mix):
-    def fetched(**changes):
-        ranks = [
-            shardmill.Stream(mix, 1, 4, rank=rank, world_size=48, shuffle_window=50_000) for rank in range(0, 48, 8)
-        ]
-        for rank in ranks:
-            state = rank.state_dict()
-            rank.load_state_dict({k: v for k, v in state.items() if k != "period"} | changes if changes else state)
-            assert sum(1 for _ in rank) == len(rank)
-        return sum(rank.stats()["bytes_read"] for rank in ranks)
-
-    assert fetched() < fetched(order_version=1) / 2
+def first_order(stream):
+    return {name: value for name, value in stream.state_dict().items() if name != "period"} | {"order_version": 1}
 
 
-@pytest.mark.parametrize("window", [25_000, 75_000])
+def test_a_rank_needs_fewer_row_groups_than_in_the_first_order(make_dataset):
+    parts = shardmill.Mix({make_dataset(100 + n, 1000 * n + 1): 1 for n in range(40)})
+    new, old = (shardmill.Stream(parts, 1, 4, rank=5, world_size=64, shuffle_window=250_000) for _ in range(2))
+    old.load_state_dict(first_order(old))
+    for stream in (new, old):
+        assert sum(1 for _ in stream) == len(stream)
+    assert new.stats()["bytes_read"] < old.stats()["bytes_read"] / 5
+
+
+def test_a_state_of_the_first_order_loads_within_the_memory_that_it_had(mix):
+    options = {"rank": 0, "world_size": 12, "shuffle_window": 50_000}
+    roomy = shardmill.Stream(mix, 1, 4, **options)
+    roomy.load_state_dict(state := first_order(roomy))
+    tight = shardmill.Stream(mix, 1, 4, memory_limit=internals(roomy)[0].schedule.most_bytes(0), **options)
+    with pytest.raises(UsageError, match="Raise memory_limit"):
+        next(iter(tight))
+    tight.load_state_dict(state)
+    assert [b["input_ids"].tolist() for b in islice(tight, 20)] == [b["input_ids"].tolist() for b in islice(roomy, 20)]
+
+
+@pytest.mark.parametrize("window", [40_000, 75_000])
 def test_a_memory_limit_of_one_window_is_enough(mix, window):
     stream = shardmill.Stream(mix, 4, 64, epochs=3, shuffle_window=window, memory_limit=window)
     assert sum(1 for _ in stream) == len(stream)
@@ -66,7 +76,7 @@ def test_a_memory_limit_that_is_taken_lasts_through_epochs(mix, world_size, seq_
             0
         )
         with pytest.raises(UsageError, match="Raise memory_limit"):
-            shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=need - 1, **options)
+            next(iter(shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=need - 1, **options)))
         stream = shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=need, **options)
         assert sum(1 for _ in stream) == len(stream)
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -25,20 +26,20 @@ def wait_for(condition, seconds=120, every=0.1):
     return value
 
 
-def answers(url):
-    with suppress(OSError), urllib.request.urlopen(url, timeout=5):
+def answers(url, trust=None):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=5, context=trust):
         return True
     return False
 
 
 @contextmanager
-def running(command, ready=None, env=None, **options):
+def running(command, ready=None, env=None, trust=None, **options):
     """A process that is stopped, with its children, at the end of the block."""
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
     process = subprocess.Popen(list(map(str, command)), env=os.environ | (env or {}), **options)
     try:
         if ready:
-            wait_for(lambda: process.poll() is not None or answers(ready))
+            wait_for(lambda: process.poll() is not None or answers(ready, trust))
             assert process.poll() is None, f"{command} didn't start"
         yield process
     finally:
@@ -65,8 +66,8 @@ def is_alive(process):
 
 
 @contextmanager
-def s3_server(folder=None):
-    """moto, or MinIO if SHARDMILL_MINIO names its program."""
+def s3_server(folder=None, certificates=None):
+    """moto, or MinIO if SHARDMILL_MINIO names its program. That speaks HTTPS if it is given certificates."""
     address = f"127.0.0.1:{free_port()}"
     if minio := os.environ.get("SHARDMILL_MINIO"):
         env = {
@@ -77,9 +78,11 @@ def s3_server(folder=None):
             "MINIO_CALLHOME_ENABLE": "off",
         }
         with tempfile.TemporaryDirectory(dir=folder) as data:
-            command = [minio, "server", data, "--address", address, "--certs-dir", f"{data}/.certs"]
-            with running(command, f"http://{address}/minio/health/cluster", env):
-                yield f"http://{address}"
+            command = [minio, "server", data, "--address", address, "--certs-dir", certificates or f"{data}/.certs"]
+            endpoint = f"{'https' if certificates else 'http'}://{address}"
+            trust = ssl.create_default_context(cafile=certificates / "public.crt") if certificates else None
+            with running(command, f"{endpoint}/minio/health/cluster", env, trust):
+                yield endpoint
     else:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", address.partition(":")[2]]
         with running(command, f"http://{address}/moto-api/"):

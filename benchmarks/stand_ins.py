@@ -1,0 +1,70 @@
+"""Our own S3 range client and Parquet page writer, beside the libraries that would take their place."""
+
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+from statistics import median
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import shardmill
+from benchmarks.bench import SCRIPTS
+from benchmarks.measure import in_turn, reported, table, verdict
+from shardmill.format.token_parquet import TokenWriter
+from shardmill.format.writer import parquet_options
+from tests.support import servers
+
+CLIENTS = ("shardmill", "s3fs", "obstore")
+
+
+def run(bench):
+    _ranges(bench)
+    _pages(bench)
+
+
+def _ranges(bench):
+    certificates = bench.empty("certificates")
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=bench -addext subjectAltName=IP:127.0.0.1"
+    request += " -addext basicConstraints=critical,CA:FALSE -out public.crt -keyout private.key"
+    subprocess.run(request.split(), cwd=certificates, check=True, capture_output=True)
+    with servers.s3_server(bench.work, certificates) as endpoint:
+        env = {"AWS_ENDPOINT_URL": endpoint} | dict.fromkeys(
+            ("AWS_CA_BUNDLE", "SSL_CERT_FILE"), f"{certificates}/public.crt"
+        )
+        script = [sys.executable, SCRIPTS / "read_over_tls.py"]
+        subprocess.run([*script, "upload", bench.dataset(10)], env=os.environ | env, check=True)
+        runs = in_turn(bench.repeat, **{name: partial(bench.run, [*script, name], env) for name in CLIENTS})
+    ours, s3fs, obstore = (reported(each, "rate") / 1e6 for each in runs.values())
+    table(
+        ("a stream over HTTPS, with ranges fetched by", "M tokens/s", "ours over it"),
+        ("shardmill", f"{ours:.0f}", ""),
+        ("s3fs", f"{s3fs:.0f}", verdict(ours / s3fs, 1.2)),
+        ("obstore, which hangs after a fork", f"{obstore:.0f}", f"{ours / obstore:.2f}"),
+    )
+
+
+def _pages(bench):
+    files = map(pq.ParquetFile, shardmill.Dataset(bench.dataset(1)).files)
+    groups = [
+        file.read_row_group(n).combine_chunks().to_batches()[0] for file in files for n in range(file.num_row_groups)
+    ]
+    schema, tokens = groups[0].schema, sum(len(group["input_ids"].values) for group in groups)
+
+    def rate(make_writer):
+        start, writer = time.perf_counter(), make_writer(pa.MockOutputStream())
+        for group in groups:
+            writer.write_batch(group, row_group_size=group.num_rows)
+        writer.close()
+        return tokens / (time.perf_counter() - start) / 1e6
+
+    ours = partial(rate, lambda sink: TokenWriter(sink.write, schema.names, "split"))
+    theirs = partial(rate, lambda sink: pq.ParquetWriter(sink, schema, **parquet_options(schema, "split")))
+    ours, theirs = map(median, in_turn(bench.repeat, ours=ours, theirs=theirs).values())
+    table(
+        ("the same row groups, written by", "M tokens/s", "ours over it"),
+        ("shardmill", f"{ours:.0f}", ""),
+        ("pyarrow", f"{theirs:.0f}", verdict(ours / theirs, 1.2)),
+    )
