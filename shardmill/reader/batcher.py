@@ -21,7 +21,7 @@ from shardmill.reader.schedule import Blended, Schedule, Single
 from shardmill.reader.slot_by_slot import SlotBySlot
 from shardmill.reader.state import BLENDED_ORDER, Continuation, Settings, State
 from shardmill.reader.window import Window
-from shardmill.text import format_size
+from shardmill.text import MIB, format_size
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,8 @@ class Batcher:
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
         if self._refusal:
             raise self._refusal
+        # glibc keeps twice the largest block that was ever freed. With less, each batch's pages are faulted in anew.
+        np.empty(8 * MIB, np.uint8)
         while cursor.has_next(loop):
             yield from self._run_until_seek(cursor, loop, dtypes)
 

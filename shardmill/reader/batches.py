@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from shardmill.reader.samples import Group, Samples
 from shardmill.text import listed
 
 IGNORED_LABEL = -100
-_VALUES_AT_ONCE, _MOST_AT_ONCE = 1 << 18, 16
+_VALUES_AT_ONCE, _MOST_AT_ONCE = 3 << 17, 16
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Collator:
         shapes = [spec.shape for spec in self.specs.values()]
         if any(None in spec.shape or spec.dtype.kind == "O" for spec in self.specs.values()):
             return 1
-        values = batch_size * max((math.prod(side or 0 for side in shape) for shape in shapes), default=0)
+        values = batch_size * sum(math.prod(side or 0 for side in shape) for shape in shapes)
         return min(max(_VALUES_AT_ONCE // max(values, 1), 1), _MOST_AT_ONCE)
 
     def columns_to_read(self, catalog: Catalog) -> list[str]:
@@ -152,7 +153,7 @@ class Collator:
             documents = np.cumsum(lengths) - lengths
         elif self._needs_documents:
             documents = edges[INPUT_IDS][:-1]
-        return Group(values, edges, documents)
+        return Group(values, edges, () if documents is None else documents.data)
 
     def collate(self, samples: Samples, dtypes: Mapping[str, np.dtype[Any]]) -> dict[str, Array]:
         """`dtypes` holds the type of any array that isn't to have that of its spec."""
@@ -175,30 +176,30 @@ class Collator:
         return {name: batch[name].astype(dtypes.get(name, s.dtype), copy=False) for name, s in self.specs.items()}
 
     def _derive(self, batch: dict[str, Array], samples: Samples, dtypes: Mapping[str, Any]) -> dict[str, Array]:
+        """Copies are made as bytes, which keeps the GIL. Getting it back from a decoder takes longer than they do."""
         ids, lengths, derived = batch[INPUT_IDS], samples.lengths(), {}
         width, is_padded = ids.shape[1], min(lengths) < ids.shape[1]
-        real = np.arange(width) < np.array(lengths)[:, None] if is_padded else np.ones(ids.shape, np.bool_)
+        real: Any = np.arange(width) < np.array(lengths)[:, None] if is_padded else np.True_
         if ATTENTION_MASK in self._derived:
-            derived[ATTENTION_MASK] = real
-        if not self._needs_documents:
-            return derived
-        firsts = samples.document_starts(width)
+            derived[ATTENTION_MASK] = real if is_padded else np.ones(ids.shape, np.bool_)
+        starts = samples.document_starts(width) if self._needs_documents else []
         if POSITION_IDS in self._derived:
-            kind = dtypes.get(POSITION_IDS, np.int32)
-            positions = np.repeat(firsts.astype(kind), np.diff(firsts, append=ids.size))
-            np.subtract(_counting(ids.size.bit_length(), kind)[: ids.size], positions, out=positions)
-            derived[POSITION_IDS] = positions.reshape(ids.shape)
+            counting = _counting(width.bit_length(), dtypes.get(POSITION_IDS, np.int32))
+            runs = bytearray().join([counting[: stop - start] for start, stop in pairwise([*starts, ids.size])])
+            derived[POSITION_IDS] = np.frombuffer(runs, counting.format).reshape(ids.shape)
         if LABELS in self._derived:
-            labels = derived[LABELS] = ids.astype(dtypes.get(LABELS, np.int32))
-            labels.put(firsts, IGNORED_LABEL)
+            ids = derived[INPUT_IDS] = ids.astype(dtypes.get(INPUT_IDS, self._copied[INPUT_IDS].dtype), copy=False)
+            wide = ids.astype(dtypes.get(LABELS, np.int32), copy=False)
+            labels = derived[LABELS] = np.frombuffer(bytearray(wide.data), wide.dtype).reshape(ids.shape)
+            labels.put(starts, IGNORED_LABEL)
             if is_padded or LOSS_MASK in batch:
                 np.putmask(labels, ~real | (batch.get(LOSS_MASK, True) == 0), IGNORED_LABEL)
         return derived
 
 
 @lru_cache(8)
-def _counting(bits: int, kind: Any) -> Array:
-    return np.arange(1 << bits, dtype=kind)
+def _counting(bits: int, kind: Any) -> memoryview:
+    return np.arange(1 << bits, dtype=kind).data
 
 
 def _check_kinds(catalogs: list[Catalog], seq_len: int | None) -> None:

@@ -1,6 +1,7 @@
 """A catalog: all that the reader knows of a dataset, with its row groups as arrays. Opening builds nothing larger."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -59,7 +60,7 @@ class Catalog:
 
     def locate(self, group: int) -> tuple[ParquetFile, int]:
         """The file of a row group, and its number there."""
-        file = int(np.searchsorted(self.first_groups, group, side="right")) - 1
+        file = bisect_right(self.first_groups.data, group) - 1  # NumPy's search gives up the GIL
         return self.files[file], group - int(self.first_groups[file])
 
     def of_files(self, first: int, stop: int) -> "Catalog":

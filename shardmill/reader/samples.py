@@ -1,7 +1,7 @@
 """Samples as ranges of decoded row groups, and the copying of one column of them into an array."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, pairwise
 from typing import Any
@@ -19,7 +19,7 @@ class Group:
     """For a list of numbers, all its values end to end. For any other column, one for each row: in an Arrow array
     if they are to become Python objects."""
     edges: dict[str, Array]  # where each row starts in a list column's values
-    documents: Array | None  # where each document starts in the ids
+    documents: Sequence[int]  # Where each document starts in the ids. It is a memoryview, which is quick to search.
 
 
 Span = tuple[Group, int, int]
@@ -49,22 +49,21 @@ class Samples:
         ends = [0, *accumulate(stop - start for _, start, stop in self.spans)]
         return [ends[last] - ends[first] for first, last in pairwise(accumulate(self.counts, initial=0))]
 
-    def document_starts(self, width: int) -> Array:
+    def document_starts(self, width: int) -> list[int]:
         """Their places in rows of this width, end to end. Each row starts one, and so does its padding."""
-        spans, starts, parts, shifts = iter(self.spans), [], [np.empty(0, np.int64)], [0]
+        spans, starts = iter(self.spans), []
         for row, count in enumerate(self.counts):
             starts.append(at := row * width)
             for group, start, stop in islice(spans, count):
-                assert group.documents is not None
-                documents = group.documents.data  # a NumPy call would cost several times as much as this search
-                low = bisect_left(documents, start)
-                if low < len(documents) and documents[low] < stop:
-                    parts.append(group.documents[low : bisect_left(documents, stop, low)])
-                    shifts.append(at - start)
+                documents = group.documents
+                number = bisect_left(documents, start)
+                while number < len(documents) and documents[number] < stop:
+                    starts.append(documents[number] + at - start)
+                    number += 1
                 at += stop - start
             if at < (row + 1) * width:
                 starts.append(at)
-        return np.sort(np.concatenate([starts, np.concatenate(parts) + np.repeat(shifts, list(map(len, parts)))]))
+        return starts
 
     def values_of(self, name: str) -> "Samples":
         """For samples that are rows: the ranges of their values in a list column."""

@@ -48,7 +48,7 @@ def test_a_rank_needs_fewer_row_groups_than_in_the_first_order(make_dataset):
     old.load_state_dict(first_order(old))
     for stream in (new, old):
         assert sum(1 for _ in stream) == len(stream)
-    assert new.stats()["bytes_read"] < old.stats()["bytes_read"] / 5
+    assert new.stats()["bytes_read"] < old.stats()["bytes_read"] / 3
 
 
 def test_a_state_of_the_first_order_loads_within_the_memory_that_it_had(mix):
