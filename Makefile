@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
+# uv is several times as fast. It doesn't read pip's settings, so where those are needed pip takes over.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt $(1) || $(BIN)/python $(INSTALL) $(1)
 PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/encode/test_transformers.py --ignore tests/trainers
 
 .PHONY: demo test test-slow test-trainers lint frameworks benchmark
@@ -32,17 +34,18 @@ frameworks: .venv/dev
 	$(BIN)/python $(INSTALL) torch torchdata tensorflow-cpu jax
 
 benchmark: .venv/dev frameworks
-	$(BIN)/python $(INSTALL) --editable '.[benchmark]'
+	$(call install,--editable '.[benchmark]')
 	$(BIN)/python -m benchmarks $(CORPUS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardmill needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/python $(INSTALL) --editable .
+	$(BIN)/python $(INSTALL) uv
+	$(call install,--editable .)
 	touch $@
 
 .venv/dev: .venv/installed
-	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	$(call install,--editable '.[dev]')
 	touch $@
 
 # This environment holds only what differs, and finds the rest in .venv.

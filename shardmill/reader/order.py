@@ -56,7 +56,8 @@ class OrderSettings:
 
     def weights(self, units: Array, sizes: Array) -> Array:
         """What each row group takes of a window."""
-        return np.maximum(sizes, units * LEAST_SAMPLE_BYTES // self.sample_size)
+        weights: Array = np.maximum(sizes, units * LEAST_SAMPLE_BYTES // self.sample_size)
+        return weights
 
     def steps(self, units: int, passed: int = 0) -> int:
         """In an epoch, or in what is left of it after so many samples."""

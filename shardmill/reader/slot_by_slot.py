@@ -47,7 +47,8 @@ class SlotBySlot(Schedule):
         window = lru_cache(8)(lambda number, at: self.parts[number].window(at, self._slots))
         found = {}
         for (number, at), slot in sorted((self.order.draw(step, slot), slot) for slot in range(len(self._slots))):
-            found[slot] = [(self.parts[number], *s) for s in zip(*window(number, at).spans(slot, 1)[0], strict=True)]
+            spans = zip(*window(number, at).spans(slot, 1)[0], strict=True)
+            found[slot] = [(self.parts[number], group, start, stop) for group, start, stop in spans]
         return (found[slot] for slot in sorted(found))
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from isal import igzip_lib
+from isal import igzip_lib, isal_zlib
 
 from shardmill.budget import WINDOW_SHARE, Budget
 from shardmill.errors import SourceError, TooLargeError
@@ -72,7 +72,7 @@ def _parts(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Ite
                     member, produced = _start_member(codec), 0
                     window = _zstd_window(data) if codec == "zstd" else 0
                 out, data = member.decompress(data, _MOST_AT_ONCE), b""
-            except (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError) as error:
+            except (OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
                 raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
             produced += len(out)
             if not budget.fits(min(window, produced), WINDOW_SHARE):
