@@ -35,7 +35,9 @@ def launch_build(job: Job) -> "Summary":
             return None if os.environ.get("PREFECT_API_URL") else stack.enter_context(closing(ServerProcess()))
 
         is_first = "://" not in job.output and not os.path.exists(os.path.join(job.output, "manifests"))
-        server = launch_server() if is_first else None
+        # Loading Prefect would create its folder, and a mistake should leave nothing behind.
+        has_home = os.path.isdir(os.path.expanduser(os.environ.get("PREFECT_HOME", "~/.prefect")))
+        server = launch_server() if is_first and has_home else None
         from shardmill.tasks.disk_space import check_writable
         from shardmill.tasks.executor import watch
         from shardmill.tasks.plan import make_plan

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from isal import igzip_lib, isal_zlib
+from isal import igzip_lib
 
 from shardmill.budget import WINDOW_SHARE, Budget
 from shardmill.errors import SourceError, TooLargeError
@@ -22,6 +22,7 @@ else:
 
 _MOST_AT_ONCE = MIB
 _SLICE = MIB // 8
+_NOT_VALID: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 
 
 def _start_member(codec: str) -> Any:
@@ -72,7 +73,7 @@ def _parts(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Ite
                     member, produced = _start_member(codec), 0
                     window = _zstd_window(data) if codec == "zstd" else 0
                 out, data = member.decompress(data, _MOST_AT_ONCE), b""
-            except (OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            except _NOT_VALID as error:
                 raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
             produced += len(out)
             if not budget.fits(min(window, produced), WINDOW_SHARE):
