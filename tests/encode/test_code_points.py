@@ -13,6 +13,8 @@ from tests.support.building import build, column, write
 
 @pytest.mark.parametrize("family", [*code_points.FAMILIES, *code_points.REAL])
 def test_the_engines_differ_only_on_doubtful_code_points(family):
+    if family in code_points.REAL:
+        pytest.importorskip("tokie")
     chance = random.Random(family)
     points = [
         *range(0x400),

@@ -2,6 +2,7 @@ import random
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -62,7 +63,9 @@ def test_ids_are_those_of_tokenizers(tmp_path, name, parse_special):
     oracle = tokenizers.Oracle(tokenizer)
     assert column(tmp_path / "out") == [oracle.ids(text, parse_special) + end for text in TEXTS]
     assert built.warnings == []
-    assert any(note.startswith("Slow path") for note in built.notes) == (parse_special and "t5" in name)
+    assert any(note.startswith("Slow path") for note in built.notes) == (
+        (parse_special and "t5" in name) or (name in list(KINDS)[4:] and not find_spec("tokie"))
+    )
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "llama-style"])
@@ -169,6 +172,8 @@ HARD += [*"\x00\x04\x1d\x7f\x85\u200b\ufeff\U00040000", "##", "." * 30, "a" * 99
 
 @pytest.mark.parametrize("name", list(KINDS)[3:])
 def test_odd_mixtures_get_the_ids_of_tokenizers_on_the_fast_path(tmp_path, name):
+    if name in list(KINDS)[4:]:
+        pytest.importorskip("tokie")
     chance = random.Random(name)
     texts = ["".join(chance.choices(HARD, k=chance.randint(1, 7))) for _ in range(5000)]
     built = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", name, keep_blank=True, worker_memory="2GiB")

@@ -57,7 +57,7 @@ BAD = {
     'no field "text"': b'{"body": "1"}',
     "is not text": b'{"text": 5}',
     "--encoding": b'{"text": "caf\xe9"}',
-    "nested too deeply": b'{"text": "1", "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}",
+    "nested too deeply": b'{"text": "1", "x": ' + b"[" * 1_000_000 + b"}",
     "--max-record-size": b'{"text": "' + b"1 " * 1_500_000 + b'"}',
 }
 

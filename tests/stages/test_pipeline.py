@@ -51,6 +51,7 @@ def test_any_stage_that_loses_or_doubles_records_fails_the_build(tmp_path, numbe
     options = {"transform": f"{write(tmp_path / 't.py', 'f = dict')}:f", "pack": 8, "validation_fraction": 0.5}
     options |= {"sample": 1, "max_tokens": 99, "max_length": 8}
     options |= {"stride": 1} if STAGES[place_in_list].__name__ == "Windows" else {}
+    options |= {"language": ["en", "unknown"]} if STAGES[place_in_list].__name__ == "Curate" else {}
     source = write(tmp_path / "in.jsonl", TEXTS)
     if STAGES[place_in_list].__name__ == "Tokenized":
         build(source, source := tmp_path / "old", numbers)

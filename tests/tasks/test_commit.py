@@ -15,7 +15,7 @@ from shardmill.storage import Location, upload
 from shardmill.tasks.build_shard import BuildShard
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.plan import make_plan
-from shardmill.tasks.publish import store_tokenizer
+from shardmill.tasks.publish import store_inputs
 from shardmill.tasks.verify import verify
 from tests.support import tokenizers
 from tests.support.building import build, column, counting, job, jsonl, number_ids, write
@@ -33,7 +33,7 @@ def small(tmp_path):
 
 def first_shard(place, small):
     plan = make_plan(job(output=place, **small))
-    store_tokenizer(plan)
+    store_inputs(plan)
     return partial(BuildShard(plan.shards[0], plan.recipe, place, {}), plan.budget)
 
 

@@ -12,7 +12,7 @@ from shardmill.format import writer
 from shardmill.sources.files import SourceFile
 from shardmill.tasks.build_shard import BuildShard
 from shardmill.tasks.plan import make_plan
-from shardmill.tasks.publish import store_tokenizer
+from shardmill.tasks.publish import store_inputs
 from shardmill.tasks.shards import plan_shards
 from shardmill.tokens import Tokens
 from tests.support import tokenizers
@@ -111,7 +111,7 @@ def test_files_are_the_same_for_any_memory_or_batch_size(tmp_path, numbers, monk
     sums = []
     for budget in (Budget(8 << 30), Budget(420 << 20, deaths=3)):
         plan = make_plan(job(source, tmp_path / str(budget.total), numbers))
-        store_tokenizer(plan)
+        store_inputs(plan)
         receipt = BuildShard(plan.shards[0], plan.recipe, plan.output, {})(budget, lambda *_: None).receipt
         sums.append([(file.sha256, file.group_rows) for file in receipt.files])
     assert sums[0] == sums[1]
