@@ -61,3 +61,8 @@ def histogram(lengths: list[int]) -> str:
         f"{f'{1 << i:,} to {(2 << i) - 1:,}':>22}  {'#' * -(-30 * lengths[i] // max(lengths)):<30}  {lengths[i]:,}"
         for i in (range(used[0], used[-1] + 1) if used else ())
     )
+
+
+def common_length(text: str, other: str) -> int:
+    """Of what both start with."""
+    return next((at for at, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), min(len(text), len(other)))

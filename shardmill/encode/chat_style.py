@@ -1,7 +1,6 @@
 """How a template opens and closes the assistant's turns and takes tool calls, learnt from a few tiny conversations."""
 
 import json
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any, Literal
 
 from shardmill.encode.chat_marks import ENDING, OPENING, Rendering, with_marks
 from shardmill.encode.chat_template import BadConversation, ChatTemplate, Message
+from shardmill.text import common_length
 
 _PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+")
 _LONGEST_PIECE = 80
@@ -59,7 +59,7 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 def common_opening(text: str, other: str) -> int:
     """The length of what two texts start with, short of any tag or word in which they part."""
-    length = len(os.path.commonprefix([text, other]))  # noqa: RUF071
+    length = common_length(text, other)
     if length < len(other):
         for piece in _PIECE.finditer(other, max(length - _LONGEST_PIECE, 0)):
             if piece.end() > length:

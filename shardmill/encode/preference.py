@@ -1,10 +1,10 @@
 """Take one side of a preference record as a prompt and its completion."""
 
-import os
 from typing import Any
 
 from shardmill.encode.chat_template import BadConversation, Message
 from shardmill.encode.conversation import as_turns
+from shardmill.text import common_length
 
 SIDES = ("chosen", "rejected")
 
@@ -29,7 +29,7 @@ def one_side(record: dict[str, Any], side: str, *, is_chat: bool) -> dict[str, A
         return record | {"prompt": prompt, "completion": both[SIDES.index(side)]}
     if any(record[name] is None for name in SIDES):
         raise BadConversation("an answer is null")
-    shared_text = os.path.commonprefix([record[name] for name in SIDES])  # noqa: RUF071
+    shared_text = record[side][: common_length(*(record[name] for name in SIDES))]
     if "prompt" in record and not (prompt and shared_text.startswith(prompt)):
         return record | {"completion": record[side]}
     if not (prompt := prompt or shared_text.removesuffix(" ")):
