@@ -5,20 +5,12 @@ from typing import Any, Literal
 
 from distributed import Client
 
-from shardmill.config import (
-    CurateOptions,
-    EncodeOptions,
-    Job,
-    ReadOptions,
-    RunOptions,
-    WriteOptions,
-    make_job,
-    refuse_secrets,
-)
+from shardmill.config import CurateOptions, EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job
 from shardmill.flows.executor import DaskExecutor
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.runs import is_deployed, reported, shardmill_flow
 from shardmill.jobs import refuse_relative_paths
+from shardmill.secret_settings import refuse_secrets
 from shardmill.storage import Location
 from shardmill.tasks.build import build
 from shardmill.tasks.export import ExportPlan, ExportResult, export, plan_export

@@ -24,7 +24,7 @@ from prefect.states import Cancelled, Failed
 from shardmill.budget import Budget
 from shardmill.config import RunOptions
 from shardmill.errors import ShardmillError, TransientError, WorkerDied
-from shardmill.flows import cluster, worker
+from shardmill.flows import cluster, local_cluster, worker
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.tasks.executor import Executor, Outcome, Pool, Requirements, Task, stalled
 from shardmill.tasks.publish import PlanAgain
@@ -72,7 +72,7 @@ class DaskExecutor(Executor):
         with nullcontext() if self._shared else self.same_workers():
             assert self._shared
             if self._client:
-                cluster.grow(self._client, self.options, self.budget, tasks)
+                local_cluster.grow(self._client, self.options, self.budget, tasks)
             else:
                 connection = cluster.connect(
                     self.options, self.budget, tasks, requirements, self._reporter, self._local
@@ -169,7 +169,7 @@ class _DaskPool(Pool):
                     f"Dask had no worker for {limit:g} s. Start one, or raise --stall-timeout to wait longer."
                 )
         future.cancel()
-        if address and cluster.replace_worker(self._client, address):
+        if address and local_cluster.replace_worker(self._client, address):
             for other in list(self._tries.values()):  # those that waited there are not to blame
                 other.moved = other.moved if other.worker else now
         elif address:

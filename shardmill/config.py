@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import parse_qs, urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +21,7 @@ from pydantic import (
 )
 
 from shardmill.errors import UsageError
+from shardmill.secret_settings import refuse_secrets
 from shardmill.text import listed, parse_size
 from shardmill.thresholds import THRESHOLDS
 
@@ -29,13 +29,7 @@ SPLIT_NAME = re.compile(r"\w[\w.-]*")
 EITHER_TOKENIZER_OR_NONE = "give either --tokenizer NAME_OR_PATH or --no-tokenize."
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """Transforms that were passed as functions, by the text that stands for each in the options and in Prefect."""
-_SECRET = re.compile(
-    r"^(key|sig|auth|cookie)$|secret|passw|token|credential|signature|authorization|(access|account|api|customer).?key"
-    r"|connection_string",
-    re.IGNORECASE,
-)
 _LAYOUTS = ("messages", "completion", "chosen", "target", "pair")
-_NOT_SECRET = ("anon", "google_default", "cloud", True, False, None)
 
 
 def _check_size(size: str) -> str:
@@ -52,25 +46,6 @@ def _as_text(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
-
-
-def refuse_secrets(value: Any) -> Any:
-    """Flow parameters are stored and shown by Prefect, and URLs go into the dataset's index."""
-    remedy = "Credentials come from the store's usual chain, such as AWS_* variables, a profile or a role."
-    if isinstance(value, dict):
-        for name, setting in value.items():
-            if _SECRET.search(str(name)) and setting not in _NOT_SECRET:
-                raise UsageError(f'the setting "{name}" looks like a secret, and would be recorded. {remedy}')
-            refuse_secrets(setting)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            refuse_secrets(item)
-    elif isinstance(value, str) and "://" in value:
-        web = value.startswith(("http://", "https://"))
-        signed = web and any(_SECRET.search(name) for name in parse_qs(urlsplit(value).query))
-        if signed or re.match(r"[^/]*://[^/@:]*:[^/@]*@", value):
-            raise UsageError(f"a URL holds a password or a signature, and would be recorded. {remedy}")
-    return value
 
 
 Size = Annotated[str, BeforeValidator(str), AfterValidator(_check_size)]

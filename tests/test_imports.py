@@ -15,6 +15,7 @@ LAYERS = [
         "threads",
         "memory",
         "thresholds",
+        "secret_settings",
         "config",
         "budget",
         "jobs",

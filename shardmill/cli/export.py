@@ -9,8 +9,9 @@ import pydantic
 
 from shardmill.cli.options import storage_option, store_options, version_option
 from shardmill.cli.rows import print_json
-from shardmill.config import RunOptions, refuse_secrets
+from shardmill.config import RunOptions
 from shardmill.errors import UsageError
+from shardmill.secret_settings import refuse_secrets
 
 
 def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -48,8 +48,8 @@ def launch_build(job: Job) -> "Summary":
             return summary
         if server := server or launch_server():
             (server.close if _is_server_configured() else server.go_on)()
-        from shardmill.flows.cluster import started_early
         from shardmill.flows.definitions import build_dataset, run_build
+        from shardmill.flows.local_cluster import started_early
         from shardmill.flows.runs import run_as
 
         with started_early(job.run, plan.new_shards) as client, terminal_run(server) as terminal:

@@ -3,7 +3,8 @@
 import click
 
 from shardmill.cli.options import storage_option, store_options, version_option
-from shardmill.config import RunOptions, refuse_secrets
+from shardmill.config import RunOptions
+from shardmill.secret_settings import refuse_secrets
 from shardmill.text import format_size, listed, plural
 
 
