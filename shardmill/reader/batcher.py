@@ -63,7 +63,7 @@ class Batcher:
         is_blended = len(catalogs) > 1 and (saved is None or saved.order_version == BLENDED_ORDER)
         for part in self.parts:
             _check_groups_fit(part.catalog, settings.shuffle_window)
-        _check_enough_samples(self.parts, is_blended)
+            _check_enough_samples(part, can_fill=len(catalogs) == 1)
         self.calendar = stream_calendar(self.parts, since)
         self.schedule: Schedule
         if is_blended:
@@ -72,7 +72,7 @@ class Batcher:
             self.schedule = Single(*common) if len(catalogs) == 1 else SlotBySlot(*common)
         self._refusal = self._check_memory(self.schedule, step - since.step)
         # A state of the first order may be loaded next, and that needs a little less.
-        may_get_state = is_blended and not saved and all(part.calendar.steps for part in self.parts)
+        may_get_state = is_blended and not saved
         if self._refusal and (not may_get_state or self._check_memory(SlotBySlot(*common), 0)):
             raise self._refusal
 
@@ -119,13 +119,8 @@ class Batcher:
         return Feed(holdings, window, first, stop, collator=self.collator, slots=len(self.slots), **settings)
 
 
-def _check_enough_samples(parts: list[Part], is_blended: bool) -> None:
-    """In a blend, one part may have less than a global batch."""
-    short = [part for part in parts if part.calendar.steps == 0]
-    if is_blended and len(short) < len(parts):
-        short = [part for part in short if part.samples == 0]
-    if short:
-        part, can_fill = short[0], len(parts) == 1
+def _check_enough_samples(part: Part, can_fill: bool) -> None:
+    if part.calendar.steps == 0:
         raise UsageError(
             f"{part.catalog.root} has {part.samples:,} samples, too few for one global batch of "
             f"{part.settings.global_batch:,}. Lower batch_size or seq_len{', or pass drop_last=False' * can_fill}."

@@ -1,12 +1,17 @@
 """What a command starts, and what it does without."""
 
 import json
+import os
+import signal
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
 
 from tests.support.building import build, cli, column, counting, number_ids, write
+from tests.support.servers import running
 
 TEXTS = counting([3, 4, 5])
 
@@ -63,3 +68,15 @@ def test_a_server_that_a_profile_names_gets_the_run(api, prefect_api, tmp_path, 
         )
     assert not (tmp_path / "home/prefect.db").exists()
     assert len(api.runs(output.name)) == 2
+
+
+@pytest.mark.slow
+def test_ctrl_c_as_the_workers_begin_prints_no_traceback(api, tmp_path, sources, output, numbers):
+    code = write(tmp_path / "t.py", "import time\ndef f(batch):\n time.sleep(1); return batch")
+    command = [sys.executable, "-m", "shardmill", "build", tmp_path / "in", "-o", output, "--tokenizer", numbers]
+    command += ["--shard-size", 20, "--workers", 2, "--transform", f"{code}:f"]
+    with running(command, env=api.env, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
+        assert any("Dask dashboard" in line for line in process.stderr)
+        os.killpg(process.pid, signal.SIGINT)
+        error = process.communicate(timeout=60)[1]
+    assert (process.returncode, "Traceback" in error) == (130, False), error
