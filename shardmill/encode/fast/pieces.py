@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.encode.reference import Outline, Reference
-from shardmill.format.arrays import Array, running_total, string_array
+from shardmill.format.arrays import Array, byte_values, running_total, string_array
 from shardmill.tokens import Tokens
 
 # tokie has other code for a text that is all ASCII, and for long stretches of it.
@@ -54,12 +54,14 @@ class Tokie:
         """Its cache has a fixed size."""
 
     def doubtful(self, texts: pa.Array) -> Array:
+        sure_ascii = bytes(np.flatnonzero(self._verdicts[:128] == _SAME).tolist())
+        points = _code_points(byte_values(texts).tobytes().translate(None, sure_ascii).decode())
+        unsure = points[self._verdicts.take(points) != _SAME]
+        self._compare(np.unique(unsure[self._verdicts[unsure] == _UNTRIED]))
+        if not self._verdicts[unsure].any():
+            return np.zeros(0, np.int64)
         strings = texts.to_pylist()
-        points = np.frombuffer("".join(strings).encode("utf-32-le"), np.uint32)
-        if not len(places := np.flatnonzero(self._verdicts.take(points).view(np.bool_))):
-            return places
-        self._compare(np.unique(points[places[self._verdicts[points[places]] == _UNTRIED]]))
-        places = places[self._verdicts[points[places]] == _DIFFERENT]
+        places = np.flatnonzero(self._verdicts.take(_code_points("".join(strings))))
         return np.unique(np.cumsum(list(map(len, strings))).searchsorted(places, side="right"))
 
     def _compare(self, points: Array) -> None:
@@ -80,6 +82,10 @@ class Tokie:
         if len(blank := lone[tokens.ids[tokens.edges[lone]] == self._space]):
             return tokens.replaced(blank, self._reference.encode(texts.take(pa.array(blank))))
         return tokens
+
+
+def _code_points(text: str) -> Array:
+    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
 
 @contextmanager
