@@ -3,18 +3,11 @@
 import os
 import subprocess
 import sys
-import time
 from functools import partial
-from statistics import median
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-import shardmill
 from benchmarks.bench import SCRIPTS
 from benchmarks.measure import in_turn, reported, table, verdict
-from shardmill.format.token_parquet import TokenWriter
-from shardmill.format.writer import parquet_options
+from shardmill.flows.local_cluster import WORKER_ENVIRONMENT
 from tests.support import servers
 
 CLIENTS = ("shardmill", "s3fs", "obstore")
@@ -47,22 +40,13 @@ def _ranges(bench):
 
 
 def _pages(bench):
-    files = map(pq.ParquetFile, shardmill.Dataset(bench.dataset(1)).files)
-    groups = [
-        file.read_row_group(n).combine_chunks().to_batches()[0] for file in files for n in range(file.num_row_groups)
-    ]
-    schema, tokens = groups[0].schema, sum(len(group["input_ids"].values) for group in groups)
+    """With the workers' settings of malloc, since that is where pages are written."""
 
-    def rate(make_writer):
-        start, writer = time.perf_counter(), make_writer(pa.MockOutputStream())
-        for group in groups:
-            writer.write_batch(group, row_group_size=group.num_rows)
-        writer.close()
-        return tokens / (time.perf_counter() - start) / 1e6
+    def write(who):
+        return bench.run([sys.executable, SCRIPTS / "write_pages.py", who, bench.dataset(1)], WORKER_ENVIRONMENT)
 
-    ours = partial(rate, lambda sink: TokenWriter(sink.write, schema.names, "split"))
-    theirs = partial(rate, lambda sink: pq.ParquetWriter(sink, schema, **parquet_options(schema, "split")))
-    ours, theirs = map(median, in_turn(bench.repeat, ours=ours, theirs=theirs).values())
+    runs = in_turn(bench.repeat, **{who: partial(write, who) for who in ("shardmill", "pyarrow")})
+    ours, theirs = (reported(each, "rate") / 1e6 for each in runs.values())
     table(
         ("the same row groups, written by", "M tokens/s", "ours over it"),
         ("shardmill", f"{ours:.0f}", ""),

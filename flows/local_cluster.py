@@ -20,7 +20,7 @@ from shardmill.budget import Budget
 from shardmill.config import RunOptions
 from shardmill.text import MIB, parse_size
 
-_WORKER_ENVIRONMENT = {
+WORKER_ENVIRONMENT = {
     # Dask's default gives every freed batch back to the kernel, only to fault it in again.
     "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
     "MALLOC_MMAP_THRESHOLD_": str(8 * MIB),
@@ -49,7 +49,7 @@ _LOCAL_SETTINGS = {
     "distributed.admin.low-level-log-length": 100,
     "distributed.diagnostics.computations.max-history": 1,
     "distributed.diagnostics.computations.nframes": 0,
-    **{f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in _WORKER_ENVIRONMENT.items()},
+    **{f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in WORKER_ENVIRONMENT.items()},
 }
 
 
