@@ -2,7 +2,7 @@
 
 Prefect's own temporary server dies with the same Ctrl-C that the flow must report to it, and outlives a
 flow that is killed. This one has its own session, and ends when its parent does. It spends seconds on imports, so it
-can be launched early. It touches nothing until it is let go on.
+can be launched early. It leaves the database alone until it is let go on.
 """
 
 import fcntl
