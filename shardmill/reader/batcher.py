@@ -15,7 +15,7 @@ from shardmill.reader.batches import Collator
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.continuing import stream_calendar
 from shardmill.reader.cursor import Cursor
-from shardmill.reader.feed import Feed, Holdings, too_little_memory
+from shardmill.reader.feed import Feed, Holdings
 from shardmill.reader.part import Part
 from shardmill.reader.schedule import Blended, Schedule, Single
 from shardmill.reader.slot_by_slot import SlotBySlot
@@ -70,23 +70,12 @@ class Batcher:
             self.schedule = Blended(*common, saved.period or None if saved else None)
         else:
             self.schedule = Single(*common) if len(catalogs) == 1 else SlotBySlot(*common)
-        self._refusal = self._check_memory(self.schedule, step - since.step)
-        # A state of the first order may be loaded next, and that needs a little less.
-        may_get_state = is_blended and not saved
-        if self._refusal and (not may_get_state or self._check_memory(SlotBySlot(*common), 0)):
-            raise self._refusal
-
-    def _check_memory(self, schedule: Schedule, step: int) -> UsageError | None:
-        limit = self.local.memory_limit
-        return (
-            too_little_memory(limit, need)
-            if limit is not None and (need := schedule.most_bytes(step)) > limit
-            else None
-        )
+        if (limit := local.memory_limit) is not None and (need := self.schedule.most_bytes(step - since.step)) > limit:
+            # A limit that was enough for a Mix's first order stays so. The feed then shortens its windows.
+            if not is_blended or SlotBySlot(*common).most_bytes(0) > limit:
+                raise _too_little_memory(limit, need)
 
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
-        if self._refusal:
-            raise self._refusal
         # glibc keeps twice the largest block that was ever freed. With less, each batch's pages are faulted in anew.
         np.empty(8 * MIB, np.uint8)
         while cursor.has_next(loop):
@@ -117,6 +106,13 @@ class Batcher:
         limit = self.local.memory_limit
         settings: dict[str, Any] = {"memory": limit and int(limit * share), "timeout": self.local.timeout}
         return Feed(holdings, window, first, stop, collator=self.collator, slots=len(self.slots), **settings)
+
+
+def _too_little_memory(limit: int, needed: int) -> UsageError:
+    return UsageError(
+        f"memory_limit is {format_size(limit)}, and one shuffle window needs {format_size(needed)} on this "
+        "rank. Raise memory_limit, or lower shuffle_window, which changes the order."
+    )
 
 
 def _check_enough_samples(part: Part, can_fill: bool) -> None:

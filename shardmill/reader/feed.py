@@ -10,13 +10,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import accumulate
 
-from shardmill.errors import TransientError, UsageError
+from shardmill.errors import TransientError
 from shardmill.reader.batches import Collator
 from shardmill.reader.groups import GroupReader
 from shardmill.reader.part import Part
 from shardmill.reader.samples import Group, Samples
 from shardmill.reader.window import Window
-from shardmill.text import MIB, format_size
+from shardmill.text import MIB
 
 _LOG_EVERY = 30.0
 _log = logging.getLogger("shardmill")
@@ -74,7 +74,7 @@ class Feed:
         self._futures: dict[int, Future[Group]] = {}
         self._ready: dict[int, Group] = {}
         self._spent: deque[tuple[int, Future[Group]]] = deque()
-        self._windows = [window(first)]
+        self._windows = [self._window_from(first)]
         self._request()
 
     def close(self) -> None:
@@ -107,21 +107,27 @@ class Feed:
 
     def _window_at(self, step: int) -> Window:
         while step >= self._windows[-1].stop:
-            self._windows.append(self._window(self._windows[-1].stop))
+            self._windows.append(self._window_from(self._windows[-1].stop))
         return self._windows[0] if step < self._windows[0].stop else next(w for w in self._windows if step < w.stop)
+
+    def _window_from(self, step: int) -> Window:
+        """One that doesn't fit in memory is read as several, which may fetch a group more than once."""
+        window = self._window(step)
+        if self._memory is not None:
+            window.shorten(self._holdings.least, self._memory)
+        return window
 
     def _request(self) -> None:
         """Hold the current window's groups, and as many of the next one's as the memory allows."""
         current = self._windows[0]
-        wanted, cost = dict(current.needed), self._holdings.cost
-        if self._memory is not None and (least := sum(map(self._holdings.least, wanted))) > self._memory:
-            raise too_little_memory(self._memory, least)
-        wanted |= dict.fromkeys(group for group in self._futures if group in current.kept)
+        wanted, cost = dict.fromkeys(current.needed), self._holdings.cost
         spare = math.inf if self._memory is None else self._memory - sum(map(cost, wanted))
+        later = [group for group in self._futures if group in current.kept]
         if self._stop is None or current.stop < self._stop:
-            for group in self._window_at(current.stop).needed:
-                if group not in wanted and (spare := spare - cost(group)) >= 0:
-                    wanted[group] = None
+            later += self._window_at(current.stop).needed
+        for group in later:
+            if group not in wanted and (spare := spare - cost(group)) >= 0:
+                wanted[group] = None
         self._spent.clear()
         for group in [group for group in self._futures if group not in wanted]:
             self._ready.pop(group, None)
@@ -172,10 +178,3 @@ class Feed:
         raise TransientError(
             f"no data came for {seconds:.0f} s, waiting for {file}. {cause} To wait longer, raise timeout."
         )
-
-
-def too_little_memory(limit: int, needed: int) -> UsageError:
-    return UsageError(
-        f"memory_limit is {format_size(limit)}, and one shuffle window needs {format_size(needed)} on this "
-        "rank. Raise memory_limit, or lower shuffle_window, which changes the order."
-    )

@@ -1,6 +1,8 @@
 """A Mix in its present order: its shares, and what ranks fetch and hold."""
 
+from functools import partial
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill.errors import UsageError
 from shardmill.reader.blend import Blend
+from shardmill.reader.feed import Feed
+from shardmill.reader.schedule import Blended
 from shardmill.reader.stream import internals
 
 WEIGHTS = st.lists(st.floats(0.001, 10), min_size=2, max_size=60)
@@ -51,15 +55,63 @@ def test_a_rank_needs_fewer_row_groups_than_in_the_first_order(make_dataset):
     assert new.stats()["bytes_read"] < old.stats()["bytes_read"] / 3
 
 
+def ids(batches):
+    return [batch["input_ids"].tolist() for batch in batches]
+
+
+def need(stream):
+    return internals(stream)[0].schedule.most_bytes(0)
+
+
 def test_a_state_of_the_first_order_loads_within_the_memory_that_it_had(mix):
     options = {"rank": 0, "world_size": 12, "shuffle_window": 50_000}
     roomy = shardmill.Stream(mix, 1, 4, **options)
     roomy.load_state_dict(state := first_order(roomy))
-    tight = shardmill.Stream(mix, 1, 4, memory_limit=internals(roomy)[0].schedule.most_bytes(0), **options)
-    with pytest.raises(UsageError, match="Raise memory_limit"):
-        next(iter(tight))
+    tight = shardmill.Stream(mix, 1, 4, memory_limit=need(roomy), **options)
     tight.load_state_dict(state)
-    assert [b["input_ids"].tolist() for b in islice(tight, 20)] == [b["input_ids"].tolist() for b in islice(roomy, 20)]
+    assert ids(islice(tight, 20)) == ids(islice(roomy, 20))
+
+
+@pytest.fixture
+def most_held(monkeypatch):
+    """After each of a feed's requests, the decoded bytes of the row groups that it has or is fetching."""
+    sizes, request = [], Feed._request
+
+    def noting(feed):
+        request(feed)
+        sizes.append(sum(map(feed._holdings.size, feed._futures)))
+
+    monkeypatch.setattr(Feed, "_request", noting)
+    return lambda: max(sizes)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "world_size", "seq_len", "window"), [(1, 12, 4, 50_000), (2, 4, None, 60_000), (2, 6, 8, 60_000)]
+)
+def test_a_new_stream_keeps_to_a_limit_that_was_enough_for_the_first_order(
+    mix, most_held, batch_size, world_size, seq_len, window
+):
+    stream = partial(shardmill.Stream, mix, batch_size, seq_len, world_size=world_size, shuffle_window=window, epochs=2)
+    old = stream()
+    old.load_state_dict(first_order(old))
+    assert (limit := need(old)) < need(stream())
+    batches = ids(stream(memory_limit=limit))
+    assert most_held() <= limit
+    assert batches == ids(stream())
+    resumed = stream(memory_limit=limit)
+    resumed.seek(37)
+    assert ids(resumed) == batches[37:]
+    with pytest.raises(UsageError, match="Raise memory_limit"):
+        stream(memory_limit=limit - 1)
+
+
+@pytest.mark.parametrize("limit", [0, 3000, 8000])
+def test_windows_that_are_cut_short_give_the_same_batches(mix, most_held, limit):
+    stream = partial(shardmill.Stream, mix, 2, 8, global_batch_size=4, shuffle_window=20_000)
+    with patch.object(Blended, "most_bytes", return_value=0):
+        batches = ids(stream(memory_limit=limit or 1))
+    assert most_held() <= (limit or 8 * 1500)  # one step is always held
+    assert batches == ids(stream())
 
 
 @pytest.mark.parametrize("window", [40_000, 75_000])
@@ -72,12 +124,8 @@ def test_a_memory_limit_of_one_window_is_enough(mix, window):
 def test_a_memory_limit_that_is_taken_lasts_through_epochs(mix, world_size, seq_len):
     options = {"world_size": world_size, "epochs": 3, "shuffle_window": 100_000}
     for rank in islice(range(world_size), 3):
-        need = internals(shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, **options))[0].schedule.most_bytes(
-            0
-        )
-        with pytest.raises(UsageError, match="Raise memory_limit"):
-            next(iter(shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=need - 1, **options)))
-        stream = shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=need, **options)
+        limit = need(shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, **options))
+        stream = shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=limit, **options)
         assert sum(1 for _ in stream) == len(stream)
 
 
