@@ -115,25 +115,29 @@ class PrefectReporter(Reporter):
             self.warn(f"Prefect's server didn't take {listed(dict.fromkeys(self._unsent))}.")
 
     def _send_all(self) -> None:
-        while item := self._requests.get():
-            what, request = item
-            try:
-                _try_soon_again(request)
-                self._unsent.remove(what)
-            except Exception as error:
-                self.logger.debug(f"can't report {what}: {error!r}")
+        patient = copy_context()
+        with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):  # once, as this takes longer than a request
+            while item := self._requests.get():
+                what, request = item
+                try:
+                    if not _try_briefly(request):
+                        patient.run(request)
+                    self._unsent.remove(what)
+                except Exception as error:
+                    self.logger.debug(f"can't report {what}: {error!r}")
 
 
-def _try_soon_again(request: Callable[[], object]) -> None:
+def _try_briefly(request: Callable[[], object]) -> bool:
     """A server on SQLite often answers 503 when writes meet. Prefect would wait two seconds, and the run with it."""
     for pause in (0.02, 0.05, 0.1, 0.3):
         try:
-            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
-                request()
-            return
-        except httpx.HTTPError:
-            time.sleep(pause)
-    request()
+            request()
+            return True
+        except httpx.HTTPError as error:
+            if not isinstance(error, httpx.HTTPStatusError) or error.response.status_code != 503:
+                break
+        time.sleep(pause)
+    return False
 
 
 def without_patience() -> AbstractContextManager[Any]:

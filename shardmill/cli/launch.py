@@ -46,8 +46,11 @@ def launch_build(job: Job) -> "Summary":
         watch("taking a lease", lambda: check_writable(plan), job.run.stall_timeout)
         if summary := _answer_at_once(plan):
             return summary
-        if server := server or launch_server():
-            (server.close if _is_server_configured() else server.go_on)()
+        server = server or launch_server()
+        if server and _is_server_configured():
+            server.close()
+        elif server:
+            server.go_on()  # now, so that it opens its database while the workers start
         from shardmill.flows.definitions import build_dataset, run_build
         from shardmill.flows.local_cluster import started_early
         from shardmill.flows.runs import run_as
