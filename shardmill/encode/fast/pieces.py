@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.encode.reference import Outline, Reference
-from shardmill.format.arrays import Array, byte_values, running_total, string_array
+from shardmill.format.arrays import Array, running_total, string_array
 from shardmill.tokens import Tokens
 
 # tokie has other code for a text that is all ASCII, and for long stretches of it.
@@ -55,14 +55,13 @@ class Tokie:
 
     def doubtful(self, texts: pa.Array) -> Array:
         sure_ascii = bytes(np.flatnonzero(self._verdicts[:128] == _SAME).tolist())
-        points = _code_points(byte_values(texts).tobytes().translate(None, sure_ascii).decode())
-        unsure = points[self._verdicts.take(points) != _SAME]
+        rests = [text.translate(None, sure_ascii).decode() for text in texts.cast(pa.large_binary()).to_pylist()]
+        points = np.frombuffer("".join(rests).encode("utf-32-le"), np.uint32)
+        places = np.flatnonzero(self._verdicts.take(points) != _SAME)
+        unsure = points[places]
         self._compare(np.unique(unsure[self._verdicts[unsure] == _UNTRIED]))
-        if not self._verdicts[unsure].any():
-            return np.zeros(0, np.int64)
-        strings = texts.to_pylist()
-        places = np.flatnonzero(self._verdicts.take(_code_points("".join(strings))))
-        return np.unique(np.cumsum(list(map(len, strings))).searchsorted(places, side="right"))
+        different = places[self._verdicts[unsure] == _DIFFERENT]
+        return np.unique(np.cumsum(list(map(len, rests))).searchsorted(different, side="right"))
 
     def _compare(self, points: Array) -> None:
         for start in range(0, len(points), 2000):
@@ -82,10 +81,6 @@ class Tokie:
         if len(blank := lone[tokens.ids[tokens.edges[lone]] == self._space]):
             return tokens.replaced(blank, self._reference.encode(texts.take(pa.array(blank))))
         return tokens
-
-
-def _code_points(text: str) -> Array:
-    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
 
 @contextmanager
