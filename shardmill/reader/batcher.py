@@ -70,10 +70,11 @@ class Batcher:
             self.schedule = Blended(*common, saved.period or None if saved else None)
         else:
             self.schedule = Single(*common) if len(catalogs) == 1 else SlotBySlot(*common)
-        if (limit := local.memory_limit) is not None and (need := self.schedule.most_bytes(step - since.step)) > limit:
-            # A limit that was enough for a Mix's first order stays so. The feed then shortens its windows.
-            if not is_blended or SlotBySlot(*common).most_bytes(0) > limit:
-                raise _too_little_memory(limit, need)
+        if (limit := local.memory_limit) is not None:
+            need = self.schedule.most_bytes(step - since.step)
+            if is_blended and need > limit:  # what was enough for the first order stays so, in shorter windows
+                need = min(need, SlotBySlot(*common).most_bytes(0))
+            _check_memory(limit, need)
 
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
         # glibc keeps twice the largest block that was ever freed. With less, each batch's pages are faulted in anew.
@@ -108,11 +109,12 @@ class Batcher:
         return Feed(holdings, window, first, stop, collator=self.collator, slots=len(self.slots), **settings)
 
 
-def _too_little_memory(limit: int, needed: int) -> UsageError:
-    return UsageError(
-        f"memory_limit is {format_size(limit)}, and one shuffle window needs {format_size(needed)} on this "
-        "rank. Raise memory_limit, or lower shuffle_window, which changes the order."
-    )
+def _check_memory(limit: int, need: int) -> None:
+    if need > limit:
+        raise UsageError(
+            f"memory_limit is {format_size(limit)}, and one shuffle window needs {format_size(need)} on this "
+            "rank. Raise memory_limit, or lower shuffle_window, which changes the order."
+        )
 
 
 def _check_enough_samples(part: Part, can_fill: bool) -> None:

@@ -94,7 +94,8 @@ def test_a_new_stream_keeps_to_a_limit_that_was_enough_for_the_first_order(
     stream = partial(shardmill.Stream, mix, batch_size, seq_len, world_size=world_size, shuffle_window=window, epochs=2)
     old = stream()
     old.load_state_dict(first_order(old))
-    assert (limit := need(old)) < need(stream())
+    limit = need(old)
+    assert limit < need(stream())
     batches = ids(stream(memory_limit=limit))
     assert most_held() <= limit
     assert batches == ids(stream())
