@@ -360,16 +360,20 @@ def with_field_names(message: str, own: Iterable[str] = ()) -> str:
     return re.sub(r"(?<![\w/-])--([a-z-]+)", lambda flag: fields.get(flag[1].replace("-", "_"), flag[0]), message)
 
 
-def make_job(parameters: dict[str, Any]) -> Job:
-    """A job from flow parameters, with any mistake as one plain message. None means the default."""
+def make_job(parameters: dict[str, Any], flags: dict[str, str] | None = None) -> Job:
+    """A job from flow parameters, with any mistake as one plain message. None means the default.
+
+    `flags` has the flag of each field that was typed as one, such as --workers for run.workers.
+    """
     try:
         return Job.model_validate({name: value for name, value in parameters.items() if value is not None})
     except ValidationError as error:
-        raise UsageError("\n".join(_explain(problem) for problem in error.errors())) from None
+        raise UsageError("\n".join(_explain(problem, flags or {}) for problem in error.errors())) from None
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, flags: dict[str, str]) -> str:
     place = ".".join(map(str, problem["loc"]))
+    place = flags.get(place, place)
     if problem["type"] == "extra_forbidden":
         name = str(problem["loc"][-1]).replace("-", "_")
         homes = {field: group for group, model in GROUPS.items() for field in model.model_fields}

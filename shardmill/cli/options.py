@@ -42,8 +42,11 @@ def make_option(name: str, field: FieldInfo) -> click.Option:
         settings["metavar"] = field.json_schema_extra.get("metavar")
     default = f" Default: {field.default}." if field.default else ""
     repeat = " Repeatable." if settings.get("multiple") else ""
-    flags = _SPELLINGS.get(name, ["--" + name.replace("_", "-")])
-    return click.Option([*flags, name], help=f"{field.description}{default}{repeat}", **settings)
+    return click.Option([*_spellings(name), name], help=f"{field.description}{default}{repeat}", **settings)
+
+
+def _spellings(name: str) -> list[str]:
+    return _SPELLINGS.get(name, ["--" + name.replace("_", "-")])
 
 
 class JobCommand(click.Command):
@@ -73,6 +76,7 @@ def job_from(values: dict[str, Any]) -> Job:
         parameters["sources"] = list(values["sources"])
     if values["no_tokenize"]:
         parameters.pop("tokenizer", None)
+    flags = {}
     for group, name, _ in job_fields():
         if context.get_parameter_source(name) != click.core.ParameterSource.COMMANDLINE:
             continue
@@ -89,7 +93,8 @@ def job_from(values: dict[str, Any]) -> Job:
         if group and not isinstance(parameters.get(group), dict):
             parameters[group] = {}
         (parameters[group] if group else parameters)[name] = value
-    return make_job(parameters)
+        flags[f"{group}.{name}" if group else name] = _spellings(name)[0]
+    return make_job(parameters, flags)
 
 
 def store_options(items: list[str] | tuple[str, ...], form: str = "KEY=VALUE") -> dict[str, Any]:

@@ -95,6 +95,7 @@ MISTAKES = {
     "Its columns: text, id": (2, {"--text-column": "body"}),
     "the Hub has no tokenizer.json": (2, {"--tokenizer": "openai-community/no-such-tokenizer"}),
     "is too small": (2, {"--worker-memory": "100MiB"}),
+    "--worker-memory: 'lots' is not a size": (2, {"--worker-memory": "lots"}),
     "looks like a secret": (2, {"--output-option": "secret=hunter2"}),
     "holds a password": (2, {"--output": "s3://me:hunter2@bucket/out"}),
     "can't write": (1, {"--output": "in.jsonl/out"}),

@@ -77,6 +77,15 @@ def test_a_damaged_archive_fails_the_build(read, name):
         read(name, DAMAGED[name])
 
 
+def test_excluding_a_damaged_file_is_advised_only_if_another_would_be_left(tmp_path, numbers):
+    write(tmp_path / "in/cut.jsonl.gz", gzip.compress(jsonl(["1 2 3"] * 50_000))[:-9])
+    with pytest.raises(ShardmillError, match="There is no other source file"):
+        build(tmp_path / "in", tmp_path / "out", numbers)
+    write(tmp_path / "in/whole.jsonl", ["1 2 3"])
+    with pytest.raises(ShardmillError, match="To publish without it, add: --exclude"):
+        build(tmp_path / "in", tmp_path / "out", numbers)
+
+
 def test_a_word_document_is_not_read_as_its_xml(read):
     with pytest.raises(ShardmillError, match="office document"):
         read("a.docx", zipped({"[Content_Types].xml": "<a/>", "word/document.xml": "<b/>"}))
