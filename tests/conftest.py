@@ -11,7 +11,7 @@ from hypothesis import settings
 import shardmill
 from shardmill.storage import Location, faults
 from shardmill.tasks import executor
-from tests.support import environment, servers, stores, tokenizers
+from tests.support import chats, environment, servers, stores, tokenizers
 from tests.support.building import build, counting, write
 
 environment.isolate()
@@ -93,6 +93,16 @@ def make_dataset(tmp_path_factory, numbers):
 @pytest.fixture(scope="session")
 def gpt2(tmp_path_factory):
     return tokenizers.from_hub("openai-community/gpt2", tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def small_gpt2(tmp_path_factory):
+    return tokenizers.abridged("openai-community/gpt2", tmp_path_factory.mktemp("small_gpt2"))
+
+
+@pytest.fixture(scope="session")
+def small_smol(tmp_path_factory):
+    return tokenizers.abridged(chats.SMOL, tmp_path_factory.mktemp("small_smol"))
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ def shown(row, decode):
 
 
 @pytest.mark.parametrize("name", STYLES)
-def test_every_conversation_is_right_or_rejected_with_the_reason(tmp_path, gpt2, name):
+def test_every_conversation_is_right_or_rejected_with_the_reason(tmp_path, small_gpt2, name):
     style = STYLES[name]
     tokenizer = tokenizers.with_special_tokens(
-        gpt2, tmp_path, TOKENS, chat_template=unmarked(style.source), eos_token="</s>"
+        small_gpt2, tmp_path, TOKENS, chat_template=unmarked(style.source), eos_token="</s>"
     )
     oracle = tokenizers.Oracle(tokenizer)
     stops = [oracle.ids(token, parse_special=True)[0] for token in style.stops]

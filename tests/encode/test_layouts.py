@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -21,9 +22,9 @@ PAIR = {"prompt_column": "prompt", "completion_column": "completion"}
 
 
 @pytest.fixture
-def built(tmp_path):
-    def built(data, name="in.jsonl", **options):
-        build(write(tmp_path / name, data), tmp_path / "out", SMOL, replace=True, **options)
+def built(tmp_path, small_smol):
+    def built(data, name="in.jsonl", tokenizer=small_smol, **options):
+        build(write(tmp_path / name, data), tmp_path / "out", tokenizer, replace=True, **options)
         return rows(tmp_path / "out")
 
     return built
@@ -106,6 +107,7 @@ def test_every_spelling_of_a_preference_gives_both_conversations(built, record):
 
 
 def test_a_preference_is_rejected_whole_if_one_side_is_bad(built, tmp_path):
+    built = partial(built, tokenizer=SMOL)  # max_length counts its tokens
     records = [{"prompt": "The sky is", "chosen": " blue", "rejected": text} for text in ("", " so green today", None)]
     (row,) = built(records, prompt_column="prompt", max_rejected=1, max_length=6, **SIDES)
     trained = [trained_texts(side(row, name), tokenizers.Oracle(SMOL).decode) for name in ("chosen", "rejected")]
@@ -117,7 +119,7 @@ def test_a_preference_is_rejected_whole_if_one_side_is_bad(built, tmp_path):
 
 def test_a_preference_that_truncation_makes_equal_is_rejected(built, tmp_path):
     records = [{"prompt": "The sky", "chosen": text, "rejected": " is not blue"} for text in (" is not red", " was")]
-    assert len(built(records, prompt_column="prompt", max_rejected=1, max_length=4, **SIDES)) == 1
+    assert len(built(records, prompt_column="prompt", max_rejected=1, max_length=4, tokenizer=SMOL, **SIDES)) == 1
     assert "leaves the sides equal" in rejects(tmp_path / "out")[0].reason
 
 
@@ -152,7 +154,7 @@ def test_the_classes_in_a_csv_are_numbers(built):
     assert built("a,labels\nOne,007\n", "in.csv", text_column="a", keep=["labels"])[0]["labels"] == "007"
 
 
-def test_older_and_newer_spellings_reach_the_template(built, tmp_path):
+def test_older_and_newer_spellings_reach_the_template(built, tmp_path, small_smol):
     source = (
         "{{ tools | tojson }} {{ effort }} {% for m in messages if m.role not in ('developer', 'function') %}"
         "<|im_start|>{{ m.role }} {{ m.content }}<|im_end|>{% endfor %}"
@@ -164,7 +166,7 @@ def test_older_and_newer_spellings_reach_the_template(built, tmp_path):
         {"m": chat("5", "6"), "functions": "not tools"},
     ]
     first, second = built(records, messages_column="m", chat_template=write(tmp_path / "t.jinja", source))
-    decode = tokenizers.Oracle(SMOL).decode
+    decode = tokenizers.Oracle(small_smol).decode
     assert decode(first["input_ids"]).replace("<|im_start|>", "").split("<|im_end|>") == [
         '[{"type": "function", "function": {"name": "weigh"}}] high system 0',
         *("user 1", "assistant 2", "tool 3", "assistant 4", ""),

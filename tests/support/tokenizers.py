@@ -72,6 +72,21 @@ def from_hub(name, folder):
     return str(folder)
 
 
+def abridged(name, folder, size=2000):
+    """A byte-level BPE from the Hub with only its first tokens. Loading a whole one is most of a small build."""
+    path = Path(from_hub(name, folder), "tokenizer.json")
+    fields = json.loads(path.read_text())
+    model = fields["model"]
+    vocabulary = model["vocab"] = {token: number for token, number in model["vocab"].items() if number < size}
+    pairs = (merge.split(" ") for merge in model["merges"])
+    model["merges"] = [[a, b] for a, b in pairs if {a, b, a + b} <= vocabulary.keys()]
+    for token in fields["added_tokens"]:
+        token["id"] = vocabulary.setdefault(token["content"], len(vocabulary))
+    path.write_text(json.dumps(fields))
+    Path(folder, "config.json").unlink()  # it has the old ids
+    return str(folder)
+
+
 class Oracle:
     def __init__(self, name):
         path = Path(name, "tokenizer.json")
