@@ -3,7 +3,8 @@ BIN = .venv/bin
 INSTALL = -m pip install --quiet --constraint constraints.txt
 # uv is several times as fast. It doesn't read pip's settings, so where those are needed pip takes over.
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt $(1) || $(BIN)/python $(INSTALL) $(1)
-PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --ignore tests/encode/test_transformers.py --ignore tests/trainers
+PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+	--ignore tests/encode/test_transformers.py --ignore tests/trainers
 
 .PHONY: demo test test-slow test-trainers lint frameworks benchmark
 

@@ -45,6 +45,7 @@ def test_a_build_with_nothing_to_do_starts_no_server(tmp_path, sources, output, 
     assert not (home / "prefect.db").exists()
 
 
+@pytest.mark.slow
 def test_a_new_version_or_a_lost_file_is_a_flow_run_though_no_shard_is_new(tmp_path, sources, output, numbers):
     build(tmp_path / "in", output, numbers, shard_size=20)
     env = {"PREFECT_HOME": str(tmp_path / "home")}
@@ -60,6 +61,7 @@ def test_a_new_version_or_a_lost_file_is_a_flow_run_though_no_shard_is_new(tmp_p
         assert database.execute("select state_type from flow_run").fetchall() == [("COMPLETED",)] * 2
 
 
+@pytest.mark.slow
 def test_a_server_that_a_profile_names_gets_the_run(api, prefect_api, tmp_path, sources, output, numbers):
     write(tmp_path / "home/profiles.toml", f'active = "ours"\n[profiles.ours]\nPREFECT_API_URL = "{prefect_api}"\n')
     for _ in range(2):
