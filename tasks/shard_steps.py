@@ -115,9 +115,10 @@ class BuildShards(Step[Shard, Receipt]):
         if corrupt:
             lines.append(f"{plural(len(corrupt), 'source file')} can't be read:")
             lines += [f"  {inert(url)} {corrupt[url]}" for url in sorted(corrupt)]
-            flags = " ".join(f"--exclude {shlex.quote(url)}" for url in sorted(corrupt))
+            patterns = [*self._plan.job.read.exclude, *sorted(corrupt)]  # the flag replaces a job file's list
+            flags = " ".join(f"--exclude {shlex.quote(pattern)}" for pattern in patterns)
             if len(corrupt) < len(self._plan.listing.files):
-                lines.append(f"To publish without {'it' if len(corrupt) == 1 else 'them'}, add: {flags}")
+                lines.append(f"To publish without {'it' if len(corrupt) == 1 else 'them'}, pass: {flags}")
             else:
                 lines.append("There is no other source file. Mend the above, or name other sources.")
         return ShardmillError("\n".join([*lines, "Nothing was published. Finished shards are kept for the next run."]))

@@ -92,9 +92,20 @@ def job_from(values: dict[str, Any]) -> Job:
             value = store_options(value)
         if group and not isinstance(parameters.get(group), dict):
             parameters[group] = {}
-        (parameters[group] if group else parameters)[name] = value
-        flags[f"{group}.{name}" if group else name] = _spellings(name)[0]
+        fields, place = (parameters[group], f"{group}.{name}") if group else (parameters, name)
+        flags[place] = flag = _spellings(name)[0]
+        if _drops_some(fields.get(name), value):
+            message = f"{flag} replaces all of the job file's {place}. To keep those values, pass them as flags too."
+            click.secho(f"warning: {message}", fg="yellow", err=True)
+        fields[name] = value
     return make_job(parameters, flags)
+
+
+def _drops_some(before: Any, after: Any) -> bool:
+    """Whether a repeatable flag leaves out something that the job file has."""
+    if not (before and isinstance(after, list | dict)):
+        return False
+    return any(item not in list(after) for item in (before if isinstance(before, list | dict) else [before]))
 
 
 def store_options(items: list[str] | tuple[str, ...], form: str = "KEY=VALUE") -> dict[str, Any]:

@@ -77,6 +77,24 @@ def test_a_job_files_paths_start_at_its_folder_and_flags_override_it(source, tmp
         run("preview", "--config", write(job, "sources: [in.jsonl]\ntokenizer: tok\ntext_column: body\n"))
 
 
+@pytest.mark.parametrize(
+    ("field", "flags", "place"),
+    [
+        ("read: {exclude: [x.jsonl]}", ["--exclude", "y.jsonl"], "read.exclude"),
+        ("read: {exclude: [x.jsonl]}", ["--exclude", "y.jsonl", "--exclude", "x.jsonl"], None),
+        ("read: {keep: absent}", ["--keep", "id"], "read.keep"),
+        ("output_options: {anon: true}", ["--output-option", "region=a"], "output_options"),
+        ("read: {seed: 1}", ["--seed", "2", "--keep", "id"], None),
+    ],
+)
+def test_a_flag_that_drops_some_of_a_job_files_list_says_so(source, tmp_path, field, flags, place):
+    job = write(tmp_path / "job.yaml", f"sources: [in.jsonl]\n{field}\n")
+    done = CliRunner().invoke(commands, ["preview", "--config", str(job), "--no-tokenize", *flags])
+    assert done.exit_code == 0
+    said = [line.partition(". To keep")[0] for line in done.stderr.splitlines() if "replaces" in line]
+    assert said == ([f"warning: {flags[0]} replaces all of the job file's {place}"] if place else [])
+
+
 def test_verify_exits_1_and_gc_waits_for_yes(source, tmp_path, numbers):
     output = tmp_path / "out"
     build(source, output, numbers, eos="none")

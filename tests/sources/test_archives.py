@@ -77,13 +77,16 @@ def test_a_damaged_archive_fails_the_build(read, name):
         read(name, DAMAGED[name])
 
 
-def test_excluding_a_damaged_file_is_advised_only_if_another_would_be_left(tmp_path, numbers):
+def test_the_advice_to_exclude_a_damaged_file_leaves_a_source_and_keeps_other_exclusions(tmp_path, numbers):
     write(tmp_path / "in/cut.jsonl.gz", gzip.compress(jsonl(["1 2 3"] * 50_000))[:-9])
     with pytest.raises(ShardmillError, match="There is no other source file"):
         build(tmp_path / "in", tmp_path / "out", numbers)
     write(tmp_path / "in/whole.jsonl", ["1 2 3"])
-    with pytest.raises(ShardmillError, match="To publish without it, add: --exclude"):
+    with pytest.raises(ShardmillError, match=r"To publish without it, pass: --exclude /[^ ]*cut.jsonl.gz\n"):
         build(tmp_path / "in", tmp_path / "out", numbers)
+    write(tmp_path / "in/private.jsonl", ["4 5"])
+    with pytest.raises(ShardmillError, match=r"pass: --exclude 'priv\*' --exclude /[^ ]*cut.jsonl.gz\n"):
+        build(tmp_path / "in", tmp_path / "out", numbers, exclude=["priv*"])
 
 
 def test_a_word_document_is_not_read_as_its_xml(read):
