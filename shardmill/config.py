@@ -382,4 +382,6 @@ def _explain(problem: Any, flags: dict[str, str]) -> str:
         return f"{place} is not an option. {remedy}"
     if isinstance(cause := problem.get("ctx", {}).get("error"), UsageError):
         return f"{place}: {cause}" if place and place not in GROUPS else str(cause)
-    return f"{place}: {problem['msg']}."
+    given = f", not {problem['input']}" if isinstance(problem["input"], int | float) else ""  # text may be a secret
+    wanted = "Input should map names to values" if problem["type"] == "model_type" else problem["msg"]
+    return f"{place}: {wanted}{given}."

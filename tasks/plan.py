@@ -106,8 +106,8 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     prepared = PreparedJob(job, listing, with_columns(replace(recipe, eval_index=eval_index)), files, eval_runs)
     if prepared.budget.total < (least := prepared.budget.needed()):
         raise UsageError(
-            f"--worker-memory {job.run.worker_memory} is too small: a worker needs {format_size(least)} for "
-            f"this job. Pass --worker-memory {size_flag(least)} or more."
+            f"--worker-memory of {format_size(prepared.budget.total)} is too small: a worker needs "
+            f"{format_size(least)} for this job. Pass --worker-memory {size_flag(least)} or more."
         )
     return prepared
 

@@ -74,7 +74,7 @@ class Batcher:
             need = self.schedule.most_bytes(step - since.step)
             if is_blended and need > limit:  # what was enough for the first order stays so, in shorter windows
                 need = min(need, SlotBySlot(*common).most_bytes(0))
-            _check_memory(limit, need)
+            _check_memory(limit, need, catalogs)
 
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
         # glibc keeps twice the largest block that was ever freed. With less, each batch's pages are faulted in anew.
@@ -109,18 +109,25 @@ class Batcher:
         return Feed(holdings, window, first, stop, collator=self.collator, slots=len(self.slots), **settings)
 
 
-def _check_memory(limit: int, need: int) -> None:
-    if need > limit:
-        raise UsageError(
-            f"memory_limit is {format_size(limit)}, and one shuffle window needs {format_size(need)} on this "
-            "rank. Raise memory_limit, or lower shuffle_window, which changes the order."
-        )
+def _check_memory(limit: int, need: int, catalogs: list[Catalog]) -> None:
+    if need <= limit:
+        return
+    least = sum(min(2 * int(catalog.sizes.max()), int(catalog.sizes.sum())) for catalog in catalogs)
+    other = (
+        ", or lower shuffle_window, which changes the order"
+        if least <= limit
+        else ". However small the window, it may hold two row groups of each dataset"
+    )
+    raise UsageError(
+        f"memory_limit is {format_size(limit)}, too little for one shuffle window on this rank. "
+        f"Raise memory_limit to {-(-need // MIB)}MiB{other}."
+    )
 
 
 def _check_enough_samples(part: Part, can_fill: bool) -> None:
     if part.calendar.steps == 0:
         raise UsageError(
-            f"{part.catalog.root} has {part.samples:,} samples, too few for one global batch of "
+            f"{part.catalog.name} has {part.samples:,} samples, too few for one global batch of "
             f"{part.settings.global_batch:,}. Lower batch_size or seq_len{', or pass drop_last=False' * can_fill}."
         )
 

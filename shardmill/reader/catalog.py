@@ -46,6 +46,10 @@ class Catalog:
     sizes: Array
 
     @property
+    def name(self) -> str:
+        return self.root.url + ("" if self.split == "train" else f"#{self.split}")
+
+    @property
     def version(self) -> int | None:
         return self.manifest.version if self.manifest else None
 

@@ -76,7 +76,7 @@ class Dataset:
         """One row, as Python values and NumPy tensors. This is for looking: it reads a whole row group."""
         index = operator.index(index)
         if not -len(self) <= index < len(self):
-            raise IndexError(f"{self._catalog.root} has {len(self):,} rows, so there is no row {index:,}.")
+            raise IndexError(f"{self._catalog.name} has {len(self):,} rows, so there is no row {index:,}.")
         index %= len(self)
         group = int(np.searchsorted(self._first_rows, index, side="right")) - 1
         if self._last_group is None or self._last_group[0] != group:

@@ -97,10 +97,11 @@ class Stream:
         catalogs, weights = map(list, zip(*opened(partial(parts_of, dataset), timeout), strict=True))
         if len(catalogs) > 1 and not drop_last:
             raise UsageError("a Mix has no last batch to fill, since its parts start over. Leave out drop_last.")
-        memory = None if memory_limit is None else parse_size(memory_limit)
+        memory = None if memory_limit is None else _size("memory_limit", memory_limit)
+        window = _size("shuffle_window", shuffle_window)
         length = None if seq_len is None or seq_len == catalogs[0].pack else int(seq_len)
         global_batch = int(global_batch_size or batch_size * world_size)
-        settings = Settings(int(seed), bool(shuffle), parse_size(shuffle_window), length, bool(drop_last), global_batch)
+        settings = Settings(int(seed), bool(shuffle), window, length, bool(drop_last), global_batch)
         self._fixed_global_batch = global_batch_size
         self._local = RankSettings(rank, world_size, int(batch_size), columns, memory, timeout)
         self._open(catalogs, weights, settings, from_the_start(len(catalogs)), step=0)
@@ -192,7 +193,7 @@ class Stream:
         self._cursor.seek(saved.step)  # the old loop may have ended
         for part in () if is_unchanged else self._batcher.parts:
             _warn_if_much_is_put_off(part)
-        return {_name(part.catalog): 0 if is_unchanged else part.place.put_off for part in self._batcher.parts}
+        return {part.catalog.name: 0 if is_unchanged else part.place.put_off for part in self._batcher.parts}
 
     def stats(self) -> dict[str, Any]:
         """This rank's batches, wait, bytes read and retries, and each dataset's epochs and samples put off."""
@@ -205,8 +206,8 @@ class Stream:
             "wait_seconds": sum(part.stats.wait_seconds for part in parts),
             "bytes_read": sum(part.stats.bytes_read for part in parts),
             "retries": sum(part.stats.retries for part in parts),
-            "epochs": {_name(part.catalog): done for part, done in zip(parts, epochs, strict=True)},
-            "put_off": {_name(part.catalog): part.place.put_off for part in parts},
+            "epochs": {part.catalog.name: done for part, done in zip(parts, epochs, strict=True)},
+            "put_off": {part.catalog.name: part.place.put_off for part in parts},
         }
 
     def _open(
@@ -237,8 +238,11 @@ def internals(stream: Stream) -> tuple[Batcher, Cursor]:
     return stream._batcher, stream._cursor  # noqa: SLF001
 
 
-def _name(catalog: Catalog) -> str:
-    return catalog.root.url + ("" if catalog.split == "train" else f"#{catalog.split}")
+def _size(name: str, size: int | str) -> int:
+    try:
+        return parse_size(size)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
 
 
 def _as_saved(catalog: Catalog, saved: PartState) -> Catalog:
@@ -247,7 +251,7 @@ def _as_saved(catalog: Catalog, saved: PartState) -> Catalog:
     which = f"version {saved.version} of a dataset" if saved.version else "Parquet files"
     raise UsageError(
         f"this state is from other data: {which} with the content digest {saved.digest[:12]}, which "
-        f"{catalog.root} doesn't hold. Open the same dataset and split, or restore that version if gc removed it."
+        f"{catalog.name} doesn't hold. Open the same dataset and split, or restore that version if gc removed it."
     )
 
 
@@ -269,7 +273,7 @@ def _warn_if_coarse(part: Part) -> None:
 def _warn_if_much_is_put_off(part: Part) -> None:
     if part.place.put_off > _MUCH_PUT_OFF * part.samples:
         _log.warning(
-            f"{part.place.put_off:,} of the {part.samples:,} samples of {part.catalog.root} are skipped in this epoch, "
+            f"{part.place.put_off:,} of the {part.samples:,} samples of {part.catalog.name} are skipped in this epoch, "
             "as they were in the same shuffle window. That doesn't happen to a dataset that fits its share of "
             "shuffle_window before and after the change."
         )

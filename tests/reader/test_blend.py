@@ -130,6 +130,24 @@ def test_a_memory_limit_that_is_taken_lasts_through_epochs(mix, world_size, seq_
         assert sum(1 for _ in stream) == len(stream)
 
 
+def test_the_advice_for_too_little_memory_can_be_followed(mix):
+    stream = partial(shardmill.Stream, mix, 2, 8)
+    with pytest.raises(UsageError, match=r"to 1MiB, or lower shuffle_window"):
+        stream(memory_limit=30_000)
+    assert ids(stream(memory_limit="1MiB")) == ids(stream())
+    assert ids(stream(memory_limit=30_000, shuffle_window=10_000)) == ids(stream(shuffle_window=10_000))
+    for window in ("256MiB", 100):
+        with pytest.raises(UsageError, match=r"to 1MiB\. However small the window"):
+            stream(memory_limit=3000, shuffle_window=window)
+
+
+def test_a_part_that_is_too_small_is_named_with_its_split(make_dataset, tmp_path):
+    train = make_dataset(100, output=tmp_path / "out", validation_fraction=0.1)
+    held_out = shardmill.Dataset(str(tmp_path / "out"), split="validation")
+    with pytest.raises(UsageError, match=f"out#validation has {len(held_out)} samples"):
+        shardmill.Stream(shardmill.Mix({train: 1, held_out: 1}), 50)
+
+
 def test_the_advice_for_a_part_that_is_too_small_can_be_followed(make_dataset):
     small, other = make_dataset(3), make_dataset(4, 1000)
     with pytest.raises(UsageError, match=r"Lower batch_size or seq_len\.$"):

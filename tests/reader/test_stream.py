@@ -115,6 +115,8 @@ def test_a_state_from_other_data_or_settings_is_refused(dataset, small):
         ({"global_batch_size": 12}, "not a multiple"),
         ({"columns": ["nope"]}, "It can give"),
         ({"memory_limit": 100}, "memory_limit"),
+        ({"memory_limit": 0}, "memory_limit: 0 is not a size"),
+        ({"shuffle_window": "big"}, "shuffle_window: 'big' is not a size"),
         ({"seq_len": 0}, "at least 1"),
     ],
 )
