@@ -8,7 +8,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from shardmill.config import GROUPS, Job, make_job
+from shardmill.config import GROUPS, Job, comma_separated, make_job
 from shardmill.errors import UsageError
 
 _SPELLINGS = {
@@ -96,7 +96,7 @@ def job_from(values: dict[str, Any]) -> Job:
         flags[place] = flag = _spellings(name)[0]
         if _drops_some(fields.get(name), value):
             message = f"{flag} replaces all of the job file's {place}. To keep those values, pass them as flags too."
-            click.secho(f"warning: {message}", fg="yellow", err=True)
+            click.echo(f"warning: {message}", err=True)
         fields[name] = value
     return make_job(parameters, flags)
 
@@ -105,7 +105,8 @@ def _drops_some(before: Any, after: Any) -> bool:
     """Whether a repeatable flag leaves out something that the job file has."""
     if not (before and isinstance(after, list | dict)):
         return False
-    return any(item not in list(after) for item in (before if isinstance(before, list | dict) else [before]))
+    had = [str(item) for item in (before if isinstance(before, list | dict) else [before])]
+    return not set(comma_separated(had)) <= set(comma_separated(list(after)))
 
 
 def store_options(items: list[str] | tuple[str, ...], form: str = "KEY=VALUE") -> dict[str, Any]:
