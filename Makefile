@@ -4,7 +4,7 @@ INSTALL = -m pip install --quiet --constraint constraints.txt
 # uv is several times as fast. It doesn't read pip's settings, so where those are needed pip takes over.
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt $(1) || $(BIN)/python $(INSTALL) $(1)
 PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
-	--ignore tests/encode/test_transformers.py --ignore tests/trainers
+	--ignore tests/tokenizer/test_transformers.py --ignore tests/trainers
 
 .PHONY: demo test test-slow test-trainers lint frameworks benchmark
 
@@ -15,7 +15,7 @@ demo: .venv/installed
 # The second run covers tokenizers 0.x, and the comparisons with transformers, which requires that.
 test: .venv/dev .venv-legacy/installed
 	$(PYTEST) -m 'not slow'
-	.venv-legacy/bin/python -m pytest --numprocesses 2 -m 'not slow' tests/encode
+	.venv-legacy/bin/python -m pytest --numprocesses 2 -m 'not slow' tests/tokenizer tests/chat
 
 # Clusters, deployments, signals and faults on real processes, and the examples.
 test-slow: .venv/dev

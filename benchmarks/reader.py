@@ -13,7 +13,7 @@ from shardmill.format.index import read_receipts
 from shardmill.format.manifest import encode_manifest, read_manifest, summarize_splits
 from shardmill.reader.order import EpochOrder, OrderSettings
 from shardmill.storage import Location
-from shardmill.tasks.publish import store_index
+from shardmill.tasks.build.publish import store_index
 from tests.support.proxy import proxy
 
 

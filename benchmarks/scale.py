@@ -4,9 +4,9 @@ import time
 
 from benchmarks.bench import GPT2, SHARDMILL
 from benchmarks.measure import MIB, table, verdict
-from shardmill.config import make_job
+from shardmill.options import make_job
 from shardmill.storage import Entry, Location
-from shardmill.tasks.plan import make_plan
+from shardmill.tasks.plan.planner import make_plan
 
 FILES, TINY_FILES = 1_000_000, 8000
 

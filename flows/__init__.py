@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import check_whole_install
 
 if TYPE_CHECKING:
-    from shardmill.config import CurateOptions, EncodeOptions, ReadOptions, RunOptions, WriteOptions
     from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
-    from shardmill.tasks.export import ExportResult
-    from shardmill.tasks.summary import BuildResult
+    from shardmill.options import CurateOptions, EncodeOptions, ReadOptions, RunOptions, WriteOptions
+    from shardmill.tasks.build.summary import BuildResult
+    from shardmill.tasks.export.protocol import ExportResult
     from shardmill.tasks.verify import VerifyResult
 
 __all__ = [
@@ -38,8 +38,12 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'shardmill.flows' has no attribute {name!r}")
     check_whole_install()
-    results = {"BuildResult": "tasks.summary", "ExportResult": "tasks.export", "VerifyResult": "tasks.verify"}
-    module = results.get(name, "config" if name.endswith("Options") else "flows.definitions")
+    results = {
+        "BuildResult": "tasks.build.summary",
+        "ExportResult": "tasks.export.protocol",
+        "VerifyResult": "tasks.verify",
+    }
+    module = results.get(name, "options" if name.endswith("Options") else "flows.definitions")
     return getattr(import_module(f"shardmill.{module}"), name)
 
 

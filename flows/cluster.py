@@ -7,15 +7,15 @@ from typing import Any
 
 from distributed import Client, performance_report
 
-from shardmill.budget import Budget
-from shardmill.config import RunOptions
+from shardmill.common.text import format_size
+from shardmill.common.watchdog import Watchdog
 from shardmill.errors import ShardmillError, Stalled, UsageError
 from shardmill.flows import local_cluster
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.worker import check, code_version
-from shardmill.tasks.executor import Requirements
-from shardmill.text import format_size
-from shardmill.threads import unless_stalled
+from shardmill.options import RunOptions
+from shardmill.options.budget import Budget
+from shardmill.tasks.run.executor import Requirements
 
 _CONNECT_SECONDS = 15
 _CHECK_SECONDS = 120
@@ -38,7 +38,7 @@ def connect(
         if not workers_of(client):  # an adaptive cluster grows only once it has tasks
             reporter.note("Waiting for a Dask worker to join.")
         with suppress(Stalled):  # one that doesn't answer is dealt with when it has a task
-            unless_stalled(lambda: _check_workers(client, needs), min(run.stall_timeout, _CHECK_SECONDS))
+            Watchdog(min(run.stall_timeout, _CHECK_SECONDS)).run(lambda: _check_workers(client, needs))
         if run.report:
             os.makedirs(os.path.dirname(os.path.abspath(run.report)), exist_ok=True)
             stack.enter_context(client.as_current())

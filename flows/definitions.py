@@ -5,17 +5,17 @@ from typing import Any, Literal
 
 from distributed import Client
 
-from shardmill.config import CurateOptions, EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job
 from shardmill.flows.executor import DaskExecutor
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.runs import is_deployed, reported, shardmill_flow
-from shardmill.jobs import refuse_relative_paths
-from shardmill.secret_settings import refuse_secrets
+from shardmill.options import CurateOptions, EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job
+from shardmill.options.job_file import refuse_relative_paths
+from shardmill.options.secrets import refuse_secrets
 from shardmill.storage import Location
-from shardmill.tasks.build import build
-from shardmill.tasks.export import ExportPlan, ExportResult, export, plan_export
-from shardmill.tasks.plan import Plan
-from shardmill.tasks.summary import BuildResult, Summary
+from shardmill.tasks.build.protocol import build
+from shardmill.tasks.build.summary import BuildResult, Summary
+from shardmill.tasks.export.protocol import ExportPlan, ExportResult, export, plan_export
+from shardmill.tasks.plan.planner import Plan
 from shardmill.tasks.verify import VerifyResult, verify
 
 

@@ -14,12 +14,12 @@ from prefect.schedules import Cron
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
-from shardmill.config import EITHER_TOKENIZER_OR_NONE, make_job, with_field_names
 from shardmill.errors import UsageError
 from shardmill.flows.api import check_healthy
 from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
 from shardmill.flows.orphans import watch_for_orphans
-from shardmill.jobs import JobFile
+from shardmill.options import EITHER_TOKENIZER_OR_NONE, make_job, with_field_names
+from shardmill.options.job_file import JobFile
 from shardmill.sources.listing import list_sources
 
 MANUAL = "manual"

@@ -21,14 +21,14 @@ from prefect.context import FlowRunContext
 from prefect.runtime import task_run
 from prefect.states import Cancelled, Failed
 
-from shardmill.budget import Budget
-from shardmill.config import RunOptions
+from shardmill.common.text import inert
 from shardmill.errors import ShardmillError, TransientError, WorkerDied
 from shardmill.flows import cluster, local_cluster, worker
 from shardmill.flows.reporter import PrefectReporter
-from shardmill.tasks.executor import Executor, Outcome, Pool, Requirements, Task, stalled
-from shardmill.tasks.publish import PlanAgain
-from shardmill.text import inert
+from shardmill.options import RunOptions
+from shardmill.options.budget import Budget
+from shardmill.tasks.build.publish import PlanAgain
+from shardmill.tasks.run.executor import Executor, Outcome, Pool, Requirements, Task, stalled
 
 T = TypeVar("T")
 MOST_IN_FLIGHT = 1024

@@ -16,9 +16,9 @@ from dask.system import cpu_count
 from distributed import Client, LocalCluster
 from distributed.system import memory_limit
 
-from shardmill.budget import Budget
-from shardmill.config import RunOptions
-from shardmill.text import MIB, parse_size
+from shardmill.common.text import MIB, parse_size
+from shardmill.options import RunOptions
+from shardmill.options.budget import Budget
 
 WORKER_ENVIRONMENT = {
     # Dask's default gives every freed batch back to the kernel, only to fault it in again.

@@ -19,9 +19,9 @@ from prefect.logging.handlers import APILogWorker
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_API_REQUEST_TIMEOUT, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 
-from shardmill.tasks.reporter import Progress, Reporter
-from shardmill.tasks.summary import Summary
-from shardmill.text import format_size, listed
+from shardmill.common.text import format_size, listed
+from shardmill.tasks.build.summary import Summary
+from shardmill.tasks.run.reporter import Progress, Reporter
 
 PUBLISHED_EVENT = "shardmill.dataset.published"
 _ARTIFACT_EVERY = 5.0

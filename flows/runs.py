@@ -21,13 +21,13 @@ from prefect.runtime import flow_run
 from prefect.states import Failed
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from shardmill.config import Job, with_field_names
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.flows.executor import MOST_IN_FLIGHT
 from shardmill.flows.orphans import label_this_process
 from shardmill.flows.reporter import PrefectReporter, abandon_queued, without_patience
-from shardmill.secret_settings import refuse_secrets
-from shardmill.tasks.reporter import Reporter
+from shardmill.options import Job, with_field_names
+from shardmill.options.secrets import refuse_secrets
+from shardmill.tasks.run.reporter import Reporter
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -17,14 +17,14 @@ from distributed import get_worker
 from distributed.metrics import context_meter
 
 import shardmill
-import shardmill.tasks.build_shard  # loaded with the first check of a worker, and not in its first shard's time
-from shardmill.budget import Budget
-from shardmill.encode.reference import use_one_thread
+import shardmill.tasks.build.shard  # loaded with the first check of a worker, and not in its first shard's time
+from shardmill.common.memory import peak_memory
+from shardmill.common.text import inert
+from shardmill.common.watchdog import on_beat
 from shardmill.errors import ShardmillError, WorkerDied
-from shardmill.memory import peak_memory
-from shardmill.tasks.executor import Outcome, Requirements, Work
-from shardmill.text import inert
-from shardmill.threads import on_beat
+from shardmill.options.budget import Budget
+from shardmill.tasks.run.executor import Outcome, Requirements, Work
+from shardmill.tokenizer.reference import use_one_thread
 
 T = TypeVar("T")
 

@@ -52,6 +52,10 @@ class Stalled(TransientError):
     """Work made no progress for --stall-timeout."""
 
 
+class Abandoned(StorageError):
+    """Work that was given up has tried to write. Nobody waits for it any more, so no user sees this."""
+
+
 class DeniedError(StorageError):
     """The credentials don't allow a request."""
 

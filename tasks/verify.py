@@ -8,21 +8,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.budget import Budget
-from shardmill.config import RunOptions
+from shardmill.common.text import MIB, format_size, plural
+from shardmill.common.threads import map_ahead
 from shardmill.errors import DatasetError
 from shardmill.format.funnel import add_funnels
 from shardmill.format.index import REPAIR, read_receipts
-from shardmill.format.layout import inside, manifest_path
 from shardmill.format.manifest import read_manifest, summarize_splits
+from shardmill.format.paths import inside, manifest_path
 from shardmill.format.receipt import Counts, DataFile, StoredFile
 from shardmill.format.sidecar import curation_files
+from shardmill.options import RunOptions
+from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from shardmill.tasks.executor import Executor, OnProgress, Outcome, Requirements, Work
-from shardmill.tasks.reporter import Reporter
-from shardmill.tasks.step import Stats, Step, run_step
-from shardmill.text import MIB, format_size, plural
-from shardmill.threads import map_ahead
+from shardmill.tasks.run.executor import Executor, OnProgress, Outcome, Requirements, Work
+from shardmill.tasks.run.reporter import Reporter
+from shardmill.tasks.run.step import Stats, Step, run_step
 
 _BYTES_PER_UNIT = 256 * MIB
 _FILES_PER_UNIT = 64

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import shardmill
 from shardmill.storage import Location, faults
-from shardmill.tasks import executor
+from shardmill.tasks.run import executor
 from tests.support import chats, environment, servers, stores, tokenizers
 from tests.support.building import build, counting, write
 

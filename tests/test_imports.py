@@ -9,23 +9,8 @@ import pytest
 from tests.support.building import ROOT
 
 LAYERS = [
-    *(
-        "errors",
-        "text",
-        "threads",
-        "memory",
-        "thresholds",
-        "secret_settings",
-        "config",
-        "budget",
-        "jobs",
-        "storage",
-        "format",
-        "reader",
-        "export",
-    ),
-    *("tokens", "records", "ledger", "pickled_function", "user_function"),
-    *("sources", "encode", "curate", "recipe", "stages", "tasks", "flows"),
+    *("errors", "common", "options", "storage", "format", "reader", "export"),
+    *("chat", "records", "sources", "tokenizer", "curate", "dedup", "pipeline", "tasks", "flows"),
     *("integrations", "torch", "tensorflow", "transformers", "__init__", "cli", "__main__"),
 ]
 """Each may import only those before it."""
@@ -49,7 +34,7 @@ def imports(path):
 def test_a_layer_imports_only_those_below_it(layer):
     allowed = set(LAYERS[: LAYERS.index(layer) + 1])
     if layer in READING:  # a training node loads nothing of building
-        allowed &= {"errors", "text", "threads", "thresholds", "storage", "format", *READING}
+        allowed &= {"errors", "common", "options", "storage", "format", *READING}
     files = [path for path in FILES if path.relative_to(PACKAGE).parts[0].removesuffix(".py") == layer]
     assert files
     for path in files:

@@ -8,11 +8,11 @@ import time
 import pyarrow.parquet as pq
 
 import shardmill
-from shardmill.config import RunOptions
+from shardmill.options import RunOptions
 from shardmill.storage import Location
-from shardmill.tasks.executor import Executor
-from shardmill.tasks.export import export, plan_export
-from shardmill.tasks.reporter import Reporter
+from shardmill.tasks.export.protocol import export, plan_export
+from shardmill.tasks.run.executor import Executor
+from shardmill.tasks.run.reporter import Reporter
 
 what, url, output = sys.argv[1:]
 if hasattr(os, "sched_setaffinity"):

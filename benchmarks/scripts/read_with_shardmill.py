@@ -11,7 +11,7 @@ import psutil
 import pyarrow.parquet as pq
 
 import shardmill
-from shardmill.memory import peak_memory
+from shardmill.common.memory import peak_memory
 
 SHAPE = {"batch_size": 8, "seq_len": 2048}
 

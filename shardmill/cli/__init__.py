@@ -14,8 +14,8 @@ from shardmill.cli.inspect import inspect
 from shardmill.cli.maintain import gc, verify
 from shardmill.cli.operate import deploy, serve
 from shardmill.cli.trace import trace
+from shardmill.common.text import inert
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.text import inert
 
 
 @click.group(

@@ -7,9 +7,9 @@ import click
 
 from shardmill.cli.options import JobCommand, job_from
 from shardmill.cli.rows import print_json, print_row
-from shardmill.config import Job, is_curated
+from shardmill.common.text import format_size, inert, plural
 from shardmill.errors import ShardmillError
-from shardmill.text import format_size, inert, plural
+from shardmill.options import Job, is_curated
 
 
 @click.command(cls=JobCommand)
@@ -34,9 +34,9 @@ def build(as_json: bool, dry_run: bool, **values: Any) -> None:
 
 
 def _dry_run(job: Job, as_json: bool) -> None:
-    from shardmill.tasks.plan import make_plan
-    from shardmill.tasks.receipts import find_receipts
-    from shardmill.tasks.sample import estimate
+    from shardmill.tasks.build.receipts import find_receipts
+    from shardmill.tasks.plan.planner import make_plan
+    from shardmill.tasks.plan.sample import estimate
 
     plan = make_plan(job)
     reused = len(find_receipts(plan.output, [shard.key for shard in plan.shards], plan.bundle))
@@ -65,8 +65,8 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
     from shardmill.format.manifest import latest_manifest
     from shardmill.format.rejects import describe_reject, no_rows, too_many_rejects
     from shardmill.storage import Location
-    from shardmill.tasks import sample
-    from shardmill.tasks.plan import prepare
+    from shardmill.tasks.plan import sample
+    from shardmill.tasks.plan.planner import prepare
 
     latest = None
     with suppress(ShardmillError):  # its types hold for the next version, but a preview needs no output

@@ -9,9 +9,9 @@ import pydantic
 
 from shardmill.cli.options import storage_option, store_options, version_option
 from shardmill.cli.rows import print_json
-from shardmill.config import RunOptions
 from shardmill.errors import UsageError
-from shardmill.secret_settings import refuse_secrets
+from shardmill.options import RunOptions
+from shardmill.options.secrets import refuse_secrets
 
 
 def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -52,8 +52,8 @@ def export(
     """
     from shardmill.cli.launch import terminal_run
     from shardmill.storage import Location
-    from shardmill.tasks.executor import watch
-    from shardmill.tasks.export import plan_export
+    from shardmill.tasks.export.protocol import plan_export
+    from shardmill.tasks.run.executor import watch
 
     try:
         run = RunOptions(**{name: value for name, value in given.items() if value is not None})

@@ -6,8 +6,8 @@ import click
 
 from shardmill.cli.options import storage_option, store_options, version_option
 from shardmill.cli.rows import print_json, print_row
+from shardmill.common.text import format_size, histogram, inert, listed, plural
 from shardmill.errors import UsageError
-from shardmill.text import format_size, histogram, inert, listed, plural
 
 if TYPE_CHECKING:
     from shardmill.format.manifest import Manifest
@@ -97,7 +97,7 @@ def _show_rejects(root: "Location", manifest: "Manifest", as_json: bool) -> None
 def _show_dropped(root: "Location", manifest: "Manifest", as_json: bool) -> None:
     import msgspec
 
-    from shardmill.tasks.dropped import find_examples
+    from shardmill.tasks.dedup.originals import find_examples
 
     examples = find_examples(root, manifest)
     totals = {(stage.stage, loss.reason): loss.documents for stage in manifest.funnel for loss in stage.dropped}

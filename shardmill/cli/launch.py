@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
-from shardmill.config import Job
 from shardmill.flows.server import ServerProcess
+from shardmill.options import Job
 
 if TYPE_CHECKING:
     from shardmill.cli.terminal import Terminal
-    from shardmill.tasks.plan import Plan
-    from shardmill.tasks.summary import Summary
+    from shardmill.tasks.build.summary import Summary
+    from shardmill.tasks.plan.planner import Plan
 
 
 @contextmanager
@@ -38,9 +38,9 @@ def launch_build(job: Job) -> "Summary":
         # Loading Prefect would create its folder, and a mistake should leave nothing behind.
         has_home = os.path.isdir(os.path.expanduser(os.environ.get("PREFECT_HOME", "~/.prefect")))
         server = launch_server() if is_first and has_home else None
-        from shardmill.tasks.disk_space import check_writable
-        from shardmill.tasks.executor import watch
-        from shardmill.tasks.plan import make_plan
+        from shardmill.tasks.build.disk_space import check_writable
+        from shardmill.tasks.plan.planner import make_plan
+        from shardmill.tasks.run.executor import watch
 
         plan = watch("the plan step", lambda: make_plan(job), job.run.stall_timeout)
         watch("taking a lease", lambda: check_writable(plan), job.run.stall_timeout)
@@ -64,7 +64,7 @@ def _answer_at_once(plan: "Plan") -> "Summary | None":
     if plan.new_shards or plan.latest is None or plan.job.write.repair:
         return None
     from shardmill.cli.terminal import Terminal
-    from shardmill.tasks.build import build_if_idle
+    from shardmill.tasks.build.protocol import build_if_idle
 
     return None if _is_server_configured() else build_if_idle(plan, Terminal())
 

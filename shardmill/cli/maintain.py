@@ -3,9 +3,9 @@
 import click
 
 from shardmill.cli.options import storage_option, store_options, version_option
-from shardmill.config import RunOptions
-from shardmill.secret_settings import refuse_secrets
-from shardmill.text import format_size, listed, plural
+from shardmill.common.text import format_size, listed, plural
+from shardmill.options import RunOptions
+from shardmill.options.secrets import refuse_secrets
 
 
 @click.command()

@@ -12,7 +12,7 @@ def serve(job_files: tuple[str, ...], host: str, port: int) -> None:
 
     This starts a Prefect server too, unless one is configured.
     """
-    from shardmill.jobs import load_job_file
+    from shardmill.options.job_file import load_job_file
 
     jobs = [load_job_file(path) for path in job_files]
     from shardmill.flows import deploy as deployments
@@ -34,7 +34,7 @@ def serve(job_files: tuple[str, ...], host: str, port: int) -> None:
 @click.option("--pool", required=True, metavar="NAME", help="The Prefect work pool that will run it.")
 def deploy(job_file: str, pool: str) -> None:
     """Register a job file as a deployment on a work pool."""
-    from shardmill.jobs import load_job_file
+    from shardmill.options.job_file import load_job_file
 
     job = load_job_file(job_file)
     from shardmill.flows import deploy as deployments

@@ -8,8 +8,8 @@ from typing import Any, Literal, Union, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from shardmill.config import GROUPS, Job, comma_separated, make_job
 from shardmill.errors import UsageError
+from shardmill.options import GROUPS, Job, comma_separated, make_job
 
 _SPELLINGS = {
     "output": ["--output", "-o"],
@@ -68,7 +68,7 @@ class JobCommand(click.Command):
 
 
 def job_from(values: dict[str, Any]) -> Job:
-    from shardmill.jobs import load_job_file
+    from shardmill.options.job_file import load_job_file
 
     context = click.get_current_context()
     parameters = load_job_file(values["config"]).parameters if values["config"] else {}

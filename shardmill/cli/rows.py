@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from shardmill.text import inert, plural
+from shardmill.common.text import inert, plural
 
 Decode = Callable[[list[int]], str]
 _SHOWN = 2000

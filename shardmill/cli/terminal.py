@@ -7,8 +7,8 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from shardmill.tasks.reporter import Progress, Reporter
-from shardmill.text import format_size, inert
+from shardmill.common.text import format_size, inert
+from shardmill.tasks.run.reporter import Progress, Reporter
 
 _LINE_EVERY = 10.0
 

@@ -7,8 +7,8 @@ import click
 
 from shardmill.cli.options import storage_option, store_options
 from shardmill.cli.rows import print_json, print_under
+from shardmill.common.text import inert, listed
 from shardmill.errors import UsageError
-from shardmill.text import inert, listed
 
 
 @click.command()

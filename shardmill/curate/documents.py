@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.encode.chat_template import BadConversation
-from shardmill.encode.conversation import as_messages, as_turns, parse_cell, strings_in, without_nulls
+from shardmill.chat.conversation import as_messages, as_turns, parse_cell, strings_in, without_nulls
+from shardmill.chat.template import BadConversation
 from shardmill.format.arrays import Array, byte_values, from_numpy, offsets, string_array, to_numpy
-from shardmill.records import Values, as_list
+from shardmill.records.batch import Values, as_list
 
 _ROLES = {"prompt": "user", "completion": "assistant", "chosen": "assistant", "rejected": "assistant"}
 _ROLES |= {"text": "user", "target": "assistant", "pair": "assistant"}

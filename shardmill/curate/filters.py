@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from shardmill.config import CurateOptions
 from shardmill.curate.documents import Documents
 from shardmill.curate.rule import Rule
 from shardmill.format.arrays import Array
-from shardmill.thresholds import THRESHOLDS, limits_of
+from shardmill.options import CurateOptions
+from shardmill.options.thresholds import THRESHOLDS, limits_of
 
 
 class Filter(Rule):

@@ -9,8 +9,8 @@ from shardmill.curate.documents import Documents
 from shardmill.curate.rule import Sieve
 from shardmill.format.arrays import Array
 from shardmill.format.funnel import EXAMPLES, Dropped, FunnelStage, Loss
-from shardmill.ledger import Ledger
-from shardmill.records import SHOWN_CONTENT, Records
+from shardmill.pipeline.ledger import Ledger
+from shardmill.records.batch import SHOWN_CONTENT, Records
 
 
 class Tally:

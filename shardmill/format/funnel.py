@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from shardmill.text import format_size, inert
-from shardmill.thresholds import THRESHOLDS
+from shardmill.common.text import format_size, inert
+from shardmill.options.thresholds import THRESHOLDS
 
 EXAMPLES = 3  # of each reason
 _NEARLY_ALL = 0.9

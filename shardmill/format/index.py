@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import DatasetError, MissingError
-from shardmill.format.layout import inside
 from shardmill.format.manifest import Manifest
+from shardmill.format.paths import inside
 from shardmill.format.receipt import Counts, Receipt, StoredFile
 from shardmill.storage import Location
 

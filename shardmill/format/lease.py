@@ -13,7 +13,7 @@ import msgspec
 import psutil
 
 from shardmill.errors import MissingError, StorageError
-from shardmill.format.layout import is_ours
+from shardmill.format.paths import is_ours
 from shardmill.storage import Location
 
 Kind = Literal["build", "gc"]

@@ -7,12 +7,13 @@ from typing import Any
 
 import msgspec
 
+from shardmill.common.text import listed
 from shardmill.errors import DatasetError, MissingError, UsageError
+from shardmill.format.columns import INPUT_IDS
 from shardmill.format.funnel import FunnelStage
-from shardmill.format.layout import INPUT_IDS, manifest_path
+from shardmill.format.paths import manifest_path
 from shardmill.format.receipt import Counts, DataFile, StoredFile
 from shardmill.storage import Location
-from shardmill.text import listed
 
 FORMAT_VERSION = 2
 

@@ -6,12 +6,12 @@ from itertools import chain, groupby, islice
 
 import msgspec
 
+from shardmill.common.text import inert, plural
 from shardmill.errors import ShardmillError
 from shardmill.format.funnel import FunnelStage, describe_funnel, funnel_warnings
-from shardmill.format.layout import inside
+from shardmill.format.paths import inside
 from shardmill.format.receipt import Counts, Receipt, Reject
 from shardmill.storage import Location
-from shardmill.text import inert, plural
 
 SHOWN = 5
 

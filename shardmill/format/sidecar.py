@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from shardmill.errors import DatasetError, MissingError
-from shardmill.format import layout
+from shardmill.format import paths
 from shardmill.format.arrays import Array
 from shardmill.format.index import REPAIR, read_checked, store
 from shardmill.format.manifest import Manifest
@@ -55,7 +55,7 @@ def narrowed(part: Slice, start: int, stop: int) -> Slice:
 def read_slice(root: Location, part: Slice, dtype: str) -> Array:
     """Its pieces end to end, from one request."""
     location, edges = (
-        layout.inside(root, part.path),
+        paths.inside(root, part.path),
         list(accumulate(filter(None, piece_sizes(part).tolist()), initial=0)),
     )
     try:
@@ -99,7 +99,7 @@ class Duplicates(msgspec.Struct):
 
 def store_duplicates(root: Location, duplicates: Duplicates) -> StoredFile:
     data = gzip.compress(msgspec.json.encode(duplicates), compresslevel=1, mtime=0)
-    return store(root, layout.curation_path(hashlib.sha256(data).hexdigest(), "json.gz"), data)
+    return store(root, paths.curation_path(hashlib.sha256(data).hexdigest(), "json.gz"), data)
 
 
 def read_duplicates(root: Location, file: StoredFile) -> Duplicates:

@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.common.text import MIB
 from shardmill.format.arrays import Array, checksum, is_list, offsets, row_bytes, running_total
-from shardmill.format.layout import DOC_LENGTHS, INPUT_IDS
+from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS
 from shardmill.format.receipt import DataFile, StoredFile
 from shardmill.format.token_parquet import TokenWriter
 from shardmill.storage import Location, open_upload
-from shardmill.text import MIB
 
 GROUP_WEIGHT = 4 * MIB  # a row group ends with the row that brings it to this weight
 TOKEN_WEIGHT = 16  # a token weighs this much, and any other byte 1: so 256K tokens, or 4 MiB of other data

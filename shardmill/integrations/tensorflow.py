@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from shardmill.format.arrays import Array
-from shardmill.format.layout import SAMPLE_MASK
+from shardmill.format.columns import SAMPLE_MASK
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix
 from shardmill.reader.stream import Stream, internals

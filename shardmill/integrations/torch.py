@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
-from shardmill.format.layout import ATTENTION_MASK, CHOSEN, INPUT_IDS, LABELS, POSITION_IDS, REJECTED
+from shardmill.format.columns import ATTENTION_MASK, CHOSEN, INPUT_IDS, LABELS, POSITION_IDS, REJECTED
 from shardmill.integrations.stock_trainer import refuse_stacked_batches
 from shardmill.reader.callers import hugging_face_loop, is_under_accelerate, lightning_loop, refuse_second_division
 from shardmill.reader.cursor import Cursor

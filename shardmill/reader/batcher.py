@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.common.text import MIB, format_size
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batches import Collator
@@ -21,7 +22,6 @@ from shardmill.reader.schedule import Blended, Schedule, Single
 from shardmill.reader.slot_by_slot import SlotBySlot
 from shardmill.reader.state import BLENDED_ORDER, Continuation, Settings, State
 from shardmill.reader.window import Window
-from shardmill.text import MIB, format_size
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardmill.common.text import listed
 from shardmill.errors import DatasetError, UsageError
 from shardmill.format.arrays import Array, compact, is_list, is_numeric, offsets, to_numpy
-from shardmill.format.layout import ATTENTION_MASK, DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
+from shardmill.format.columns import (
+    ATTENTION_MASK,
+    DOC_LENGTHS,
+    INPUT_IDS,
+    LABELS,
+    LOSS_MASK,
+    POSITION_IDS,
+    SAMPLE_MASK,
+)
 from shardmill.format.token_parquet import TokenColumn
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.groups import GroupReader
 from shardmill.reader.samples import Group, Samples
-from shardmill.text import listed
 
 IGNORED_LABEL = -100
 _VALUES_AT_ONCE, _MOST_AT_ONCE = 3 << 17, 16

@@ -10,16 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.common.text import KIB, listed
+from shardmill.common.threads import map_ahead
 from shardmill.errors import DatasetError, UsageError
 from shardmill.format.arrays import Array, is_list, offsets, running_total, to_numpy, to_python
+from shardmill.format.columns import INPUT_IDS
 from shardmill.format.index import read_index
-from shardmill.format.layout import INPUT_IDS, inside
 from shardmill.format.manifest import Manifest, Tensor, list_versions, read_manifest
+from shardmill.format.paths import inside
 from shardmill.format.tensors import describe_tensor, stack, tensor_of_type
 from shardmill.storage import Location
 from shardmill.storage.patterns import expand
-from shardmill.text import KIB, listed
-from shardmill.threads import map_ahead
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array, running_total
+from shardmill.format.columns import CHOSEN, INPUT_IDS
 from shardmill.format.index import read_checked
-from shardmill.format.layout import CHOSEN, INPUT_IDS
 from shardmill.format.manifest import read_manifest
 from shardmill.reader.catalog import Catalog, catalog_of_parquet, catalog_of_version
 from shardmill.reader.groups import GroupReader

@@ -10,13 +10,13 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import accumulate
 
+from shardmill.common.text import MIB
 from shardmill.errors import TransientError
 from shardmill.reader.batches import Collator
 from shardmill.reader.groups import GroupReader
 from shardmill.reader.part import Part
 from shardmill.reader.samples import Group, Samples
 from shardmill.reader.window import Window
-from shardmill.text import MIB
 
 _LOG_EVERY = 30.0
 _log = logging.getLogger("shardmill")

@@ -15,15 +15,15 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardmill.common.text import KIB, MIB
 from shardmill.errors import DatasetError, MissingError, StorageError, TransientError
 from shardmill.format.arrays import checksum, one_array
 from shardmill.format.index import REPAIR
-from shardmill.format.layout import manifest_path
+from shardmill.format.paths import manifest_path
 from shardmill.format.token_parquet import CHUNKS_KEY, TokenColumn
 from shardmill.format.writer import CHECKSUMS_KEY
 from shardmill.reader.catalog import Catalog, ParquetFile
 from shardmill.storage.location import RandomAccessFile
-from shardmill.text import KIB, MIB
 
 _FOOTER_BYTES = 4 * MIB  # Of stored footers to keep. Parsed, they are about ten times that.
 _GAP = 64 * KIB

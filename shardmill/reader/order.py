@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardmill.common.text import MIB
 from shardmill.format.arrays import Array, running_total
-from shardmill.text import MIB
 
 LEAST_SAMPLE_BYTES = 256
 UNSHUFFLED_WINDOW = 32 * MIB

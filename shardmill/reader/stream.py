@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from shardmill.common.text import MIB, format_size, parse_size
+from shardmill.common.watchdog import Watchdog
 from shardmill.errors import Stalled, TransientError, UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batcher import Batcher, RankSettings
@@ -32,8 +34,6 @@ from shardmill.reader.state import (
     from_the_start,
     parse_state,
 )
-from shardmill.text import MIB, format_size, parse_size
-from shardmill.threads import unless_stalled
 
 T = TypeVar("T")
 TIMEOUT = 600.0
@@ -226,7 +226,7 @@ class Stream:
 def opened(open_data: Callable[[], T], timeout: float) -> T:
     """A store that refuses is an error within seconds, since the address may be wrong. One may also be silent."""
     try:
-        return unless_stalled(open_data, timeout)
+        return Watchdog(timeout).run(open_data)
     except Stalled:
         raise TransientError(
             f"no data came for {timeout:g} s while the stream was opened. Check the store, or raise timeout."

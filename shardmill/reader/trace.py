@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.arrays import offsets
+from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.index import read_receipts
-from shardmill.format.layout import DOC_LENGTHS, INPUT_IDS, LOSS_MASK, inside
 from shardmill.format.origins import LINE_IN_RANGE, read_origins
+from shardmill.format.paths import inside
 from shardmill.format.receipt import Receipt
 from shardmill.reader.batcher import Batcher, RankSettings
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.groups import GroupReader
 from shardmill.reader.state import State
-from shardmill.text import listed
 
 
 @dataclass

@@ -17,14 +17,14 @@ from typing import Any
 
 import msgspec
 
-from shardmill.budget import PARSED_COPIES
+from shardmill.common.text import KIB, MIB, inert, listed
 from shardmill.errors import SourceError, import_extra
+from shardmill.options.budget import PARSED_COPIES
 from shardmill.sources.columns import ReadRequest
 from shardmill.sources.content import CHUNK, HEAD, ChunkFile, Dialect, SourceBytes
 from shardmill.sources.kinds import choose_data
 from shardmill.sources.splits import splits_by_name
 from shardmill.storage.location import RandomAccessFile
-from shardmill.text import KIB, MIB, inert, listed
 
 _DEEPEST = 2
 _OWN_LAYOUT = re.compile(

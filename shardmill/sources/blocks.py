@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardmill.common.text import GIB, KIB, format_size
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.receipt import Reject
-from shardmill.records import SHOWN_CONTENT, Origins, Records, Values
+from shardmill.records.batch import SHOWN_CONTENT, Origins, Records, Values
 from shardmill.sources.content import Dialect, LineCount, SourceBytes
-from shardmill.text import GIB, KIB, format_size
 
 NOT_UTF8 = "not valid UTF-8; if the file has a legacy encoding, pass it with --encoding (such as cp1252)"
 _LONGEST_SKIP = GIB

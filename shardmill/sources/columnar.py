@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardmill.errors import ColumnError, SourceError
 from shardmill.format.arrays import row_bytes, running_total
-from shardmill.records import Origins, Records
+from shardmill.records.batch import Origins, Records
 from shardmill.sources.blocks import too_large
 from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, no_column, select_columns
 from shardmill.sources.content import CHUNK

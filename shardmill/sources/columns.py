@@ -8,11 +8,11 @@ from typing import Literal
 
 import pyarrow as pa
 
-from shardmill.config import ReadOptions
+from shardmill.common.text import listed, parse_size
 from shardmill.errors import ColumnError, SourceError
 from shardmill.format.receipt import Reject
-from shardmill.records import Records
-from shardmill.text import listed, parse_size
+from shardmill.options import ReadOptions
+from shardmill.records.batch import Records
 
 Parsed = Iterator[Records | Reject]  # what a format's reader yields
 _TWO_TEXTS = {

@@ -11,9 +11,9 @@ from typing import Any
 
 from isal import igzip_lib
 
-from shardmill.budget import WINDOW_SHARE, Budget
+from shardmill.common.text import MIB, format_size, size_flag
 from shardmill.errors import SourceError, TooLargeError
-from shardmill.text import MIB, format_size, size_flag
+from shardmill.options.budget import WINDOW_SHARE, Budget
 
 if sys.version_info >= (3, 14):
     from compression import zstd

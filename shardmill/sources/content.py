@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from shardmill.budget import WHOLE_FILE_SHARE, Budget
+from shardmill.common.text import KIB, MIB, format_size, size_flag
+from shardmill.common.threads import map_ahead
+from shardmill.common.watchdog import beat
 from shardmill.errors import SourceError, TooLargeError
+from shardmill.options.budget import WHOLE_FILE_SHARE, Budget
 from shardmill.sources.compression import decompress
 from shardmill.sources.files import SourceFile
 from shardmill.storage import Location
-from shardmill.text import KIB, MIB, format_size, size_flag
-from shardmill.threads import beat, map_ahead
 
 CHUNK = MIB
 HEAD = 64 * KIB

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from shardmill.common.text import MIB
 from shardmill.format.arrays import running_total
-from shardmill.records import Origins, Records, Values, as_list
+from shardmill.records.batch import Origins, Records, Values, as_list
 from shardmill.sources.columns import Parsed
-from shardmill.text import MIB
 
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * MIB

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from shardmill.common.text import inert, listed
 from shardmill.errors import UsageError
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.sources.formats import FORMATS
-from shardmill.text import inert, listed
 
 _NEVER_DATA = re.compile(
     r"(^|/)(\.|_temporary/|_delta_log/|__MACOSX/|__pycache__/)"

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from shardmill.config import SPLIT_NAME, Job
+from shardmill.common.text import inert, listed, plural
 from shardmill.errors import UsageError
+from shardmill.options import SPLIT_NAME, Job
 from shardmill.sources.files import ARCHIVES, Exclusion, SourceFile, partition_values, stem_and_suffix
 from shardmill.sources.kinds import choose_data, is_never_data
 from shardmill.sources.layouts import find_layouts
@@ -18,7 +19,6 @@ from shardmill.sources.layouts.layout import Layout
 from shardmill.sources.splits import may_be_held_out, splits_by_name
 from shardmill.storage import Entry, Location
 from shardmill.storage.patterns import expand, is_glob
-from shardmill.text import inert, listed, plural
 
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 

@@ -8,7 +8,7 @@ import msgspec
 
 from shardmill.errors import SourceError
 from shardmill.format.receipt import Reject
-from shardmill.records import Records
+from shardmill.records.batch import Records
 from shardmill.sources.archives import open_members
 from shardmill.sources.blocks import unread
 from shardmill.sources.columns import Parsed, ReadRequest, match_name

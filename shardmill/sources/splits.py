@@ -2,10 +2,10 @@
 
 import re
 
+from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.sources.files import stem_and_suffix
 from shardmill.sources.kinds import TABLES
-from shardmill.text import listed
 
 _KEYWORDS = {
     **dict.fromkeys(("train", "training"), "train"),

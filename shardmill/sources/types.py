@@ -10,12 +10,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.common.text import inert
 from shardmill.errors import UsageError
 from shardmill.format import tensors
 from shardmill.format.arrays import is_list, is_numeric, to_numpy
 from shardmill.format.manifest import StoredColumn, Tensor
-from shardmill.records import as_list
-from shardmill.text import inert
+from shardmill.records.batch import as_list
 
 _FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError)
 _DEEPEST = 32  # lists that nest deeper are stored as JSON text; Parquet's readers give up at about 100 levels

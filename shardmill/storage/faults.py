@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from shardmill.common.text import format_size
+from shardmill.common.watchdog import beat
 from shardmill.errors import DeniedError, DiskFullError, MissingError, ShardmillError, StorageError, TransientError
 from shardmill.storage import local, remote
-from shardmill.text import format_size
-from shardmill.threads import beat
 
 T = TypeVar("T")
 

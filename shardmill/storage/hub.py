@@ -8,8 +8,8 @@ import re
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from shardmill.common.watchdog import beat
 from shardmill.errors import UsageError
-from shardmill.threads import beat
 
 COMMITS = "hub_commits"
 """The store option that takes a build's commits to its workers. URLs stay as typed, so keys outlast a commit."""

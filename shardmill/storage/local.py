@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardmill.threads import beat
+from shardmill.common.watchdog import beat
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)  # on macOS the first two differ
 _NO_HARD_LINKS = (errno.EPERM, *_UNSUPPORTED)

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from shardmill.common.text import MIB
+from shardmill.common.threads import map_ahead
 from shardmill.errors import DeniedError, MissingError, UsageError
 from shardmill.storage import faults, hub, local, remote
-from shardmill.text import MIB
-from shardmill.threads import map_ahead
 
 T = TypeVar("T")
 _BLOCK = 4 * MIB

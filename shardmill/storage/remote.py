@@ -7,10 +7,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from shardmill.common.watchdog import beat
 from shardmill.errors import UsageError, import_extra
 from shardmill.storage import hub
 from shardmill.storage.signed import SignedReader, has_plain_options
-from shardmill.threads import beat
 
 _GOOGLE, _AZURE = ("gs", "gcs"), ("abfs", "abfss", "az")
 _SILENT_SECONDS = 120

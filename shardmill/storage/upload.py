@@ -6,11 +6,11 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, Protocol
 
+from shardmill.common.text import MIB
 from shardmill.errors import MissingError, StorageError, TransientError
 from shardmill.storage import remote
 from shardmill.storage.local import StagedFile
 from shardmill.storage.location import Location
-from shardmill.text import MIB
 
 PART_SIZE = 5 * MIB
 _PARTS_IN_FLIGHT, _MOST_PARTS = 3, 10_000

@@ -11,15 +11,15 @@ import pyarrow as pa
 import pytest
 import xxhash
 
-from shardmill.budget import Budget
-from shardmill.curate import matchers
 from shardmill.curate.documents import Documents
-from shardmill.curate.keys import make_entries
+from shardmill.dedup import matchers
+from shardmill.dedup.keys import make_entries
 from shardmill.errors import DatasetError, ShardmillError, UsageError
+from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from shardmill.tasks import match
-from shardmill.tasks.build_shard import BuildShard
-from shardmill.tasks.dropped import find_examples
+from shardmill.tasks.build.shard import BuildShard
+from shardmill.tasks.dedup import sort as match
+from shardmill.tasks.dedup.originals import find_examples
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
 from tests.support.building import build, cli, column, counting, number_ids, rows, write

@@ -9,14 +9,14 @@ import unicodedata
 import pyarrow as pa
 import pytest
 
-from shardmill.config import CurateOptions
 from shardmill.curate.documents import Documents
 from shardmill.curate.filters import Filter
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.jobs import load_job_file
-from shardmill.tasks import sample
-from shardmill.tasks.plan import prepare
-from shardmill.thresholds import THRESHOLDS
+from shardmill.options import CurateOptions
+from shardmill.options.job_file import load_job_file
+from shardmill.options.thresholds import THRESHOLDS
+from shardmill.tasks.plan import sample
+from shardmill.tasks.plan.planner import prepare
 from tests.support.building import build, cli, column, job, rows, write
 from tests.support.prose import CHINESE, ENGLISH, GERMAN, han, page, sentence, words
 

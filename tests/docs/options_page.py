@@ -5,7 +5,7 @@ from itertools import groupby
 import click
 
 from shardmill.cli.options import job_fields, make_option
-from shardmill.config import GROUPS
+from shardmill.options import GROUPS
 from tests.support.building import ROOT
 
 PAGE = ROOT / "docs/options.md"

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from shardmill.budget import Budget
+from shardmill.options.budget import Budget
 from shardmill.storage import Location
 from tests.support.building import cli, column, counting, number_ids, rows, write
 from tests.support.servers import dask_scheduler, dask_worker, running, wait_for

@@ -9,8 +9,8 @@ import sys
 import httpx
 import pytest
 
-from shardmill.config import GROUPS
 from shardmill.format.manifest import list_versions
+from shardmill.options import GROUPS
 from shardmill.storage import Location
 from tests.support.building import ROOT, build, cli, column, counting, number_ids, write
 from tests.support.prefect_api import Api

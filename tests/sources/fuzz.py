@@ -14,10 +14,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 from shardmill.errors import ShardmillError
-from shardmill.records import Records, as_list
+from shardmill.records.batch import Records, as_list
 from shardmill.sources import content
 from shardmill.sources.read import read_range
-from shardmill.tasks.plan import cut_csv_shards, make_plan
+from shardmill.tasks.plan.planner import cut_csv_shards, make_plan
 from tests.support.building import job, write
 
 _PARTS = ["a", " ", ",", '"', "\n", "\r\n", "\r", "\\", "{", "}", "[", "]", ":", "é", "\ufeff", "x" * 40]

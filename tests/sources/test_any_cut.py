@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardmill.errors import SourceError
-from shardmill.records import Records, as_list
+from shardmill.records.batch import Records, as_list
 from shardmill.sources import content
 from shardmill.sources.read import read_range
-from shardmill.tasks.plan import cut_csv_shards, make_plan
+from shardmill.tasks.plan.planner import cut_csv_shards, make_plan
 from tests.sources import fuzz
 from tests.support.building import job, write
 

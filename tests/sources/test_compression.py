@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from shardmill.budget import Budget
 from shardmill.errors import ShardmillError, SourceError
+from shardmill.options.budget import Budget
 from shardmill.sources import blocks
 from shardmill.sources.compression import decompress, zstd
 from tests.support.building import jsonl

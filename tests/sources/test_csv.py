@@ -112,7 +112,9 @@ def test_a_resumed_build_whose_scan_for_cuts_fails_reads_no_row_twice(tmp_path, 
     for file in sorted((tmp_path / "out/data/train").iterdir())[:2]:
         file.unlink()
     with monkeypatch.context() as broken:
-        broken.setattr("shardmill.tasks.plan.find_cuts", Mock(side_effect=SourceError({str(source): "is unreadable."})))
+        broken.setattr(
+            "shardmill.tasks.plan.planner.find_cuts", Mock(side_effect=SourceError({str(source): "is unreadable."}))
+        )
         with pytest.raises(ShardmillError, match=r"a.csv is unreadable"):
             build(source, tmp_path / "out", **options)
     assert build(source, tmp_path / "out", **options).built == 2

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.jobs import load_job_file
+from shardmill.options.job_file import load_job_file
 from tests.support.building import build, column, rows, write
 
 NOT_DATA = [

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardmill.common.text import MIB
 from shardmill.errors import ShardmillError
-from shardmill.text import MIB
 from tests.support.building import build, column, write
 
 LONG = "mill " * 100_000

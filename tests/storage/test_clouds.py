@@ -13,7 +13,7 @@ import shardmill
 from shardmill.errors import DeniedError, MissingError, UsageError
 from shardmill.format.manifest import list_versions
 from shardmill.storage import Location, open_upload
-from shardmill.tasks import publish
+from shardmill.tasks.build import publish
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
 from tests.support import clouds

@@ -16,7 +16,7 @@ import pytest
 import shardmill
 from shardmill.errors import ShardmillError
 from shardmill.storage import Location
-from shardmill.tasks.plan import make_plan
+from shardmill.tasks.plan.planner import make_plan
 from tests.support.building import build, column, job, jsonl
 from tests.support.proxy import http_server
 

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import pyarrow.parquet as pq
 
 import shardmill
-from shardmill.config import GROUPS, make_job
 from shardmill.format.index import read_receipts
 from shardmill.format.manifest import read_manifest
 from shardmill.format.rejects import read_rejects
+from shardmill.options import GROUPS, make_job
 from shardmill.storage import Location
-from shardmill.tasks import build as protocol
-from shardmill.tasks.executor import Executor
-from shardmill.tasks.reporter import Reporter
+from shardmill.tasks.build import protocol
+from shardmill.tasks.run.executor import Executor
+from shardmill.tasks.run.reporter import Reporter
 
 ROOT = Path(__file__).parents[2]
 

@@ -2,11 +2,11 @@
 
 from unittest.mock import patch
 
-from shardmill.config import RunOptions
+from shardmill.options import RunOptions
 from shardmill.storage import Location
-from shardmill.tasks import export as protocol
-from shardmill.tasks.executor import Executor
-from shardmill.tasks.reporter import Reporter
+from shardmill.tasks.export import protocol
+from shardmill.tasks.run.executor import Executor
+from shardmill.tasks.run.reporter import Reporter
 
 
 def export(dataset, output, to, version=None, tokens_only=False, replace=False, **run):

@@ -12,10 +12,10 @@ import shardmill
 from shardmill.errors import ShardmillError, TransientError
 from shardmill.format.manifest import list_versions
 from shardmill.storage import Location, upload
-from shardmill.tasks.build_shard import BuildShard
+from shardmill.tasks.build.publish import store_inputs
+from shardmill.tasks.build.shard import BuildShard
 from shardmill.tasks.gc import collect_garbage
-from shardmill.tasks.plan import make_plan
-from shardmill.tasks.publish import store_inputs
+from shardmill.tasks.plan.planner import make_plan
 from shardmill.tasks.verify import verify
 from tests.support import tokenizers
 from tests.support.building import build, column, counting, job, jsonl, number_ids, write
@@ -129,7 +129,7 @@ def test_losing_the_manifest_to_another_job_overwrites_nothing_and_plans_again(p
 
 
 def test_a_failed_shard_leaves_no_valid_parquet_behind(place, small, monkeypatch):
-    monkeypatch.setattr("shardmill.stages.join._SMALL", 0)
+    monkeypatch.setattr("shardmill.pipeline.stages.join._SMALL", 0)
     monkeypatch.setattr("shardmill.format.writer.GROUP_WEIGHT", 10)
     monkeypatch.setattr("shardmill.format.writer.GROUPS_PER_FILE", 4)
 

@@ -69,14 +69,14 @@ def test_a_build_stops_once_its_rejects_are_sure_to_be_too_many(tmp_path, number
 
 
 def test_one_large_shard_of_bad_records_is_not_read_to_its_end(tmp_path, numbers, monkeypatch):
-    monkeypatch.setattr("shardmill.tasks.build_shard._HOPELESS_AFTER", 100)
+    monkeypatch.setattr("shardmill.tasks.build.shard._HOPELESS_AFTER", 100)
     monkeypatch.setattr(content, "CHUNK", 500)
     with pytest.raises(ShardmillError, match="100 records of the first 100 "):
         build(write(tmp_path / "in.jsonl", b"bad\n" * 3000), tmp_path / "out", numbers)
 
 
 def test_one_bad_file_within_the_limit_stops_nothing(tmp_path, numbers, monkeypatch):
-    monkeypatch.setattr("shardmill.tasks.build_shard._HOPELESS_AFTER", 10)
+    monkeypatch.setattr("shardmill.tasks.build.shard._HOPELESS_AFTER", 10)
     write(tmp_path / "in/a.jsonl", b"bad\n" * 50)
     write(tmp_path / "in/b.jsonl", jsonl(TEXTS) * 20)
     assert build(tmp_path / "in", tmp_path / "out", numbers, shard_size=1000, max_rejected=0.1).counts.rejected == 50

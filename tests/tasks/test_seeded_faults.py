@@ -56,7 +56,8 @@ class Faults:
 @pytest.mark.parametrize(("seed", "least"), [(0, 100), *(pytest.param(n, 500, marks=pytest.mark.slow) for n in (1, 2))])
 def test_every_published_version_stays_whole(hdfs, tmp_path, monkeypatch, quick_retries, seed, least):
     faults, tokenizer = Faults(seed, monkeypatch), tokenizers.numbers(tmp_path, 100)
-    monkeypatch.setattr("shardmill.tasks.build.live_leases", lambda *_: {})  # a gc that failed may have left its lease
+    # A gc that failed may have left its lease.
+    monkeypatch.setattr("shardmill.tasks.build.protocol.live_leases", lambda *_: {})
     monkeypatch.setattr("shardmill.tasks.gc.live_leases", lambda *_: {})
     rounds = 0
     while faults.suffered.total() < least:

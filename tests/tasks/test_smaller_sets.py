@@ -6,8 +6,8 @@ from itertools import accumulate
 import pytest
 
 from shardmill.storage import Location
-from shardmill.tasks.executor import Pool
 from shardmill.tasks.gc import collect_garbage
+from shardmill.tasks.run.executor import Pool
 from tests.support.building import build, column, counting, jsonl, number_ids, write
 
 TEXTS = counting(random.Random(0).choices([1, 4, 30], k=600))

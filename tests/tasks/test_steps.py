@@ -2,10 +2,10 @@
 
 import pytest
 
-from shardmill.config import RunOptions
 from shardmill.errors import ShardmillError, TransientError
+from shardmill.options import RunOptions
 from shardmill.storage import Location
-from shardmill.tasks.executor import Executor
+from shardmill.tasks.run.executor import Executor
 from shardmill.tasks.verify import verify
 from tests.support.building import Recorder, build, column, counting, number_ids, write
 

@@ -6,15 +6,15 @@ import re
 import pytest
 
 import shardmill
-from shardmill.budget import Budget
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.format import writer
+from shardmill.options.budget import Budget
+from shardmill.records.tokens import Tokens
 from shardmill.sources.files import SourceFile
-from shardmill.tasks.build_shard import BuildShard
-from shardmill.tasks.plan import make_plan
-from shardmill.tasks.publish import store_inputs
-from shardmill.tasks.shards import plan_shards
-from shardmill.tokens import Tokens
+from shardmill.tasks.build.publish import store_inputs
+from shardmill.tasks.build.shard import BuildShard
+from shardmill.tasks.plan.planner import make_plan
+from shardmill.tasks.plan.shards import plan_shards
 from tests.support import tokenizers
 from tests.support.building import build, column, counting, job, jsonl, number_ids, parquet_files, write
 
@@ -153,7 +153,7 @@ def test_one_dominant_compressed_file_gets_a_warning(tmp_path, numbers):
 def test_shards_from_before_a_fix_are_built_again_and_kept_if_it_changed_nothing(run, place, monkeypatch):
     real = Tokens.wrapped
     with monkeypatch.context() as earlier:
-        earlier.setattr("shardmill.tasks.build_shard.REVISION", 1)
+        earlier.setattr("shardmill.tasks.build.shard.REVISION", 1)
         earlier.setattr(Tokens, "wrapped", lambda self, *ends: self if self.ids[0] == 1 else real(self, *ends))
         run()
     mended = run()

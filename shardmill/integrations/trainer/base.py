@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from shardmill.errors import UsageError
-from shardmill.format.layout import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
+from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
 from shardmill.integrations.torch import StreamDataset
 from shardmill.integrations.trainer.boundaries import Layout, choose_layout
 from shardmill.integrations.trainer.inputs import Inputs, check_tokenizer

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardmill.errors import UsageError
-from shardmill.format.layout import INPUT_IDS, POSITION_IDS
+from shardmill.format.columns import INPUT_IDS, POSITION_IDS
 from shardmill.integrations.trainer.inputs import Batch
 
 Layout = Callable[[Batch], Batch]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shardmill.errors import UsageError
-from shardmill.format.layout import (
+from shardmill.format.columns import (
     ATTENTION_MASK,
     DOC_LENGTHS,
     INPUT_IDS,

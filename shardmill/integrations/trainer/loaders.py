@@ -11,7 +11,7 @@ from accelerate.state import GradientState
 from accelerate.utils import gather, recursively_apply
 
 from shardmill.errors import UsageError
-from shardmill.format.layout import ATTENTION_MASK, SAMPLE_MASK
+from shardmill.format.columns import ATTENTION_MASK, SAMPLE_MASK
 from shardmill.format.manifest import read_manifest
 from shardmill.integrations.torch import StreamDataset, arguments_of, is_distributed
 from shardmill.integrations.trainer.inputs import Batch, Inputs

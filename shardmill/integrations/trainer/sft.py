@@ -7,7 +7,7 @@ import datasets
 import trl
 
 from shardmill.errors import UsageError
-from shardmill.format.layout import LOSS_MASK
+from shardmill.format.columns import LOSS_MASK
 from shardmill.integrations.trainer.base import Streaming
 from shardmill.integrations.trainer.loaders import TrainLoader
 

@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 
-from shardmill.config import cell_delimiter, comma_separated
+from shardmill.common.text import inert, plural
 from shardmill.errors import ColumnError
+from shardmill.options import cell_delimiter, comma_separated
 from shardmill.sources.columns import ReadRequest, match_name
 from shardmill.sources.content import Header
-from shardmill.text import inert, plural
 
 NO_DELIMITER = "\x1f"  # for a file with one column, where a comma is just text
 _TITLE_ROWS = 20

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from shardmill.budget import BATCH_COPIES
+from shardmill.options.budget import BATCH_COPIES
 from shardmill.sources.columnar import Selection, damage_reported
 from shardmill.sources.columns import Parsed, ReadRequest
 from shardmill.sources.content import ChunkFile, Dialect, SourceBytes

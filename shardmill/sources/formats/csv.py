@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from shardmill.common.text import plural
 from shardmill.errors import ColumnError, SourceError
 from shardmill.format.arrays import one_array
 from shardmill.format.receipt import Reject
-from shardmill.records import Records
+from shardmill.records.batch import Records
 from shardmill.sources.blocks import NOT_UTF8, Block, accounted
 from shardmill.sources.columns import Parsed, ReadRequest, no_column, select_columns
 from shardmill.sources.content import Dialect, Header, SourceBytes, drop
 from shardmill.sources.formats.csv_cutter import CsvCutter
-from shardmill.text import plural
 
 
 def read_csv(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:

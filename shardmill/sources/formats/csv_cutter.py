@@ -13,7 +13,7 @@ import numpy as np
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array
 from shardmill.format.receipt import Reject
-from shardmill.records import SHOWN_CONTENT
+from shardmill.records.batch import SHOWN_CONTENT
 from shardmill.sources.blocks import Block, check_skip, raw_reject, too_large
 from shardmill.sources.content import CHUNK, LineCount
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from shardmill.budget import BYTES_PER_VALUE, PARSED_COPIES
+from shardmill.common.text import listed
 from shardmill.errors import SourceError
+from shardmill.options.budget import BYTES_PER_VALUE, PARSED_COPIES
 from shardmill.sources.blocks import cut_lines
 from shardmill.sources.columns import Parsed, ReadRequest, match_path
 from shardmill.sources.content import CHUNK, Dialect, SourceBytes
 from shardmill.sources.formats.json_array import UnbalancedError, as_lines
 from shardmill.sources.formats.jsonl import parse_blocks
-from shardmill.text import listed
 
 _WRAPPERS = {"data", "records", "rows", "items", "results", "examples", "documents", "instances", "entries", "train"}
 Table = tuple[str, Iterable[Any]]  # how it is laid out, and its records

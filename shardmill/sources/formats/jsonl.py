@@ -12,15 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from shardmill.budget import BYTES_PER_VALUE
-from shardmill.config import comma_separated
+from shardmill.common.text import MIB, listed
 from shardmill.format.arrays import one_array, to_numpy
 from shardmill.format.receipt import Reject
-from shardmill.records import Records
+from shardmill.options import comma_separated
+from shardmill.options.budget import BYTES_PER_VALUE
+from shardmill.records.batch import Records
 from shardmill.sources.blocks import NOT_UTF8, Block, read_lines
 from shardmill.sources.columns import Parsed, ReadRequest, match_path, unexpected_columns
 from shardmill.sources.content import Dialect, SourceBytes
-from shardmill.text import MIB, listed
 
 NO_FIELD = "no field"
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])

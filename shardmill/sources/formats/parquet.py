@@ -9,14 +9,14 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.budget import PAGE_COPIES
+from shardmill.common.text import KIB, MIB
 from shardmill.format.arrays import row_bytes
 from shardmill.format.thrift import decode_numbers
+from shardmill.options.budget import PAGE_COPIES
 from shardmill.sources.columnar import Selection, damage_reported
 from shardmill.sources.columns import Parsed, ReadRequest
 from shardmill.sources.content import CHUNK, Dialect, SourceBytes
 from shardmill.storage.location import RandomAccessFile
-from shardmill.text import KIB, MIB
 
 _MOST_ROWS = 16384
 _CAREFUL_ROWS = 64  # at once, where long rows follow short ones

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardmill.format.arrays import running_total
 from shardmill.format.receipt import Reject
-from shardmill.records import SHOWN_CONTENT
+from shardmill.records.batch import SHOWN_CONTENT
 from shardmill.sources.blocks import NOT_UTF8, Block, check_skip, raw_reject, read_lines, too_large
 from shardmill.sources.columns import Parsed, ReadRequest, select_columns
 from shardmill.sources.content import Dialect, SourceBytes

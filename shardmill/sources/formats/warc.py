@@ -7,7 +7,7 @@ import numpy as np
 
 from shardmill.errors import ColumnError, ShardmillError, SourceError, import_extra
 from shardmill.format.receipt import Reject
-from shardmill.records import Origins, Records
+from shardmill.records.batch import Origins, Records
 from shardmill.sources.blocks import raw_reject, too_large
 from shardmill.sources.columns import Parsed, ReadRequest, select_columns
 from shardmill.sources.content import CHUNK, ChunkFile, Dialect, SourceBytes

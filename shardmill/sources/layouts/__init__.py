@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import msgspec
 
-from shardmill.config import Job
+from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.index import read_receipts
 from shardmill.format.manifest import latest_manifest
+from shardmill.options import Job
 from shardmill.sources.layouts.hub import read_card
 from shardmill.sources.layouts.lakes import find_tables, open_table
 from shardmill.sources.layouts.layout import Layout
 from shardmill.storage import Location
-from shardmill.text import listed
 
 _OUR_FILE = re.compile(r"(.*)/data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet")
 

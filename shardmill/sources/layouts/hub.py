@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 import yaml
 
-from shardmill.config import ReadOptions
+from shardmill.common.text import listed
 from shardmill.errors import UsageError
+from shardmill.options import ReadOptions
 from shardmill.sources.kinds import choose_data
 from shardmill.sources.layouts.layout import Layout
 from shardmill.sources.splits import splits_by_name
 from shardmill.storage import Location
 from shardmill.storage.patterns import compile_glob
-from shardmill.text import listed
 
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t\r]*\n(.*?)\n---", re.DOTALL)
 

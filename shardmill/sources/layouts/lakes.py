@@ -7,10 +7,10 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from shardmill.common.threads import map_ahead
 from shardmill.errors import DeniedError, UsageError, import_extra
 from shardmill.sources.layouts.layout import Layout
 from shardmill.storage import Location
-from shardmill.threads import map_ahead
 
 _MARKERS = {
     "Delta": ("_delta_log", r"\d{20}\.[^/]*"),

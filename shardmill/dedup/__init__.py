@@ -1,0 +1,1 @@
+"""How duplicates are recognised. `tasks/dedup/` spreads that work over the workers."""

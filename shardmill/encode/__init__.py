@@ -1,1 +1,0 @@
-"""Text to tokens: tokenizer engines and chat templates."""
