@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import asdict
 
 from shardmill.common.text import GIB, KIB, format_size
 from shardmill.errors import SourceError
@@ -11,6 +12,7 @@ from shardmill.format.arrays import Array, running_total
 from shardmill.format.receipt import Reject
 from shardmill.records.batch import SHOWN_CONTENT, Origins, Records, Values
 from shardmill.sources.content import Dialect, LineCount, SourceBytes
+from shardmill.sources.rejects import MissingField, NotUtf8
 
 NOT_UTF8 = "not valid UTF-8; if the file has a legacy encoding, pass it with --encoding (such as cp1252)"
 _LONGEST_SKIP = GIB
@@ -53,6 +55,12 @@ class Block:
         start, end = int(self.edges[row]), int(self.edges[row + 1])
         content = self.data[start : min(end, start + SHOWN_CONTENT)]
         return raw_reject(self.url, f"{self.unit} {self.positions[row]}", reason, content, end - start)
+
+    def reject_not_utf8(self, row: int) -> NotUtf8:
+        return NotUtf8(**asdict(self.reject(row, NOT_UTF8)))
+
+    def reject_missing_field(self, row: int, reason: str, column: str) -> MissingField:
+        return MissingField(**asdict(self.reject(row, reason)), column=column)
 
     def within(self, limit: int) -> Iterator["Block | Reject"]:
         """The block in order, with a reject in place of each record over the limit."""

@@ -15,7 +15,7 @@ from shardmill.errors import ColumnError, SourceError
 from shardmill.format.arrays import one_array
 from shardmill.format.receipt import Reject
 from shardmill.records.batch import Records
-from shardmill.sources.blocks import NOT_UTF8, Block, accounted
+from shardmill.sources.blocks import Block, accounted
 from shardmill.sources.columns import Parsed, ReadRequest, no_column, select_columns
 from shardmill.sources.content import Dialect, Header, SourceBytes, drop
 from shardmill.sources.formats.csv_cutter import CsvCutter
@@ -143,7 +143,7 @@ def _parse_each(block: Block, header: Header, places: dict[str, int], quoted: bo
             found.append([cells[place].encode() for place in places.values()])
             rows.append(row)
         except UnicodeEncodeError:
-            yield block.reject(row, NOT_UTF8)
+            yield block.reject_not_utf8(row)
     if rows:
         columns = (pa.array(values, pa.string()) for values in zip(*found, strict=True))
         yield block.records(dict(zip(places, columns, strict=True)), rows)

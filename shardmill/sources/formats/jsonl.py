@@ -18,7 +18,7 @@ from shardmill.format.receipt import Reject
 from shardmill.options import comma_separated
 from shardmill.options.budget import BYTES_PER_VALUE
 from shardmill.records.batch import Records
-from shardmill.sources.blocks import NOT_UTF8, Block, read_lines
+from shardmill.sources.blocks import Block, read_lines
 from shardmill.sources.columns import Parsed, ReadRequest, match_path, unexpected_columns
 from shardmill.sources.content import Dialect, SourceBytes
 
@@ -31,6 +31,16 @@ _ABSENT = object()
 
 
 class _BadRecord(Exception):
+    pass
+
+
+class _MissingField(_BadRecord):
+    def __init__(self, reason: str, column: str) -> None:
+        super().__init__(reason)
+        self.column = column
+
+
+class _NotUtf8(_BadRecord):
     pass
 
 
@@ -93,6 +103,10 @@ class _Parser:
             try:
                 found.append(self._parse(line.removeprefix(b"\xef\xbb\xbf")))
                 rows.append(row)
+            except _NotUtf8:
+                yield block.reject_not_utf8(row)
+            except _MissingField as error:
+                yield block.reject_missing_field(row, str(error), error.column)
             except _BadRecord as error:
                 yield block.reject(row, str(error))
         if rows:
@@ -121,7 +135,7 @@ class _Parser:
                     raise _BadRecord(f"not a JSON object{hint}") from None
                 return {self._mend(name): self._mend(value) for name, value in self._select(fields).items()}
         except UnicodeDecodeError:
-            raise _BadRecord(NOT_UTF8) from None
+            raise _NotUtf8 from None
         except RecursionError:
             raise _BadRecord("nested too deeply") from None
         except json.JSONDecodeError as error:
@@ -142,7 +156,8 @@ class _Parser:
                 for name in path[1:]:
                     value = value.get(name, _ABSENT) if isinstance(value, dict) else value and _ABSENT
             if value is _ABSENT and wanted.need == "record":
-                raise _BadRecord(f'{NO_FIELD} "{wanted.name}" among {listed(fields) or "none"}; see {wanted.flag}')
+                reason = f'{NO_FIELD} "{wanted.name}" among {listed(fields) or "none"}; see {wanted.flag}'
+                raise _MissingField(reason, wanted.name)
             record[wanted.name] = None if value is _ABSENT else value
         if self._request.closed and len(used) < len(fields):
             raise _BadRecord(unexpected_columns(name for name in fields if name not in used))

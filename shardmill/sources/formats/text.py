@@ -8,7 +8,7 @@ import pyarrow as pa
 from shardmill.format.arrays import running_total
 from shardmill.format.receipt import Reject
 from shardmill.records.batch import SHOWN_CONTENT
-from shardmill.sources.blocks import NOT_UTF8, Block, check_skip, raw_reject, read_lines, too_large
+from shardmill.sources.blocks import Block, check_skip, raw_reject, read_lines, too_large
 from shardmill.sources.columns import Parsed, ReadRequest, select_columns
 from shardmill.sources.content import Dialect, SourceBytes
 
@@ -55,7 +55,7 @@ def _decode_each(block: Block, names: list[str], newline: bytes, keep_end: bool)
             texts.append((item if keep_end else item.removesuffix(b"\n")).decode())
             rows.append(row)
         except UnicodeDecodeError:
-            yield block.reject(row, NOT_UTF8)
+            yield block.reject_not_utf8(row)
     if rows:
         yield block.records(dict.fromkeys(names, texts), rows)
 
