@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardmill.common.watchdog import beat
+from shardmill.common.watchdog import beat, writing
 
 _UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)  # on macOS the first two differ
 _NO_HARD_LINKS = (errno.EPERM, *_UNSUPPORTED)
@@ -21,13 +21,15 @@ class StagedFile:
     def __init__(self, path: str) -> None:
         self._path = path
         self._folder, name = os.path.split(path)
-        _make_folder(self._folder)
         self._hidden = os.path.join(self._folder, f".{name}.{secrets.token_hex(4)}.tmp")
-        self._file = open(self._hidden, "xb")  # noqa: SIM115 (closed by commit or discard)
+        with writing():
+            _make_folder(self._folder)
+            self._file = open(self._hidden, "xb")  # noqa: SIM115 (closed by commit or discard)
         self._unflushed = 0
 
     def write(self, data: bytes) -> None:
-        self._file.write(data)
+        with writing():
+            self._file.write(data)
         self._unflushed += len(data)
         if self._unflushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
             # Starts writing new pages out and frees those already out, so the final fsync has little to wait for.
@@ -39,10 +41,11 @@ class StagedFile:
         try:
             self._file.flush()
             _sync(self._file.fileno())
-            if replace:
-                os.replace(self._hidden, self._path)
-            elif not self._link():
-                return False
+            with writing():  # only now, as the work may be given up during a slow sync
+                if replace:
+                    os.replace(self._hidden, self._path)
+                elif not self._link():
+                    return False
         finally:
             self.discard()
         _sync_folder(self._folder)

@@ -14,7 +14,8 @@ import msgspec
 
 from shardmill.common.text import MIB
 from shardmill.common.threads import map_ahead
-from shardmill.errors import DeniedError, MissingError, UsageError
+from shardmill.common.watchdog import writing
+from shardmill.errors import Abandoned, DeniedError, MissingError, UsageError
 from shardmill.storage import faults, hub, local, remote
 
 T = TypeVar("T")
@@ -103,6 +104,15 @@ class Location:
             if self.is_s3 and action == "read" and self._is_absent_from_s3():
                 raise MissingError(f"can't read {self}: there is no such file. Check the path.") from None
             raise
+
+    def change(self, action: str, request: Callable[[], T], **retry: Any) -> T:
+        """Run one request that changes the store. Each try is refused if the work in hand was given up."""
+
+        def guarded() -> T:
+            with writing():
+                return request()
+
+        return self.call(action, guarded, **retry)
 
     def read(self) -> bytes:
         if self.is_local:
@@ -236,11 +246,13 @@ class Location:
         if self.is_local:
             return local.write(self.url, data, replace=replace)
         if remote.has_folders(self.url):
-            self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
+            with writing():
+                self.fs.makedirs(self.path.rpartition("/")[0], exist_ok=True)
         if remote.is_arrow(self.fs):
             return self._put_by_renaming(data, replace=replace)
         try:
-            self.fs.pipe_file(self.path, data, mode="overwrite" if replace else "create")
+            with writing():
+                self.fs.pipe_file(self.path, data, mode="overwrite" if replace else "create")
         except Exception as error:
             status = faults.http_status(error)
             if isinstance(error, FileExistsError) or status == 412:
@@ -256,13 +268,21 @@ class Location:
         if not replace and self.stat():
             return False
         folder, _, name = self.path.rpartition("/")
-        self.fs.pipe_file(hidden := f"{folder}/.{name}.{secrets.token_hex(4)}.tmp", data)
-        self.fs.mv(hidden, self.path)
+        hidden = f"{folder}/.{name}.{secrets.token_hex(4)}.tmp"
+        with writing():
+            self.fs.pipe_file(hidden, data)
+        try:
+            with writing():
+                self.fs.mv(hidden, self.path)
+        except Abandoned:
+            with suppress(OSError):
+                self.fs.rm_file(hidden)
+            raise
         return True
 
     def delete(self) -> None:
         with suppress(MissingError):
-            self.call("delete", lambda: os.unlink(self.url) if self.is_local else self.fs.rm_file(self.path))
+            self.change("delete", lambda: os.unlink(self.url) if self.is_local else self.fs.rm_file(self.path))
 
 
 def pin_commits(urls: Iterable[str], options: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """Stream a large file to its place. It appears on `commit`, and never otherwise."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, Protocol
 
 from shardmill.common.text import MIB
-from shardmill.errors import MissingError, StorageError, TransientError
+from shardmill.errors import Abandoned, MissingError, StorageError, TransientError
 from shardmill.storage import remote
 from shardmill.storage.local import StagedFile
 from shardmill.storage.location import Location
@@ -85,7 +86,9 @@ class _S3Upload:
         self._pool.shutdown(cancel_futures=True)
         if self._upload_id:
             with suppress(StorageError):
-                abort_upload(self._target, self._upload_id)
+                # Work that was given up may still drop its own upload, so this is no `change`.
+                abort = _s3_request(self._target, "abort_multipart_upload", UploadId=self._upload_id)
+                self._target.call("delete", abort)
 
     def _send_part(self) -> None:
         if len(self._parts) >= _PARTS_IN_FLIGHT:
@@ -103,7 +106,7 @@ class _S3Upload:
 
     def _request(self, method: str, **arguments: Any) -> Any:
         try:
-            return _call_s3(self._target, "write", method, **arguments)
+            return self._target.change("write", _s3_request(self._target, method, **arguments))
         except MissingError as error:
             raise TransientError(f"can't write {self._target}: the store lost the upload.") from error
 
@@ -111,7 +114,7 @@ class _S3Upload:
 class _FsspecUpload:
     def __init__(self, target: Location, part_size: int) -> None:
         self._target, self._part_size = target, part_size
-        self._file = target.call("write", self._open)
+        self._file = target.change("write", self._open)
 
     def _open(self) -> Any:
         fs, path = self._target.fs, self._target.path
@@ -121,17 +124,31 @@ class _FsspecUpload:
         return fs.open(path, "wb", autocommit=False, block_size=max(8 * MIB, self._part_size))
 
     def write(self, data: bytes) -> None:
-        self._target.call("write", lambda: self._file.write(data), attempts=1)
+        self._target.change("write", lambda: self._file.write(data), attempts=1)
 
     def commit(self) -> None:
-        self._target.call("write", self._file.close, attempts=1)
+        self._target.change("write", self._file.close, attempts=1)
         if hasattr(self._file, "commit"):
-            self._target.call("write", self._file.commit, attempts=1)
+            self._target.change("write", self._file.commit, attempts=1)
 
     def discard(self) -> None:
-        for undo in (lambda: self._file.discard(), self._file.close, self._target.delete):
-            with suppress(Exception):
-                undo()
+        with suppress(Exception):
+            self._file.discard()
+        with suppress(Exception):
+            self._close_unless_abandoned()
+        # Work that was given up is refused this: by now the name may hold the file of whoever took over.
+        with suppress(Exception):
+            self._target.delete()
+
+    def _close_unless_abandoned(self) -> None:
+        """Close the file, which on Azure publishes it, or else see that it is never closed."""
+        from fsspec.spec import AbstractBufferedFile
+
+        try:
+            self._target.change("write", self._file.close, attempts=1)
+        except Abandoned:
+            if isinstance(self._file, AbstractBufferedFile):
+                self._file.closed = True  # or its finalizer would close it
 
 
 def unfinished_uploads(folder: Location) -> list[tuple[str, str]]:
@@ -152,9 +169,9 @@ def unfinished_uploads(folder: Location) -> list[tuple[str, str]]:
 
 def abort_upload(target: Location, upload_id: str) -> None:
     with suppress(MissingError):
-        _call_s3(target, "delete", "abort_multipart_upload", UploadId=upload_id)
+        target.change("delete", _s3_request(target, "abort_multipart_upload", UploadId=upload_id))
 
 
-def _call_s3(target: Location, action: str, method: str, **arguments: Any) -> Any:
+def _s3_request(target: Location, method: str, **arguments: Any) -> Callable[[], Any]:
     bucket, _, key = target.path.partition("/")
-    return target.call(action, lambda: target.fs.call_s3(method, Bucket=bucket, Key=key, **arguments))
+    return lambda: target.fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
