@@ -1,23 +1,30 @@
 """How --worker-memory is shared out.
 
-Some shares are held throughout a shard: the word cache and a batch being encoded. Others are what one part of a file
-forces on a worker: a page, a zstd window, a long document. Those come one at a time, and may take all that is left.
+Some shares are held throughout a shard: the word cache and a batch being encoded. Others are forced on a worker by
+something in a file: a Parquet page, a zstd window, a long document. Those come one at a time, and each may take all
+that is left.
 """
 
 from dataclasses import dataclass
 
-from shardmill.common.text import KIB, MIB
+from shardmill.common.text import GIB, KIB, MIB
 
 _BASE = 256 * MIB  # what a worker holds before it reads anything: Python, Dask, Arrow and a small tokenizer
-_BUFFERS = 96 * MIB  # chunks fetched ahead, a batch of records, a row group, and its parts on their way to the store
+_BUFFERS = 96 * MIB  # chunks fetched ahead, a batch of records, a row group, and uploads on their way to the store
 _FLOW = 768 * MIB  # kept back from local workers, for the flow's process and an embedded Prefect server
 
-PAGE_COPIES = 3  # a Parquet page is held as stored, as decompressed, and as a dictionary or a batch of values
-BATCH_COPIES = 2  # an Arrow batch is still in use while the next is read
-PARSED_COPIES = 8  # JSON or a workbook that is parsed whole: its bytes, text of up to 4 bytes a character, and values
-COMPILER_MEMORY = 160 * MIB  # numba and LLVM
-CURATION_COPIES = 20  # of a document that is judged: its characters, its words, and the tables of its repeats
-BYTES_PER_VALUE = 100  # of a small value as a Python object, with its place in a list or dict
+PAGE_COPIES = 3
+"""A Parquet page is held as stored, as decompressed, and as a dictionary or a batch of values."""
+BATCH_COPIES = 2
+"""An Arrow batch is still in use while the next is read."""
+PARSED_COPIES = 8
+"""JSON or a workbook that is parsed whole is held as bytes, as text of up to 4 bytes a character, and as values."""
+CURATION_COPIES = 20
+"""A document that is judged is held as characters, as words, and in the tables of its repeats."""
+COMPILER_MEMORY = 160 * MIB
+"""numba and LLVM take this much, once any stage has loaded them."""
+BYTES_PER_VALUE = 100
+"""A small value takes this much as a Python object, with its place in a list or a dict."""
 WINDOW_SHARE = 4
 """A zstd window gets a quarter. It is held once, but throughout, beside the base and the tokenizer's shares."""
 WHOLE_FILE_SHARE = 8
@@ -25,27 +32,36 @@ WHOLE_FILE_SHARE = 8
 
 
 def tokenizer_memory(definition_size: int) -> int:
-    """Both engines, loaded from a tokenizer.json of this size."""
+    """Return the memory that both engines take, when they are loaded from a tokenizer.json of this size."""
     return 40 * definition_size
 
 
 @dataclass(frozen=True)
 class Budget:
-    total: int
-    held: int = 0  # by the stages throughout, such as a tokenizer
-    deaths: int = 0  # Of the workers that have tried this unit. Each cuts the tokenizer's shares to a quarter.
+    """One worker's memory. Code that sizes a buffer, or meets something large, asks it how much there is room for."""
 
-    @property
-    def read_scale(self) -> int:
-        """Chunks, requests and their number in flight are doubled for speed, once that is a small part of the whole."""
-        return 2 if self.total >= 768 * MIB else 1
+    total: int
+    held: int = 0
+    """What the stages hold throughout a shard, such as a tokenizer or a model."""
+    deaths: int = 0
+    """How many workers have died on this unit. Each death cuts the tokenizer's shares to a quarter."""
 
     def needed(self, extra: int = 0) -> int:
-        """The --worker-memory that leaves room for so many bytes more."""
+        """Return the --worker-memory that leaves room for `extra` more bytes."""
         return _BASE + self.held + max(extra, _BUFFERS)
 
     def has_room(self, extra: int) -> bool:
+        # Whatever fits in the ordinary buffers always has room, even on a worker that is too small for them.
         return self.needed(extra) <= max(self.total, self.needed())
+
+    def fits(self, size: int, share: int) -> bool:
+        """Return whether `size` is at most one `share`th of the total."""
+        return size <= self.total // share
+
+    @property
+    def read_scale(self) -> int:
+        """The factor on the size and number of reads in flight. Doubling them is faster, where memory allows it."""
+        return 2 if self.total >= 768 * MIB else 1
 
     @property
     def decoded_batch(self) -> int:
@@ -54,27 +70,36 @@ class Budget:
 
     @property
     def sort_size(self) -> int:
-        """The keys of duplicates to sort at once. Where all are equal, that takes six times their size."""
-        return min(max(self._spare - self.held, _BUFFERS) // 8, 1024 * MIB)
-
-    def fits(self, size: int, share: int) -> bool:
-        return size <= self.total // share
+        """The bytes of duplicates' keys to sort at once. Where all are equal, sorting takes six times their size."""
+        room = max(self._spare - self.held, _BUFFERS)
+        return min(room // 8, GIB)
 
     @property
     def word_cache(self) -> int:
-        """A fifth of what is spare: the cache is a hash table, which takes three times its size while it doubles."""
-        return self._spare // 5 >> 2 * self.deaths
+        """The size of the tokenizer's cache of words. It is a hash table, and takes thrice that while it doubles."""
+        return self._after_deaths(self._spare // 5)
 
     def encode_batch(self, memory_per_byte: int) -> int:
-        """The text to encode in one call. It gets an eighth of what is spare, and over 4 MiB is no faster."""
-        return max(min(self._spare // 8 // memory_per_byte, 4 * MIB) >> 2 * self.deaths, KIB)
+        """Return the bytes of text to encode in one call. The call gets an eighth of what is spare."""
+        fitting = self._spare // 8 // memory_per_byte
+        useful = min(fitting, 4 * MIB)  # A larger batch is no faster.
+        return max(self._after_deaths(useful), KIB)
 
     def workers_in(self, machine_memory: int) -> int:
+        """Return how many local workers fit on a machine, beside the flow."""
         return max((machine_memory - _FLOW) // self.total, 1)
 
     def units_at_once(self, threads: int, worker_limit: int | None) -> int:
-        return max(min(threads, worker_limit // self.total), 1) if worker_limit else threads
+        """Return how many units a Dask worker with these threads and this memory limit may run at a time."""
+        if not worker_limit:
+            return threads
+        fitting = worker_limit // self.total
+        return max(min(threads, fitting), 1)
 
     @property
     def _spare(self) -> int:
         return max(self.total - _BASE, 0)
+
+    def _after_deaths(self, size: int) -> int:
+        divisor: int = 4**self.deaths
+        return size // divisor

@@ -11,10 +11,14 @@ from typing import Any
 import yaml
 
 from shardmill.errors import UsageError
+from shardmill.options.declare import holds_paths
+from shardmill.options.job import GROUPS, Job
 
 
 @dataclass(frozen=True)
 class JobFile:
+    """A job file as it was read. Its `parameters` are not checked until `make_job` gets them."""
+
     path: Path
     name: str
     cron: str | None
@@ -23,33 +27,17 @@ class JobFile:
 
 
 def load_job_file(path: str | Path) -> JobFile:
-    """Relative paths in the file are taken from the file's own folder."""
+    """Read a job file. Relative paths in it are taken from the file's own folder."""
     path = Path(path).absolute()
-    try:
-        fields = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"can't read the job file {path}: {error.strerror}. Check the path.") from None
-    except yaml.YAMLError as error:
-        raise UsageError(f"the job file {path} is not valid YAML: {error}") from None
-    if not isinstance(fields, dict):
-        raise UsageError(f"the job file {path} must map parameters to values, such as sources: and output:.")
-    name, cron, timezone = (fields.pop(key, None) for key in ("name", "cron", "timezone"))
-    parameters = _map_paths(fields, path.parent, lambda relative: os.path.normpath(path.parent / relative))
-    if isinstance(read := parameters.get("read"), dict) and isinstance(patterns := read.get("exclude"), str | list):
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        read["exclude"] = [meant for pattern in patterns for meant in _exclusions(pattern, path.parent)]
-    return JobFile(path, str(name or path.stem), cron, timezone, parameters)
-
-
-def _exclusions(pattern: Any, folder: Path) -> list[Any]:
-    """A relative pattern may be a tail of a file's name, or a path from the job file's folder."""
-    if not isinstance(pattern, str) or "://" in pattern or pattern.startswith(("/", "~")):
-        return [pattern]
-    is_there = os.path.exists(folder / pattern)
-    path = os.path.normpath(os.path.join(folder if is_there else glob.escape(str(folder)), pattern))
-    if {".", ".."} & set(pattern.split("/")):
-        return [path]
-    return [pattern, path] if is_there or "/" in pattern else [pattern]
+    folder = path.parent
+    fields = _read_yaml(path)
+    name = fields.pop("name", None) or path.stem
+    cron = fields.pop("cron", None)
+    timezone = fields.pop("timezone", None)
+    resolver = _PathRewriter(lambda relative: os.path.normpath(folder / relative), folder)
+    parameters = resolver.rewrite(fields)
+    _resolve_exclusions(parameters, folder)
+    return JobFile(path=path, name=str(name), cron=cron, timezone=timezone, parameters=parameters)
 
 
 def refuse_relative_paths(parameters: dict[str, Any]) -> None:
@@ -59,41 +47,101 @@ def refuse_relative_paths(parameters: dict[str, Any]) -> None:
             "Give an absolute path or a URL."
         )
 
-    _map_paths(parameters, None, refuse)
+    _PathRewriter(refuse, folder=None).rewrite(parameters)
 
 
-def _map_paths(parameters: dict[str, Any], folder: Path | None, change: Callable[[str], str]) -> dict[str, Any]:
-    """The parameters, with `change` applied to each relative local path."""
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        fields = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"can't read the job file {path}: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise UsageError(f"the job file {path} is not valid YAML: {error}") from None
+    if not isinstance(fields, dict):
+        raise UsageError(f"the job file {path} must map parameters to values, such as sources: and output:.")
+    return fields
 
-    def path(value: Any) -> Any:
+
+def _is_relative(value: Any) -> bool:
+    if not isinstance(value, str) or not value:
+        return False
+    return "://" not in value and not value.startswith(("/", "~"))
+
+
+@dataclass(frozen=True)
+class _PathRewriter:
+    """Applies `change` to each relative local path among a job's parameters.
+
+    It finds them by the options' declared types. The parameters are not validated yet, so any may be of a wrong type.
+    """
+
+    change: Callable[[str], str]
+    folder: Path | None  # where to look for a file, when a value may be either a path or a name
+
+    def rewrite(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        rewritten = copy.deepcopy(parameters)
+        groups = [(Job, rewritten), *((model, rewritten.get(group)) for group, model in GROUPS.items())]
+        for model, values in groups:
+            if not isinstance(values, dict):
+                continue
+            for name, field in model.model_fields.items():
+                if not values.get(name):
+                    continue
+                if name == "tokenizer":
+                    values[name] = self._tokenizer(values[name])
+                elif name == "transform":
+                    values[name] = self._transform(values[name])
+                elif holds_paths(field):
+                    values[name] = self._paths(values[name])
+        return rewritten
+
+    def _paths(self, value: Any) -> Any:
         if isinstance(value, list):
-            return [path(item) for item in value]
+            return [self._paths(item) for item in value]
         if isinstance(value, dict):
-            return {name: path(item) for name, item in value.items()}
-        relative = isinstance(value, str) and value and "://" not in value and not value.startswith(("/", "~"))
-        return change(value) if relative else value
+            return {name: self._paths(item) for name, item in value.items()}
+        return self.change(value) if _is_relative(value) else value
 
-    def tokenizer(value: Any) -> Any:  # it may be a Hub name
-        local = (
-            str(value).startswith(".") or str(value).endswith(".json") or (folder and (folder / str(value)).exists())
-        )
-        return path(value) if local else value
+    def _tokenizer(self, value: Any) -> Any:
+        """Leave a Hub name as it is, although it looks like a relative path."""
+        text = str(value)
+        looks_local = text.startswith(".") or text.endswith(".json")
+        exists = self.folder is not None and (self.folder / text).exists()
+        return self._paths(value) if looks_local or exists else value
 
-    def transform(value: Any) -> Any:
+    def _transform(self, value: Any) -> Any:
+        """Rewrite FILE.py:FN, and also MODULE:FN if that module is a file in the folder."""
         target, _, function = str(value).rpartition(":")
-        if folder and (folder / (beside := target.replace(".", "/") + ".py")).is_file():
-            target = beside
-        return f"{path(target)}:{function}" if target.endswith(".py") else value
+        module_file = target.replace(".", "/") + ".py"
+        if self.folder and (self.folder / module_file).is_file():
+            target = module_file
+        if not target.endswith(".py"):
+            return value
+        return f"{self._paths(target)}:{function}"
 
-    mapped = copy.deepcopy(parameters)
-    places = [(mapped, name, path) for name in ("sources", "output", "splits")] + [
-        (mapped, "tokenizer", tokenizer),
-        (mapped.get("read"), "transform", transform),
-        (mapped.get("curate"), "decontaminate", path),
-        (mapped.get("encode"), "chat_template", path),
-        (mapped.get("run"), "report", path),
-    ]
-    for group, name, convert in places:
-        if isinstance(group, dict) and group.get(name):
-            group[name] = convert(group[name])
-    return mapped
+
+def _resolve_exclusions(parameters: dict[str, Any], folder: Path) -> None:
+    read = parameters.get("read")
+    if not isinstance(read, dict):
+        return
+    patterns = read.get("exclude")
+    if isinstance(patterns, str):
+        patterns = [patterns]
+    if isinstance(patterns, list):
+        read["exclude"] = [meaning for pattern in patterns for meaning in _meanings_of_exclusion(pattern, folder)]
+
+
+def _meanings_of_exclusion(pattern: Any, folder: Path) -> list[Any]:
+    """Return what a pattern may mean: the end of any file's name, a path from the job file's folder, or both."""
+    if not _is_relative(pattern):
+        return [pattern]
+    exists = os.path.exists(folder / pattern)
+    # A path that exists is taken literally. Any other is a glob, in which the folder's own name must not be one.
+    base = str(folder) if exists else glob.escape(str(folder))
+    path = os.path.normpath(os.path.join(base, pattern))
+    steps = pattern.split("/")
+    if "." in steps or ".." in steps:
+        return [path]
+    if exists or len(steps) > 1:
+        return [pattern, path]
+    return [pattern]

@@ -46,10 +46,19 @@ THRESHOLDS: dict[str, dict[str, float]] = {
         "no_terminal_punct": 1,
     },
 }
-"""By filter. The compiled rules take them in this order."""
+"""Each filter's rules, with their defaults. The compiled filters take the numbers in this order."""
+
+FILTER_OF_RULE = {rule: name for name, rules in THRESHOLDS.items() for rule in rules}
+
+
+def takes_share(rule: str) -> bool:
+    """Return whether a rule's threshold is a share, which can't be over 1."""
+    if rule == "list_ratio":  # It counts line ends for each word, and there may be more of those than words.
+        return False
+    return 0 < THRESHOLDS[FILTER_OF_RULE[rule]][rule] < 1
 
 
 def limits_of(name: str, given: Mapping[str, float | None]) -> list[float]:
-    """A rule that is switched off gets NaN, which nothing is over or under."""
+    """Return a filter's thresholds in order. A rule that is switched off gets NaN, which nothing is over or under."""
     values = (given.get(rule, default) for rule, default in THRESHOLDS[name].items())
     return [math.nan if value is None else float(value) for value in values]

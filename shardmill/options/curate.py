@@ -1,0 +1,95 @@
+"""The options that say which documents to drop."""
+
+import difflib
+from typing import Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from shardmill.common.text import listed
+from shardmill.errors import UsageError
+from shardmill.options.declare import Names, Options, Paths, option
+from shardmill.options.thresholds import FILTER_OF_RULE, THRESHOLDS, takes_share
+
+_LARGEST_THRESHOLD = 1e18
+
+
+class CurateOptions(Options):
+    """Which documents to drop."""
+
+    language: Names = option([], "Keep only documents in these languages, by ISO 639-1 code.", "en,de")
+    filter: Names = option([], "Rules of quality to apply, in this order: gopher, fineweb or c4.", "A,B")
+    thresholds: dict[str, float | None] = option({}, "Another number for a filter's rule, or off.", "RULE=VALUE")
+    decontaminate: Paths = option(
+        [], "Drop documents that share 13 words in a row with a text in this file.", "FILE", in_key=False
+    )
+    dedup: Literal["none", "exact", "near"] = option("none", "Drop documents that repeat an earlier one.")
+
+    @field_validator("language", "filter", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        """Take one name or several, with commas or spaces between them, in any case."""
+        items = value if isinstance(value, list | tuple) else [value]
+        items = ["no" if item is False else item for item in items]  # YAML reads Norwegian's code as False.
+        if not all(isinstance(item, str) for item in items):
+            return value  # pydantic refuses it
+        names = " ".join(items).lower().replace(",", " ").split()
+        return list(dict.fromkeys(names))
+
+    @field_validator("thresholds", mode="before")
+    @classmethod
+    def _read_thresholds(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {rule: _as_threshold(rule, given) for rule, given in value.items()}
+
+    @field_validator("dedup", mode="before")
+    @classmethod
+    def _read_off_as_none(cls, value: Any) -> Any:
+        return "none" if _is_off(value) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.filter:
+            if name not in THRESHOLDS:
+                raise UsageError(f'--filter has no rules named "{listed([name])}". Choose from {listed(THRESHOLDS)}.')
+        for rule, threshold in self.thresholds.items():
+            self._check_rule_is_used(rule)
+            if threshold is not None:
+                _check_range(rule, threshold)
+        return self
+
+    def _check_rule_is_used(self, rule: str) -> None:
+        if rule not in FILTER_OF_RULE:
+            close = difflib.get_close_matches(rule, FILTER_OF_RULE, 3)
+            in_use = [other for other, name in FILTER_OF_RULE.items() if name in self.filter]
+            suggested = close or in_use or list(FILTER_OF_RULE)
+            raise UsageError(f'--threshold has no rule "{rule}". Try {listed(suggested, len(suggested))}.')
+        name = FILTER_OF_RULE[rule]
+        if name not in self.filter:
+            raise UsageError(f"{rule} is a rule of {name}. Add that to --filter, or drop the threshold.")
+
+
+def is_curated(options: CurateOptions) -> bool:
+    """Return whether any option of curation is set."""
+    return bool(options.model_dump(exclude_defaults=True))
+
+
+def _is_off(value: Any) -> bool:
+    return value is False or value == "off"  # YAML reads a bare off as False.
+
+
+def _as_threshold(rule: str, given: Any) -> float | None:
+    if given is None or _is_off(given):
+        return None
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        raise UsageError(f'{rule} takes a number such as 0.2, or off, and not "{given}".') from None
+
+
+def _check_range(rule: str, threshold: float) -> None:
+    if takes_share(rule):
+        if not 0 <= threshold <= 1:
+            raise UsageError(f"{rule} takes a share from 0 to 1, or off.")
+    elif not 0 <= threshold <= _LARGEST_THRESHOLD:
+        raise UsageError(f"{rule} takes 0 or more, or off.")
