@@ -1,48 +1,68 @@
-"""What an export format is. A part is a file of ids end to end, with any files beside it."""
+"""The base class of the export formats.
+
+An export writes each split as one or more *export parts*. An export part is a file of token ids, end to end, with any
+*side files* that its trainer needs, such as an index of the documents.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from shardmill.export.splits import ChosenSplits, ExportedSplit
 from shardmill.format.arrays import Array
 from shardmill.format.manifest import TokenizerInfo
+
+DOCUMENTS_PER_BLOCK = 1 << 16  # A side file is made a block at a time, so that it takes little memory.
+_UINT16_VOCABULARY = 1 << 16
 
 
 @dataclass(frozen=True)
 class ExportFormat(ABC):
+    """One trainer's way of storing tokens: the names of its files, their content, and the settings that read them.
+
+    A format does no I/O. To add one, subclass this and list the subclass in `FORMATS`.
+    """
+
     tokenizer: TokenizerInfo
 
     ids_suffix: ClassVar[str] = ".bin"
     side_suffixes: ClassVar[tuple[str, ...]] = ()
-    mask_suffix: ClassVar[str | None] = None
-    in_parts: ClassVar[bool] = True  # or else a split is one file
-    reads_folders: ClassVar[bool] = False  # whether its trainer takes every such file in a split's folder
+    mask_suffix: ClassVar[str | None] = None  # It is None if the format can't hold a loss mask.
+    one_file_per_split: ClassVar[bool] = False
+    reads_folders: ClassVar[bool] = False  # Whether the trainer takes every file of ids in a split's folder.
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype("<u2" if self.tokenizer.vocab_size <= 65_536 else "<u4")
+        """The type that token ids are written as."""
+        return np.dtype("<u2" if self.tokenizer.vocab_size <= _UINT16_VOCABULARY else "<u4")
 
     @abstractmethod
-    def name(self, split: str, number: int) -> str:
-        """A part's path, without a suffix."""
+    def prefix(self, split: str, number: int) -> str:
+        """Return the path of an export part within the output, without a suffix."""
 
     def side_file(self, suffix: str, lengths: Array) -> Iterator[bytes]:
-        """Its content, from the length of each document."""
+        """Yield the content of the side file with this suffix, given the length of each document."""
         raise NotImplementedError
 
     @abstractmethod
-    def settings(self, parts: dict[str, list[str]]) -> str:
-        """What to paste into the trainer's settings, given each split's parts as URLs without a suffix."""
+    def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:
+        """Return the text to paste into the trainer's settings. It must train on `chosen.training` alone."""
 
 
-def document_ends(lengths: Array) -> Iterator[tuple[Array, Array]]:
-    """The lengths a block at a time, and where each of those documents ends."""
-    total = 0
-    for at in range(0, len(lengths), 1 << 16):
-        block = lengths[at : at + (1 << 16)]
-        ends = total + np.cumsum(block, dtype=np.int64)
-        total = int(ends[-1])
-        yield block, ends
+class DocumentBlock(NamedTuple):
+    """Consecutive documents of an export part, measured in tokens."""
+
+    lengths: Array
+    ends: Array  # They are counted from the start of the export part.
+
+
+def document_blocks(lengths: Array) -> Iterator[DocumentBlock]:
+    tokens_before = 0
+    for first in range(0, len(lengths), DOCUMENTS_PER_BLOCK):
+        block_lengths = lengths[first : first + DOCUMENTS_PER_BLOCK]
+        ends = tokens_before + np.cumsum(block_lengths, dtype=np.int64)
+        tokens_before = int(ends[-1])
+        yield DocumentBlock(block_lengths, ends)

@@ -1,4 +1,4 @@
-"""Megatron's indexed dataset, with each document as one sequence."""
+"""Megatron's indexed dataset: a .bin file of ids, and an .idx file that lists each document as one sequence."""
 
 import shlex
 import struct
@@ -7,10 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.export.format import ExportFormat, document_ends
+from shardmill.export.format import DOCUMENTS_PER_BLOCK, ExportFormat, document_blocks
+from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment
 from shardmill.format.arrays import Array
 
-_FLAGS = {"train": "--train-data-path", "validation": "--valid-data-path", "test": "--test-data-path"}
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_INDEX_VERSION = 1
+_DTYPE_CODES = {"uint16": 8, "int32": 4}
+_INT32_VOCABULARY = 65_500  # Megatron's own tools store int32 from this size of vocabulary on.
 
 
 class Megatron(ExportFormat):
@@ -18,24 +22,42 @@ class Megatron(ExportFormat):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype("<u2" if self.tokenizer.vocab_size < 65_500 else "<i4")
+        return np.dtype("<u2" if self.tokenizer.vocab_size < _INT32_VOCABULARY else "<i4")
 
-    def name(self, split: str, number: int) -> str:
+    def prefix(self, split: str, number: int) -> str:
         return f"{split}-{number:05}"
 
     def side_file(self, suffix: str, lengths: Array) -> Iterator[bytes]:
-        count, width = len(lengths), self.dtype.itemsize
-        yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8 if width == 2 else 4, count, count + 1)
-        yield from (block.astype("<i4").tobytes() for block, _ in document_ends(lengths))
-        yield from (((ends - block) * width).astype("<i8").tobytes() for block, ends in document_ends(lengths))
-        for at in range(0, count + 1, 1 << 16):
-            yield np.arange(at, min(at + (1 << 16), count + 1), dtype="<i8").tobytes()
+        """Yield a header, each sequence's length, each one's offset in bytes, and each document's first sequence."""
+        sequences = len(lengths)
+        document_edges = sequences + 1  # The last edge is where the last document ends.
+        yield _INDEX_MAGIC
+        yield struct.pack("<QBQQ", _INDEX_VERSION, _DTYPE_CODES[self.dtype.name], sequences, document_edges)
+        for block in document_blocks(lengths):
+            yield block.lengths.astype("<i4").tobytes()
+        for block in document_blocks(lengths):
+            starts = block.ends - block.lengths
+            yield (starts * self.dtype.itemsize).astype("<i8").tobytes()
+        for first in range(0, document_edges, DOCUMENTS_PER_BLOCK):
+            stop = min(first + DOCUMENTS_PER_BLOCK, document_edges)
+            yield np.arange(first, stop, dtype="<i8").tobytes()
 
-    def settings(self, parts: dict[str, list[str]]) -> str:
+    def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:
+        def prefixes(names: list[str]) -> list[str]:
+            return [prefix for name in names for prefix in splits[name].prefixes]
+
         lines = [["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", self.tokenizer.name]]
-        known = [[flag, *parts[split]] for split, flag in _FLAGS.items() if split in parts]
-        if len(known) > 1:
-            lines += known
-        else:
-            lines += [["--data-path", *parts.get("train", next(iter(parts.values())))], ["--split", "100,0,0"]]
-        return " \\\n".join(map(shlex.join, lines))
+        if chosen.validation or chosen.test:
+            names_by_flag = {
+                "--train-data-path": chosen.training,
+                "--valid-data-path": chosen.validation,
+                "--test-data-path": chosen.test,
+            }
+            lines += [[flag, *prefixes(names)] for flag, names in names_by_flag.items() if names]
+        elif chosen.training:
+            lines.append(["--data-path", *prefixes(chosen.training)])
+            lines.append(["--split", "100,0,0"])
+        flags = " \\\n".join(map(shlex.join, lines))
+        if not chosen.training:
+            return f"{flags}\n{no_training_comment(splits)}"
+        return flags

@@ -1,18 +1,44 @@
-"""Bare ids, one file a split, as nanoGPT reads them."""
+"""Bare token ids, with one file for each split, as nanoGPT reads them."""
 
 from shardmill.export.format import ExportFormat
+from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment
+from shardmill.format.splits import VALIDATION
+
+# nanoGPT opens these two files, and has no setting for their names.
+_TRAINING_FILE = "train.bin"
+_VALIDATION_FILE = "val.bin"
 
 
 class Raw(ExportFormat):
-    in_parts = False
+    one_file_per_split = True
 
-    def name(self, split: str, number: int) -> str:
-        return "val" if split == "validation" else split
+    def prefix(self, split: str, number: int) -> str:
+        return "val" if split == VALIDATION else split
 
-    def settings(self, parts: dict[str, list[str]]) -> str:
-        folder = next(iter(parts.values()))[0].rpartition("/")[0]
-        lines = [f"data_dir = {folder!r}", f"vocab_size = {self.tokenizer.vocab_size}"]
-        lines += [f"# Open the files with np.memmap(path, dtype=np.{self.dtype.name}, mode='r')."]
-        if not parts.keys() & {"validation", "val"}:
-            lines += ["# nanoGPT also needs val.bin. To get one, build with --validation-fraction."]
+    def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:
+        folder = next(iter(splits.values())).folder  # All splits are in one folder.
+        lines = [
+            f"data_dir = {folder!r}",
+            f"vocab_size = {self.tokenizer.vocab_size}",
+            f"# Open the files with np.memmap(path, dtype=np.{self.dtype.name}, mode='r').",
+        ]
+        training_files = self._files(chosen.training)
+        if not training_files:
+            lines.append(no_training_comment(splits))
+        elif _TRAINING_FILE not in training_files:
+            lines.append(_use_in_place_of(_TRAINING_FILE, training_files))
+        validation_files = self._files(chosen.validation)
+        if not validation_files:
+            lines.append(f"# nanoGPT also needs {_VALIDATION_FILE}. To get one, build with --validation-fraction.")
+        elif _VALIDATION_FILE not in validation_files:
+            lines.append(_use_in_place_of(_VALIDATION_FILE, validation_files))
         return "\n".join(lines)
+
+    def _files(self, splits: list[str]) -> list[str]:
+        return [self.prefix(split, 0) + self.ids_suffix for split in splits]
+
+
+def _use_in_place_of(expected: str, files: list[str]) -> str:
+    if len(files) == 1:
+        return f"# nanoGPT opens {expected}. Have it open {files[0]} instead."
+    return f"# nanoGPT opens {expected}. Join these end to end to make it: {', '.join(files)}."

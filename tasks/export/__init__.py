@@ -1,1 +1,1 @@
-"""Exporting a version to another trainer's files. `protocol.py` is the place to start."""
+"""Export a version of a dataset to another trainer's files. `protocol.py` is the place to start."""

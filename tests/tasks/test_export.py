@@ -1,12 +1,14 @@
 import json
 import os
+import shlex
 
 import numpy as np
 import pytest
+import yaml
 
 from shardmill.errors import DatasetError, ShardmillError, UsageError
 from shardmill.storage import Location, upload
-from tests.support.building import build, column, counting, write
+from tests.support.building import Recorder, build, column, counting, write
 from tests.support.exporting import export
 from tests.support.proxy import FAULTS, proxy
 
@@ -26,11 +28,9 @@ def test_a_second_run_writes_only_what_is_missing(dataset, place):
     first, files = export(dataset, place, "nanotron"), contents(place)
     ids = np.frombuffer(b"".join(data for name, data in sorted(files.items()) if name.endswith(".ds")), "<u2")
     assert ids.tolist() == [token for row in column(dataset) for token in row]
-    assert (first.parts_written > 3, first.tokens, json.loads(files["export.json"])["is_complete"]) == (
-        True,
-        len(ids),
-        True,
-    )
+    assert first.parts_written > 3
+    assert first.tokens == len(ids)
+    assert json.loads(files["export.json"])["is_complete"]
     (place / "train/00001.ds.index").delete()
     (place / "train/00002.ds").write(b"cut")
     (place / "train/.00002.ds.0123abcd.tmp").write(b"left by a killed worker")
@@ -121,3 +121,111 @@ def test_a_file_of_more_than_ten_thousand_pieces_gets_larger_ones(dataset, s3, m
     monkeypatch.setattr(upload, "PART_SIZE", 2**28)
     with pytest.raises(ShardmillError, match=r"train\.bin has .*--worker-memory"):
         export(dataset, s3, "bin")
+
+
+@pytest.fixture
+def export_splits(tmp_path, numbers):
+    """Export a dataset with these splits to `tmp_path / "out"`. The nth split has 10 * n tokens."""
+
+    def run(names, to):
+        splits = {}
+        for number, name in enumerate(names.split(), 1):
+            source = write(tmp_path / f"in/{number}.jsonl", counting([10 * number - 1]))
+            splits[name] = [str(source)]
+        build([], tmp_path / "set", numbers, splits=splits)
+        reporter = Recorder()
+        result = export(tmp_path / "set", tmp_path / "out", to, reporter=reporter)
+        return result.settings, reporter.warnings
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("train", {"data": "train"}),
+        ("holdout train_sft", {"data": "train_sft"}),
+        ("train_gen train_sft", {"data": "train_gen train_sft"}),
+        ("train train_gen", {"data": "train"}),
+        ("test_sft train_sft", {"train-data": "train_sft", "test-data": "test_sft"}),
+        ("dev test_sft train", {"train-data": "train", "valid-data": "dev", "test-data": "test_sft"}),
+        (
+            "dev test test_sft train validation",
+            {"train-data": "train", "valid-data": "validation", "test-data": "test"},
+        ),
+        (
+            "test_gen test_sft train_gen train_sft",
+            {"train-data": "train_gen train_sft", "test-data": "test_gen test_sft"},
+        ),
+        ("test_sft", {"test-data": "test_sft"}),
+        ("test validation", {"valid-data": "validation", "test-data": "test"}),
+        ("holdout", {}),
+    ],
+)
+def test_megatrons_flags_give_each_split_its_role(export_splits, tmp_path, numbers, names, expected):
+    settings, _ = export_splits(names, "megatron")
+    words = ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", str(numbers)]
+    for flag, splits in expected.items():
+        words += [f"--{flag}-path", *(f"{tmp_path}/out/{split}-00000" for split in splits.split())]
+    if "data" in expected:
+        words += ["--split", "100,0,0"]
+    assert shlex.split(settings.replace("\\\n", ""), comments=True) == words
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("test_sft train_sft", {"dataset_folder": "train_sft"}),
+        ("test train train_gen", {"dataset_folder": "train"}),
+        ("test_sft train_gen train_sft", {"dataset_folder": ["train_gen", "train_sft"], "dataset_weights": [20, 30]}),
+    ],
+)
+def test_nanotron_trains_on_the_training_splits_by_their_size(export_splits, tmp_path, names, expected):
+    settings, _ = export_splits(names, "nanotron")
+    (stage,) = yaml.safe_load(settings.replace(f"{tmp_path}/out/", ""))["data_stages"]
+    assert stage["data"]["dataset"] == expected
+
+
+NEEDS_VALIDATION = "# nanoGPT also needs val.bin. To get one, build with --validation-fraction."
+
+
+@pytest.mark.parametrize(
+    ("names", "advice"),
+    [
+        ("train validation", []),
+        ("dev train val", []),
+        ("test train", [NEEDS_VALIDATION]),
+        ("dev train", ["# nanoGPT opens val.bin. Have it open dev.bin instead."]),
+        ("test_sft train_sft", ["# nanoGPT opens train.bin. Have it open train_sft.bin instead.", NEEDS_VALIDATION]),
+        (
+            "test_sft train_gen train_sft validation",
+            ["# nanoGPT opens train.bin. Join these end to end to make it: train_gen.bin, train_sft.bin."],
+        ),
+    ],
+)
+def test_nanogpt_is_told_which_files_to_open(export_splits, names, advice):
+    settings, _ = export_splits(names, "bin")
+    assert settings.splitlines()[3:] == advice
+
+
+@pytest.mark.parametrize("to", ["megatron", "nanotron", "bin"])
+def test_held_out_splits_alone_are_exported_but_not_trained_on(export_splits, tmp_path, to):
+    settings, warnings = export_splits("holdout test_sft", to)
+    assert "# No training data is named, since every split is held out: holdout, test_sft." in settings.splitlines()
+    assert warnings == ["the settings name no training data, since every split is held out: holdout, test_sft."]
+    for training_setting in ("--data-path", "--train-data-path", "data_stages", "train.bin"):
+        assert training_setting not in settings
+    assert any(path.startswith("holdout") for path in contents(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("test train", []),
+        ("train_gen train_sft", []),
+        ("train train_gen", ["the settings train on train alone. To train on train_gen too, add those files."]),
+    ],
+)
+def test_a_training_split_is_never_left_out_in_silence(export_splits, names, expected):
+    _, warnings = export_splits(names, "megatron")
+    assert warnings == expected

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture(scope="module", params=[65_499, 65_500, 65_536, 65_537])
 def built(request, tmp_path_factory):
-    """Its texts use the highest ids. The second is packed."""
+    """Two datasets of the same texts, which use the highest ids. One has a row for each, and one is packed."""
     folder, size = tmp_path_factory.mktemp("built"), request.param
     tokenizer = tokenizers.numbers(folder, size - 1)
     source = write(folder / "in.jsonl", [*counting([3, 1, 9, 5] * 30, size - 541), "unknown"])
@@ -35,9 +35,11 @@ def test_megatron_reads_each_document(built, tmp_path, name):
     for flag, split in (("--train-data-path", "train"), ("--valid-data-path", "validation")):
         parts = list(map(IndexedDataset, flags[flag]))
         documents = [part[number].tolist() for part in parts for number in range(len(part))]
-        assert (sorted if name == "packed" else list)(documents) == (sorted if name == "packed" else list)(
-            column(folder / "rows", split=split)
-        )
+        expected = column(folder / "rows", split=split)
+        if name == "packed":  # Packing changes the order of the documents.
+            documents.sort()
+            expected.sort()
+        assert documents == expected
         assert [part.document_indices.tolist() for part in parts] == [list(range(len(p) + 1)) for p in parts]
         assert (len(parts) > 1, parts[0].index.dtype) == (True, np.uint16 if size < 65_500 else np.int32)
 

@@ -1,0 +1,57 @@
+"""Choose the splits that an export's printed settings name for training, for validation and for testing."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from shardmill.common.text import listed
+from shardmill.format.splits import TEST, TRAIN, VALIDATION, testing_splits, training_splits, validation_splits
+
+
+@dataclass(frozen=True)
+class ExportedSplit:
+    """The files that one split was exported to."""
+
+    prefixes: list[str]  # Each is the URL of an export part, without a suffix.
+    tokens: int
+
+    @property
+    def folder(self) -> str:
+        return self.prefixes[0].rpartition("/")[0]
+
+
+@dataclass(frozen=True)
+class ChosenSplits:
+    """The names of the splits that the trainer is given for each purpose. Any of the lists may be empty."""
+
+    training: list[str]
+    validation: list[str]
+    test: list[str]
+
+
+def choose_splits(names: Collection[str]) -> ChosenSplits:
+    """Return the plainly named split for each purpose, such as `train`, or else every split with that role."""
+    return ChosenSplits(
+        training=_plain_or_all(TRAIN, training_splits(names)),
+        validation=_plain_or_all(VALIDATION, validation_splits(names)),
+        test=_plain_or_all(TEST, testing_splits(names)),
+    )
+
+
+def _plain_or_all(plain_name: str, names: list[str]) -> list[str]:
+    return [plain_name] if plain_name in names else names
+
+
+def training_warning(names: Collection[str]) -> str | None:
+    """Return a warning if the settings train on nothing, or leave out a training split."""
+    chosen = choose_splits(names).training
+    if not chosen:
+        return f"the settings name no training data, since every split is held out: {listed(names)}."
+    left_out = [name for name in training_splits(names) if name not in chosen]
+    if left_out:
+        return f"the settings train on {listed(chosen)} alone. To train on {listed(left_out)} too, add those files."
+    return None
+
+
+def no_training_comment(names: Collection[str]) -> str:
+    """Return the line that stands in for the training data. It is a comment in a shell, in YAML and in Python."""
+    return f"# No training data is named, since every split is held out: {listed(names)}."
