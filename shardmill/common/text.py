@@ -1,5 +1,6 @@
-"""Sizes and other values as people write and read them."""
+"""Read and write sizes, counts and names as people do, for flags and messages."""
 
+import math
 import re
 from collections.abc import Iterable
 
@@ -9,60 +10,78 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*", re.IGNORECASE)
+_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+_LONGEST_BAR = 30
 
 
 def parse_size(size: int | str) -> int:
-    """The bytes in `512MiB`, `2GB` or a plain number."""
+    """Return the bytes in a size such as `512MiB`, `2GB` or a plain number."""
     match = _SIZE.fullmatch(str(size))
     if match:
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        if count := int(float(number) * (1024 if binary else 1000) ** power):
+        base = 1024 if match["binary"] else 1000
+        prefix = (match["prefix"] or "").lower()
+        count = int(float(match["number"]) * base ** _POWERS[prefix])
+        if count > 0:
             return count
     raise UsageError(f"{size!r} is not a size. Write a positive one like 512MiB or 2GB.")
 
 
 def format_size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if count < 1024 or unit == "TiB":
-            break
+    """Return a number of bytes as `512 B` or `1.5 GiB`."""
+    if count < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB"):
         count /= 1024
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        if count < 1024:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1024:.1f} TiB"
 
 
 def size_flag(count: float) -> str:
-    """A size to suggest for a flag, rounded up to a quarter of a GiB."""
-    return f"{-int(-count // (256 * MIB)) / 4:g}GiB"
+    """Return a number of bytes as a value to suggest for a flag, rounded up to a quarter of a GiB."""
+    quarters = math.ceil(count / (GIB // 4))
+    return f"{quarters / 4:g}GiB"
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+    """Return a count with its noun, as in `1 file` and `1,200 files`."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def listed(names: Iterable[str], most: int = 20) -> str:
-    """Names joined with commas, cut short if there are many."""
+    """Return the first `most` names, joined with commas, and say how many more there are."""
     names = list(names)
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(inert, names[:most])) + more
+    shown = ", ".join(map(inert, names[:most]))
+    if len(names) > most:
+        return f"{shown} and {len(names) - most:,} more"
+    return shown
 
 
 def inert(text: str, most: int | None = None) -> str:
-    """Text from a record on one line, with whatever a terminal would act on spelled out."""
+    """Return untrusted text on one line, cut to `most` characters, with whatever a terminal would act on escaped."""
     if most is not None and len(text) > most:
         text = text[:most] + "…"
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def histogram(lengths: list[int]) -> str:
-    """Bars for counts of documents, where entry i is of those with 2**i to 2**(i+1) - 1 tokens."""
-    used = [index for index, count in enumerate(lengths) if count]
-    return "\n".join(
-        f"{f'{1 << i:,} to {(2 << i) - 1:,}':>22}  {'#' * -(-30 * lengths[i] // max(lengths)):<30}  {lengths[i]:,}"
-        for i in (range(used[0], used[-1] + 1) if used else ())
-    )
+    """Return a bar chart of documents by length. `lengths[i]` counts those with 2**i to 2**(i + 1) - 1 tokens."""
+    used = [bucket for bucket, count in enumerate(lengths) if count]
+    if not used:
+        return ""
+    lines = []
+    for bucket in range(used[0], used[-1] + 1):
+        label = f"{2**bucket:,} to {2 ** (bucket + 1) - 1:,}"
+        bar = "#" * math.ceil(_LONGEST_BAR * lengths[bucket] / max(lengths))
+        lines.append(f"{label:>22}  {bar:<{_LONGEST_BAR}}  {lengths[bucket]:,}")
+    return "\n".join(lines)
 
 
 def common_length(text: str, other: str) -> int:
-    """Of what both start with."""
-    return next((at for at, (a, b) in enumerate(zip(text, other, strict=False)) if a != b), min(len(text), len(other)))
+    """Return the length of the longest prefix that two texts share."""
+    for position, (char, other_char) in enumerate(zip(text, other, strict=False)):
+        if char != other_char:
+            return position
+    return min(len(text), len(other))

@@ -1,4 +1,8 @@
-"""Measures of Arrow arrays that depend on their values alone, never on how they lie in memory."""
+"""Convert and measure Arrow arrays.
+
+A measure depends on an array's values alone, never on how they lie in memory. The conversions work on the buffers,
+because pyarrow's own import pandas if it is installed, which costs each worker 50 MiB.
+"""
 
 from typing import Any
 
@@ -9,72 +13,88 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+_OFFSET_BYTES = 4  # `row_bytes` counts this much for each string or list, beside its content.
+_UNKNOWN_WIDTH = 8  # It counts this much for a value of a type that it doesn't know.
+_INTS_PER_VIEW = 4  # A string view is four int32s, of which the first is its length.
+
 
 def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def is_bytes(kind: pa.DataType) -> bool:
+    """Return whether the type is a string or binary type with offsets."""
     return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def is_numeric(kind: pa.DataType) -> bool:
-    """Whether `to_numpy` takes it: integers, floats and booleans."""
+    """Return whether the type is one that `to_numpy` takes: an integer, a float or a boolean."""
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
 
 
 def offsets(array: pa.Array) -> Array:
-    """Where each value of a list, string or binary array starts, and where the last one ends."""
+    """Return where each value of a list, string or binary array starts, and where the last one ends."""
     kind = array.type
     if pa.types.is_fixed_size_list(kind):
         return np.arange(array.offset, array.offset + len(array) + 1) * int(kind.list_size)
     if len(array) == 0:
         return np.zeros(1, np.int64)
-    large = pa.types.is_large_list(kind) or kind in (pa.large_string(), pa.large_binary())
-    width = np.dtype(np.int64 if large else np.int32)
-    return np.frombuffer(array.buffers()[1], width, len(array) + 1, array.offset * width.itemsize)
+    is_large = pa.types.is_large_list(kind) or kind in (pa.large_string(), pa.large_binary())
+    dtype = np.dtype(np.int64 if is_large else np.int32)
+    return np.frombuffer(array.buffers()[1], dtype, count=len(array) + 1, offset=array.offset * dtype.itemsize)
 
 
 def byte_values(array: pa.Array) -> Array:
-    """The bytes of a string or binary array, end to end."""
+    """Return the bytes of a string or binary array, end to end."""
     edges = offsets(array)
     return np.frombuffer(array.buffers()[2] or b"", np.uint8)[edges[0] : edges[-1]]
 
 
 def running_total(sizes: Array) -> Array:
-    """0, then the sum up to and including each size."""
+    """Return 0, and then the sum up to and including each size."""
     total = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=total[1:])
     return total
 
 
 def from_numpy(values: Array) -> pa.Array:
-    """`pa.array` for numbers and booleans. That one imports pandas, if installed: 50 MiB a worker."""
+    """Return numbers or booleans as an Arrow array."""
     if values.dtype == np.bool_:
-        kind, data = pa.bool_(), np.packbits(values, bitorder="little")
+        kind = pa.bool_()
+        data = np.packbits(values, bitorder="little")
     else:
-        kind, data = pa.from_numpy_dtype(values.dtype), np.ascontiguousarray(values)
+        kind = pa.from_numpy_dtype(values.dtype)
+        data = np.ascontiguousarray(values)
     return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
 
 
 def to_numpy(array: pa.Array) -> Array:
-    """Numbers or booleans with no nulls, again without pandas."""
+    """Return an Arrow array of numbers or booleans, which must have no nulls, as a NumPy array."""
     if array.type == pa.bool_():
         bits = np.unpackbits(np.frombuffer(array.buffers()[1] or b"", np.uint8), bitorder="little")
         return bits[array.offset : array.offset + len(array)].view(np.bool_)
-    kind = "f" if pa.types.is_floating(array.type) else "u" if pa.types.is_unsigned_integer(array.type) else "i"
-    return _fixed_bytes(array).view(f"{kind}{array.type.byte_width}")
+    if pa.types.is_floating(array.type):
+        letter = "f"
+    elif pa.types.is_unsigned_integer(array.type):
+        letter = "u"
+    else:
+        letter = "i"
+    return _fixed_width_bytes(array).view(f"{letter}{array.type.byte_width}")
 
 
 def to_python(array: pa.Array) -> list[Any]:
-    """Python's times end at microseconds and in the year 9999, so others become NumPy's, in UTC."""
+    """Return an array's values as Python objects.
+
+    Python's times end at microseconds and in the year 9999. If the array has one beyond that, its times become
+    NumPy's, in UTC.
+    """
     try:
         return list(array.to_pylist())
     except (ValueError, OverflowError):
-        return [_exact(value) for value in array]
+        return [_with_numpy_times(value) for value in array]
 
 
-def _exact(value: pa.Scalar) -> Any:
+def _with_numpy_times(value: pa.Scalar) -> Any:
     if not value.is_valid:
         return None
     if isinstance(value, pa.TimestampScalar):
@@ -84,70 +104,100 @@ def _exact(value: pa.Scalar) -> Any:
     if isinstance(value, pa.Date32Scalar):
         return np.datetime64(value.value, "D")
     if isinstance(value, pa.StructScalar):
-        return {name: _exact(item) for name, item in value.items()}
-    return list(map(_exact, value.values)) if isinstance(value, pa.ListScalar) else value.as_py()
+        return {name: _with_numpy_times(item) for name, item in value.items()}
+    if isinstance(value, pa.ListScalar):
+        return [_with_numpy_times(item) for item in value.values]
+    return value.as_py()
 
 
 def compact(values: Array) -> Array:
-    """A copy with no spare capacity. Most vocabularies fit 16 bits, which halves what is held and gathered from."""
-    narrow = values.dtype == np.int32 and values.view(np.uint32).max(initial=0) < 1 << 16
-    return values.astype(np.uint16) if narrow else values.copy()
+    """Return a copy with no spare capacity, in which int32 values become uint16 if they all fit.
+
+    Most vocabularies fit 16 bits, which halves what a stream holds and gathers from.
+    """
+    # Seen as unsigned, a negative value is a large one, so one pass checks both ends.
+    if values.dtype == np.int32 and values.view(np.uint32).max(initial=0) < 2**16:
+        return values.astype(np.uint16)
+    return values.copy()
 
 
 def string_array(texts: list[str]) -> pa.Array:
-    data = [text.encode() for text in texts]
-    edges = np.cumsum([0, *map(len, data)], dtype=np.int32)
-    return pa.Array.from_buffers(pa.string(), len(data), [None, pa.py_buffer(edges), pa.py_buffer(b"".join(data))])
+    encoded = [text.encode() for text in texts]
+    edges = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
 
 
 def list_array(edges: Array, values: Array) -> pa.Array:
+    """Return an array of lists, in which list i is `values[edges[i] : edges[i + 1]]`."""
     return pa.ListArray.from_arrays(from_numpy(edges.astype(np.int32)), from_numpy(values))
 
 
 def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    if isinstance(column, pa.ChunkedArray):
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    return column
+    """Return a column as one array. It is copied only if it has several chunks."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def row_bytes(array: pa.Array) -> Array:
-    """The decoded size of each value."""
+    """Return the size of each value once it is decoded. Row groups are cut by it, so it must never change."""
     kind = array.type
     if isinstance(array, pa.ExtensionArray):
         return row_bytes(array.storage)
     if pa.types.is_dictionary(kind):
-        each: Array = np.append(
-            row_bytes(array.dictionary), 4
-        )  # decoding could take far more memory than the array does
-        return each.take(np.where(to_numpy(array.is_valid()), to_numpy(array.indices).astype(np.int64), -1))
-    if kind in (pa.string_view(), pa.binary_view()):  # each view is 16 bytes, and starts with the length
-        lengths = np.frombuffer(array.buffers()[1] or b"", np.int32)[4 * array.offset :: 4][: len(array)]
-        return np.where(to_numpy(array.is_valid()), lengths.astype(np.int64), 0) + 4
+        return _dictionary_row_bytes(array)
+    if kind in (pa.string_view(), pa.binary_view()):
+        return _view_lengths(array) + _OFFSET_BYTES
     if pa.types.is_struct(kind):
-        return sum((row_bytes(child) for child in array.flatten()), np.zeros(len(array), np.int64))
-    if not is_list(kind) and not is_bytes(kind):
-        return np.full(len(array), _width(kind) or 8, np.int64)
+        sizes = np.zeros(len(array), np.int64)
+        for child in array.flatten():
+            sizes += row_bytes(child)
+        return sizes
+    if is_list(kind) or is_bytes(kind):
+        return _content_bytes(array) + _OFFSET_BYTES
+    return np.full(len(array), _fixed_width(kind) or _UNKNOWN_WIDTH, np.int64)
+
+
+def _dictionary_row_bytes(array: pa.Array) -> Array:
+    """Look up the size of each entry. Decoding the array could take far more memory than the array does."""
+    entry_sizes: Array = np.append(row_bytes(array.dictionary), _OFFSET_BYTES)
+    null_entry = len(entry_sizes) - 1
+    entries = np.where(to_numpy(array.is_valid()), to_numpy(array.indices).astype(np.int64), null_entry)
+    return entry_sizes.take(entries)
+
+
+def _view_lengths(array: pa.Array) -> Array:
+    """Return the length of each value of a string view or binary view array, with 0 for a null."""
+    all_lengths = np.frombuffer(array.buffers()[1] or b"", np.int32)[::_INTS_PER_VIEW]
+    lengths = all_lengths[array.offset : array.offset + len(array)]
+    return np.where(to_numpy(array.is_valid()), lengths.astype(np.int64), 0)
+
+
+def _content_bytes(array: pa.Array) -> Array:
+    """Return the size of what each list, string or binary value holds, with 0 for a null."""
     edges = offsets(array).astype(np.int64)
-    if is_bytes(kind):
+    if is_bytes(array.type):
         sizes = np.diff(edges)
-    elif width := _width(kind.value_type):
-        sizes = np.diff(edges) * width
+    elif item_width := _fixed_width(array.type.value_type):
+        sizes = np.diff(edges) * item_width
     else:
-        values = array.values[edges[0] : edges[-1]]
-        sizes = np.diff(running_total(row_bytes(values))[edges - edges[0]])
+        items = array.values[edges[0] : edges[-1]]
+        bytes_before_item = running_total(row_bytes(items))
+        sizes = np.diff(bytes_before_item[edges - edges[0]])
     if array.null_count:
-        sizes *= to_numpy(array.is_valid())
-    return sizes + 4
+        sizes[to_numpy(array.is_null())] = 0
+    return sizes
 
 
 def checksum(array: pa.Array) -> str:
-    """XXH3-128 of a stored column's values."""
+    """Return the XXH3-128 of a stored column's values."""
     hasher = xxhash.xxh3_128()
-    _feed(hasher, array)
+    _hash_values(hasher, array)
     return hasher.hexdigest()
 
 
-def _feed(hasher: xxhash.xxh3_128, array: pa.Array) -> None:
+def _hash_values(hasher: xxhash.xxh3_128, array: pa.Array) -> None:
     hasher.update(len(array).to_bytes(8, "little"))
     if array.null_count:
         hasher.update(to_numpy(array.is_valid()).tobytes())
@@ -156,25 +206,28 @@ def _feed(hasher: xxhash.xxh3_128, array: pa.Array) -> None:
         return
     if pa.types.is_struct(array.type):
         for child in array.flatten():
-            _feed(hasher, child)
-    elif is_list(array.type) or is_bytes(array.type):
+            _hash_values(hasher, child)
+    elif is_list(array.type):
         edges = offsets(array)
         hasher.update(np.diff(edges).astype("<i8").data)
-        if is_bytes(array.type):
-            hasher.update(byte_values(array).data)
-        else:
-            _feed(hasher, array.values[edges[0] : edges[-1]])
+        _hash_values(hasher, array.values[edges[0] : edges[-1]])
+    elif is_bytes(array.type):
+        hasher.update(np.diff(offsets(array)).astype("<i8").data)
+        hasher.update(byte_values(array).data)
+    elif array.type == pa.bool_():
+        hasher.update(to_numpy(array).tobytes())
     else:
-        hasher.update(to_numpy(array).tobytes() if array.type == pa.bool_() else _fixed_bytes(array).data)
+        hasher.update(_fixed_width_bytes(array).data)
 
 
-def _fixed_bytes(array: pa.Array) -> Array:
+def _fixed_width_bytes(array: pa.Array) -> Array:
     width = array.type.byte_width
     data = np.frombuffer(array.buffers()[1] or b"", np.uint8)
     return data[array.offset * width : (array.offset + len(array)) * width]
 
 
-def _width(kind: pa.DataType) -> int | None:
+def _fixed_width(kind: pa.DataType) -> int | None:
+    """Return the bytes that each value of this type takes, or None if that varies. A boolean counts as one byte."""
     try:
         return max(int(kind.bit_width) // 8, 1)
     except ValueError:
