@@ -1,4 +1,7 @@
-"""The command line. It parses, calls and prints; each command imports what it needs only when it runs."""
+"""The command line, which only parses, calls and prints.
+
+Each command imports what it needs when it runs, so that `--help` and a mistake in the flags are answered at once.
+"""
 
 import atexit
 import gc as collector
@@ -17,6 +20,12 @@ from shardmill.cli.trace import trace
 from shardmill.common.text import inert
 from shardmill.errors import ShardmillError, UsageError
 
+_FAILED = 1
+_WRONG_CALL = 2
+_INTERRUPTED = 128 + signal.SIGINT
+_TERMINATED = 128 + signal.SIGTERM
+_GC_THRESHOLD = 50_000
+
 
 @click.group(
     commands=[build, preview, inspect, trace, export, verify, gc, serve, deploy],
@@ -28,10 +37,13 @@ def cli() -> None:
 
 
 def main() -> None:
-    """Exit status: 0 done, 1 failed, 2 wrong call, 130 interrupted, 143 terminated."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    """Run the command, and turn any of our errors into a message and an exit status.
+
+    The status is 0 if it is done, 1 if it failed, 2 for a wrong call, 130 if interrupted and 143 if terminated.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(_TERMINATED))
     # Imports make up to a million lasting objects. Searching them for cycles only slows the start and the exit.
-    collector.set_threshold(50_000)
+    collector.set_threshold(_GC_THRESHOLD)
     atexit.register(collector.freeze)
     try:
         cli.main(prog_name="shardmill", standalone_mode=False)
@@ -39,8 +51,9 @@ def main() -> None:
         error.show()
         sys.exit(error.exit_code)
     except ShardmillError as error:
-        click.echo("error: " + "\n".join(map(inert, str(error).split("\n"))), err=True)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        lines = [inert(line) for line in str(error).split("\n")]  # A message may quote a record.
+        click.echo("error: " + "\n".join(lines), err=True)
+        sys.exit(_WRONG_CALL if isinstance(error, UsageError) else _FAILED)
     except click.Abort:
         click.echo("Interrupted.", err=True)
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)

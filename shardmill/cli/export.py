@@ -1,4 +1,4 @@
-"""shardmill export."""
+"""The command `shardmill export`, which writes a dataset as another trainer's files."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,7 @@ from shardmill.options.secrets import refuse_secrets
 
 
 def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Return the flag for a field of `RunOptions`, with that field's description as its help."""
     field = RunOptions.model_fields[name]
     return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=field.description)
 
@@ -44,7 +45,7 @@ def export(
     as_json: bool,
     storage: tuple[str, ...],
     output_option: tuple[str, ...],
-    **given: Any,
+    **run_flags: Any,
 ) -> None:
     """Write the tokens of the dataset at URL as another trainer's files, and print its settings.
 
@@ -52,25 +53,43 @@ def export(
     """
     from shardmill.cli.launch import terminal_run
     from shardmill.storage import Location
-    from shardmill.tasks.export.protocol import plan_export
+    from shardmill.tasks.export.plan import plan_export
     from shardmill.tasks.run.executor import watch
 
-    try:
-        run = RunOptions(**{name: value for name, value in given.items() if value is not None})
-    except pydantic.ValidationError as error:
-        raise UsageError(str(error.errors()[0]["ctx"]["error"])) from None
-    root, target = Location(url, store_options(storage)), Location(output, store_options(output_option))
-    parameters: dict[str, Any] = {"dataset": root.url, "output": target.url, "to": to, "version": version, "run": run}
-    parameters |= {"source_options": root.options, "output_options": target.options}
+    run = _run_options(run_flags)
+    dataset = Location(url, store_options(storage))
+    target = Location(output, store_options(output_option))
+    parameters = {
+        "dataset": dataset.url,
+        "output": target.url,
+        "to": to,
+        "version": version,
+        "run": run,
+        "source_options": dataset.options,
+        "output_options": target.options,
+        "tokens_only": tokens_only,
+        "replace": replace,
+    }
     refuse_secrets(list(parameters.values()))
-    choices = {"tokens_only": tokens_only, "replace": replace}
-    plan = watch("the plan step", partial(plan_export, root, target, to, version, **choices), run.stall_timeout)
+    # The plan is made before Prefect is loaded, so that a mistake shows at once.
+    make_plan = partial(plan_export, dataset, target, to, version, tokens_only=tokens_only, replace=replace)
+    plan = watch("the plan step", make_plan, run.stall_timeout)
     with terminal_run() as terminal:
         from shardmill.flows.definitions import export_dataset, run_export
         from shardmill.flows.runs import run_as
 
-        result = run_as(export_dataset, parameters | choices, terminal, partial(run_export, plan, run))
+        result = run_as(export_dataset, parameters, terminal, partial(run_export, plan, run))
     if as_json:
         print_json(vars(result))
     else:
         click.echo(f"{result}\nFor the trainer's settings:\n\n{result.settings}")
+
+
+def _run_options(flags: dict[str, Any]) -> RunOptions:
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return RunOptions(**given)
+    except pydantic.ValidationError as error:
+        # Click has checked the types, so this is the error of one of our own validators, which pydantic has wrapped.
+        our_error = error.errors()[0]["ctx"]["error"]
+        raise UsageError(str(our_error)) from None

@@ -1,4 +1,7 @@
-"""shardmill verify and shardmill gc."""
+"""The commands `shardmill verify` and `shardmill gc`, which check and clean a stored dataset."""
+
+from functools import partial
+from typing import TYPE_CHECKING
 
 import click
 
@@ -6,6 +9,11 @@ from shardmill.cli.options import storage_option, store_options, version_option
 from shardmill.common.text import format_size, listed, plural
 from shardmill.options import RunOptions
 from shardmill.options.secrets import refuse_secrets
+
+if TYPE_CHECKING:
+    from shardmill.storage import Location
+    from shardmill.tasks.gc import Garbage
+    from shardmill.tasks.verify import VerifyResult
 
 
 @click.command()
@@ -20,20 +28,23 @@ def verify(url: str, version: int | None, workers: int | None, scheduler: str | 
     from shardmill.tasks.verify import verify as verify_here
 
     root = Location(url, store_options(storage))
-    if not (workers or scheduler):
-        click.echo(verify_here(root, version))
-        return
+    if workers or scheduler:
+        result = _verify_as_flow(root, version, RunOptions(workers=workers, scheduler=scheduler))
+    else:
+        result = verify_here(root, version)
+    click.echo(result)
+
+
+def _verify_as_flow(root: "Location", version: int | None, run: RunOptions) -> "VerifyResult":
     from shardmill.cli.launch import terminal_run
 
-    run = RunOptions(workers=workers, scheduler=scheduler)
-    parameters = {"output": root.url, "version": version, "output_options": root.options, "run": run}
     refuse_secrets([root.url, root.options])
+    parameters = {"output": root.url, "version": version, "output_options": root.options, "run": run}
     with terminal_run() as terminal:
         from shardmill.flows.definitions import run_verify, verify_dataset
         from shardmill.flows.runs import run_as
 
-        result = run_as(verify_dataset, parameters, terminal, lambda reporter: run_verify(root, version, run, reporter))
-    click.echo(result)
+        return run_as(verify_dataset, parameters, terminal, partial(run_verify, root, version, run))
 
 
 @click.command()
@@ -52,10 +63,18 @@ def gc(url: str, keep_versions: int | None, yes: bool, storage: tuple[str, ...])
     if not garbage.files and not garbage.uploads:
         click.echo("There is nothing to remove.")
         return
-    for path in [*garbage.files, *(f"{path} (an unfinished upload)" for path, _ in garbage.uploads)]:
+    for path in garbage.files:
         click.echo(path)
-    parts = [f"{plural(len(garbage.files), 'file')} ({format_size(sum(garbage.files.values()))})"]
-    parts += [plural(len(garbage.uploads), "unfinished upload")] if garbage.uploads else []
-    versions = f", with version {listed(map(str, garbage.versions))}" if garbage.versions else ""
-    what = " and ".join(parts) + versions
+    for path, _ in garbage.uploads:
+        click.echo(f"{path} (an unfinished upload)")
+    what = _describe(garbage)
     click.echo(f"Removed {what}." if yes else f"Would remove {what}. Pass --yes to do it.")
+
+
+def _describe(garbage: "Garbage") -> str:
+    text = f"{plural(len(garbage.files), 'file')} ({format_size(sum(garbage.files.values()))})"
+    if garbage.uploads:
+        text += f" and {plural(len(garbage.uploads), 'unfinished upload')}"
+    if garbage.versions:
+        text += f", with version {listed(map(str, garbage.versions))}"
+    return text

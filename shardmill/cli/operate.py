@@ -1,4 +1,4 @@
-"""shardmill serve and shardmill deploy."""
+"""The commands `shardmill serve` and `shardmill deploy`, which make job files into Prefect deployments."""
 
 import click
 
@@ -14,7 +14,9 @@ def serve(job_files: tuple[str, ...], host: str, port: int) -> None:
     """
     from shardmill.options.job_file import load_job_file
 
+    # The files are read before Prefect is loaded, so that a mistake in one shows at once.
     jobs = [load_job_file(path) for path in job_files]
+
     from shardmill.flows import deploy as deployments
     from shardmill.flows.api import prefect_server
     from shardmill.flows.server import ServerProcess
@@ -36,7 +38,9 @@ def deploy(job_file: str, pool: str) -> None:
     """Register a job file as a deployment on a work pool."""
     from shardmill.options.job_file import load_job_file
 
+    # The file is read before Prefect is loaded, so that a mistake in it shows at once.
     job = load_job_file(job_file)
+
     from shardmill.flows import deploy as deployments
 
     name = deployments.deploy(job, pool)
