@@ -1,4 +1,7 @@
-"""The Prefect flows. This package holds the only code that imports Prefect or Dask."""
+"""The Prefect flows that build, verify and export a dataset.
+
+This package holds the only code that imports Prefect or Dask. `definitions.py` is the place to start.
+"""
 
 import os
 from importlib import import_module
@@ -27,6 +30,21 @@ __all__ = [
     "verify_dataset",
 ]
 
+# Each public name is imported on first use: Dask's workers import this package too, and have no use for Prefect.
+_MODULES = {
+    "BuildResult": "shardmill.tasks.build.summary",
+    "CurateOptions": "shardmill.options",
+    "EncodeOptions": "shardmill.options",
+    "ExportResult": "shardmill.tasks.export.protocol",
+    "ReadOptions": "shardmill.options",
+    "RunOptions": "shardmill.options",
+    "VerifyResult": "shardmill.tasks.verify",
+    "WriteOptions": "shardmill.options",
+    "build_dataset": "shardmill.flows.definitions",
+    "export_dataset": "shardmill.flows.definitions",
+    "verify_dataset": "shardmill.flows.definitions",
+}
+
 # Prefect reads these as it is imported, and hands them on to any server that it starts.
 os.environ.setdefault("DO_NOT_TRACK", "1")
 os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
@@ -34,17 +52,10 @@ os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use: Dask's workers import this package too, and have no use for Prefect.
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module 'shardmill.flows' has no attribute {name!r}")
     check_whole_install()
-    results = {
-        "BuildResult": "tasks.build.summary",
-        "ExportResult": "tasks.export.protocol",
-        "VerifyResult": "tasks.verify",
-    }
-    module = results.get(name, "options" if name.endswith("Options") else "flows.definitions")
-    return getattr(import_module(f"shardmill.{module}"), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

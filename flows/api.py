@@ -1,4 +1,4 @@
-"""The Prefect API that a command reports to: the configured one, or else that of a server of its own."""
+"""Give a command a Prefect server to report to: the configured one, or else one that the command starts."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -10,15 +10,20 @@ from shardmill.errors import ShardmillError
 from shardmill.flows.server import ServerProcess
 
 _START_SECONDS = 180
+_DRAIN_SECONDS = 5
 
 
 def configured_url() -> str | None:
+    """Return the URL of the Prefect API that the environment or a profile names."""
     return get_current_settings().api.url
 
 
 @contextmanager
 def prefect_server(launch: Callable[[], ServerProcess]) -> Iterator[str]:
-    """Yields the address of its UI."""
+    """Yield the address of the UI of the server that runs in this block report to.
+
+    If no server is configured, `launch` is called for one, which is stopped at the end of the block.
+    """
     settings = get_current_settings()
     if settings.api.url:
         check_healthy(settings.api.url)
@@ -26,23 +31,19 @@ def prefect_server(launch: Callable[[], ServerProcess]) -> Iterator[str]:
         return
     with closing(launch()) as server:
         server.go_on()
-        import shardmill.flows.definitions  # noqa: F401 (it takes seconds, as does the server's start)
+        # This import takes seconds, and so does the server's start. Here the two overlap.
+        import shardmill.flows.definitions  # noqa: F401
 
-        try:
-            httpx.get(f"{server.address}/api/health", timeout=_START_SECONDS, trust_env=False)
-        except httpx.HTTPError:
-            raise ShardmillError(
-                f"the Prefect server didn't start. Check {settings.home}, or set PREFECT_HOME elsewhere.\n"
-                f"{server.last_words()}"
-            ) from None
+        _wait_until_serving(server)
         with temporary_settings({PREFECT_API_URL: f"{server.address}/api"}):
             try:
                 yield server.address
             finally:
-                _send_what_is_queued()
+                _drain_logs_and_events()
 
 
 def check_healthy(url: str) -> None:
+    """Raise unless the configured server, which is at `url`, answers."""
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
@@ -53,9 +54,21 @@ def check_healthy(url: str) -> None:
             )
 
 
-def _send_what_is_queued() -> None:
+def _wait_until_serving(server: ServerProcess) -> None:
+    # The server's socket listens from the start, so this one request waits until it is ready.
+    try:
+        httpx.get(f"{server.address}/api/health", timeout=_START_SECONDS, trust_env=False)
+    except httpx.HTTPError:
+        home = get_current_settings().home
+        raise ShardmillError(
+            f"the Prefect server didn't start. Check {home}, or set PREFECT_HOME elsewhere.\n{server.log_tail()}"
+        ) from None
+
+
+def _drain_logs_and_events() -> None:
+    """Send what Prefect still has queued, before the server that should get it is stopped."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    APILogWorker.drain_all(timeout=5)
-    EventsWorker.drain_all(timeout=5)
+    APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
+    EventsWorker.drain_all(timeout=_DRAIN_SECONDS)

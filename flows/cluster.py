@@ -1,4 +1,4 @@
-"""Connect to a Dask cluster, our own or an existing one, and check its workers."""
+"""Connect to a Dask cluster, our own or an existing one, and check that its workers can take part."""
 
 import os
 from collections.abc import Iterator
@@ -18,27 +18,40 @@ from shardmill.options.budget import Budget
 from shardmill.tasks.run.executor import Requirements
 
 _CONNECT_SECONDS = 15
+_CLOSE_SECONDS = 2
 _CHECK_SECONDS = 120
+_ALL_WORKERS = -1
 
 
 @contextmanager
 def connect(
-    run: RunOptions, budget: Budget, tasks: int, needs: Requirements, reporter: PrefectReporter, local: Client | None
+    run: RunOptions,
+    budget: Budget,
+    *,
+    tasks: int,
+    requirements: Requirements,
+    reporter: PrefectReporter,
+    early_client: Client | None,
 ) -> Iterator[Client]:
+    """Yield a client of the cluster that `run` names, or else of a local one with workers for `tasks` tasks.
+
+    `early_client` belongs to a local cluster that the command has already begun to start, and will stop.
+    """
     with ExitStack() as stack:
         if run.scheduler:
             client = stack.enter_context(_join(run.scheduler))
         else:
-            client = local or stack.enter_context(local_cluster.start(run, budget, tasks))
+            client = early_client or stack.enter_context(local_cluster.start(run, budget, tasks))
             local_cluster.grow(client, run, budget, tasks)
             local_cluster.wait_for_workers(client)
-            needs = Requirements([], memory=needs.memory)  # these workers reach what this process does
-        with suppress(KeyError):  # a scheduler may have no dashboard
+            # Local workers reach whatever this process does, so only their memory needs a check.
+            requirements = Requirements(reads=[], memory=requirements.memory)
+        with suppress(KeyError):  # A scheduler may have no dashboard.
             stack.enter_context(reporter.linked(client.dashboard_link, "Dask dashboard"))
-        if not workers_of(client):  # an adaptive cluster grows only once it has tasks
+        if not workers_of(client):  # An adaptive cluster grows only once it has tasks.
             reporter.note("Waiting for a Dask worker to join.")
-        with suppress(Stalled):  # one that doesn't answer is dealt with when it has a task
-            Watchdog(min(run.stall_timeout, _CHECK_SECONDS)).run(lambda: _check_workers(client, needs))
+        with suppress(Stalled):  # A worker that doesn't answer is dealt with when it has a task.
+            Watchdog(min(run.stall_timeout, _CHECK_SECONDS)).run(lambda: _check_workers(client, requirements))
         if run.report:
             os.makedirs(os.path.dirname(os.path.abspath(run.report)), exist_ok=True)
             stack.enter_context(client.as_current())
@@ -47,7 +60,8 @@ def connect(
 
 
 def workers_of(client: Client) -> dict[str, dict[str, Any]]:
-    return dict(client.scheduler_info(n_workers=-1).get("workers", {}))
+    """Return what the scheduler knows of each worker, by the worker's address."""
+    return dict(client.scheduler_info(n_workers=_ALL_WORKERS).get("workers", {}))
 
 
 @contextmanager
@@ -62,21 +76,31 @@ def _join(address: str) -> Iterator[Client]:
         yield client
     finally:
         with suppress(TimeoutError, OSError):
-            client.close(timeout=2)
+            client.close(timeout=_CLOSE_SECONDS)
 
 
-def _check_workers(client: Client, needs: Requirements) -> None:
-    problems = []
+def _check_workers(client: Client, requirements: Requirements) -> None:
     workers = workers_of(client)
-    for address, answer in client.run(check, needs, code_version(), on_error="return").items():
+    errors = client.run(check, requirements, code_version(), on_error="return")
+    lines = []
+    for address, error in errors.items():
         worker = workers.get(address, {})
-        if isinstance(answer, ImportError | AttributeError):
-            answer = f"it lacks shardmill {code_version()} ({answer}). Install that on every worker."
-        elif isinstance(answer, OSError):
-            continue  # it has just left
-        elif answer is None and 0 < (limit := worker.get("memory_limit") or 0) < needs.memory:
-            answer = f"it has {format_size(limit)} of memory, and needs {format_size(needs.memory)}. Raise its limit."
-        if answer is not None:
-            problems.append(f"the Dask worker {worker.get('name', '')} at {address} can't take part: {answer}")
-    if problems:
-        raise UsageError("\n".join(problems))
+        problem = _problem_of(worker, error, needed_memory=requirements.memory)
+        if problem is not None:
+            lines.append(f"the Dask worker {worker.get('name', '')} at {address} can't take part: {problem}")
+    if lines:
+        raise UsageError("\n".join(lines))
+
+
+def _problem_of(worker: dict[str, Any], error: BaseException | None, *, needed_memory: int) -> str | None:
+    """Return why a worker can't take part, if it can't. `error` is what its check raised."""
+    if isinstance(error, ImportError | AttributeError):
+        return f"it lacks shardmill {code_version()} ({error}). Install that on every worker."
+    if isinstance(error, OSError):  # The worker has just left.
+        return None
+    if error is not None:
+        return str(error)
+    limit = worker.get("memory_limit")
+    if limit and limit < needed_memory:
+        return f"it has {format_size(limit)} of memory, and needs {format_size(needed_memory)}. Raise its limit."
+    return None

@@ -1,4 +1,11 @@
-"""The flows as Prefect sees them: their names and parameters."""
+"""The three flows as Prefect sees them, with their names and parameters.
+
+Each flow checks its parameters and then calls a `run_` function, which hands an executor and a reporter to the plain
+function in `tasks/` that does the work. A command has checked and planned already, so it calls the `run_` function
+itself, through `runs.run_as`.
+
+The defaults of the parameters are shown in Prefect's form, and nothing changes them. That is why they can be mutable.
+"""
 
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +21,8 @@ from shardmill.options.secrets import refuse_secrets
 from shardmill.storage import Location
 from shardmill.tasks.build.protocol import build
 from shardmill.tasks.build.summary import BuildResult, Summary
-from shardmill.tasks.export.protocol import ExportPlan, ExportResult, export, plan_export
+from shardmill.tasks.export.plan import ExportPlan, plan_export
+from shardmill.tasks.export.protocol import ExportResult, export
 from shardmill.tasks.plan.planner import Plan
 from shardmill.tasks.verify import VerifyResult, verify
 
@@ -23,9 +31,9 @@ from shardmill.tasks.verify import VerifyResult, verify
 def build_dataset(
     sources: list[str],
     output: str,
-    tokenizer: str | None = "",  # with None, the form would hide the field behind a switch
+    tokenizer: str | None = "",  # With None as its default, the form would hide the field behind a switch.
     *,
-    splits: dict[str, list[str]] = {},  # noqa: B006 (the form shows the default; nothing changes it)
+    splits: dict[str, list[str]] = {},  # noqa: B006
     source_options: dict[str, Any] = {},  # noqa: B006
     output_options: dict[str, Any] = {},  # noqa: B006
     read: ReadOptions = ReadOptions(),  # noqa: B008
@@ -35,7 +43,7 @@ def build_dataset(
     run: RunOptions = RunOptions(),  # noqa: B008
 ) -> BuildResult:
     """Tokenize the sources into Parquet shards, building only what is missing, and publish a version."""
-    parameters = dict(locals())
+    parameters = dict(locals())  # Nothing but the parameters is defined yet.
 
     def body(reporter: PrefectReporter) -> BuildResult:
         job = make_job(parameters)
@@ -58,11 +66,8 @@ def verify_dataset(
 
     def body(reporter: PrefectReporter) -> VerifyResult:
         refuse_secrets([output, output_options])
-        if is_deployed():
-            refuse_relative_paths({"output": str(output).strip()})
-        return run_verify(
-            Location(str(output).strip(), output_options), version, RunOptions.model_validate(run or {}), reporter
-        )
+        root = _location(output, output_options)
+        return run_verify(root, version, _run_options(run), reporter)
 
     return reported(body)
 
@@ -92,19 +97,25 @@ def export_dataset(
     """Write a version's tokens as another trainer's files, going on from any that are already there."""
 
     def body(reporter: PrefectReporter) -> ExportResult:
-        urls = [str(url).strip() for url in (dataset, output)]
-        refuse_secrets([*urls, source_options, output_options])
-        for url in urls if is_deployed() else ():
-            refuse_relative_paths({"output": url})
-        places = Location(urls[0], source_options), Location(urls[1], output_options)
-        plan = partial(plan_export, *places, to, version, tokens_only=tokens_only, replace=replace)
-        options = RunOptions.model_validate(run or {})
-        return run_export(DaskExecutor(options, reporter).call("plan", plan), options, reporter)
+        refuse_secrets([str(dataset).strip(), str(output).strip(), source_options, output_options])
+        make_plan = partial(
+            plan_export,
+            root=_location(dataset, source_options),
+            output=_location(output, output_options),
+            to=to,
+            version=version,
+            tokens_only=tokens_only,
+            replace=replace,
+        )
+        run_options = _run_options(run)
+        plan = DaskExecutor(run_options, reporter).call("plan", make_plan)
+        return run_export(plan, run_options, reporter)
 
     return reported(body)
 
 
 def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None, client: Client | None = None) -> Summary:
+    """Build within a flow run. A command passes the plan that it has made, and a local cluster that it has started."""
     summary = build(job, DaskExecutor(job.run, reporter, client), reporter, plan)
     reporter.announce(summary)
     return summary
@@ -120,3 +131,16 @@ def run_export(plan: ExportPlan, run: RunOptions, reporter: PrefectReporter) -> 
     result = export(plan, DaskExecutor(run, reporter), reporter)
     reporter.logger.info(f"{result} For the trainer's settings:\n{result.settings}")
     return result
+
+
+def _location(url: str, options: dict[str, Any]) -> Location:
+    """Return the place that a parameter names. Python may pass a Path, and a form may add white space."""
+    url = str(url).strip()
+    if is_deployed():
+        refuse_relative_paths({"output": url})
+    return Location(url, options)
+
+
+def _run_options(run: RunOptions | dict[str, Any] | None) -> RunOptions:
+    """Return the parameter `run` as its model. Prefect passes on whatever the caller or the form gave."""
+    return RunOptions.model_validate(run or {})

@@ -1,4 +1,4 @@
-"""Register jobs as Prefect deployments: served by this process, or run by a work pool."""
+"""Register job files as Prefect deployments, which either this process serves or a work pool runs."""
 
 import asyncio
 import threading
@@ -11,11 +11,10 @@ from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron
-from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
 from shardmill.errors import UsageError
-from shardmill.flows.api import check_healthy
+from shardmill.flows.api import check_healthy, configured_url
 from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
 from shardmill.flows.orphans import watch_for_orphans
 from shardmill.options import EITHER_TOKENIZER_OR_NONE, make_job, with_field_names
@@ -23,38 +22,56 @@ from shardmill.options.job_file import JobFile
 from shardmill.sources.listing import list_sources
 
 MANUAL = "manual"
-_ON_DEMAND: list[Flow[..., Any]] = [build_dataset, verify_dataset, export_dataset]
+"""The name of the deployments that have no job file, and are started from the form."""
+
+_FLOWS: list[Flow[..., Any]] = [build_dataset, verify_dataset, export_dataset]
+_POLL_SECONDS = 2
 
 
 def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[RunnerDeployment]:
+    """Return a deployment for each job file, or raise at the first mistake. Nothing is registered yet."""
+    names = [job.name for job in jobs]
     deployments = []
     for job in jobs:
-        if job.name == MANUAL or [other.name for other in jobs].count(job.name) > 1:
+        if job.name == MANUAL or names.count(job.name) > 1:
             raise UsageError(f'{job.path}: the name "{job.name}" is taken. Set another with name: in the file.')
         try:
-            checked = make_job(job.parameters)
-            if not checked.output:
-                raise UsageError("there is no output. Set output: to a folder or a URL.")
-            if not (checked.tokenizer or checked.encode.no_tokenize or list_sources(checked).datasets):
-                raise UsageError(with_field_names(EITHER_TOKENIZER_OR_NONE))
-            schedule = Cron(job.cron, timezone=job.timezone) if job.cron else None
-            parameters = {"sources": checked.sources} | checked.model_dump(mode="json", exclude_unset=True)
-            options = {"schedule": schedule, "parameters": parameters, "work_pool_name": pool}
-            # One at a time: a run that comes due during another waits for it.
-            deployments.append(_deployment(build_dataset, job.name, concurrency_limit=1, **options))
+            deployments.append(_job_deployment(job, pool))
         except ValueError as error:
             raise UsageError(f"{job.path}: {error}") from None
     return deployments
 
 
+def _job_deployment(job_file: JobFile, pool: str | None) -> RunnerDeployment:
+    job = make_job(job_file.parameters)
+    if not job.output:
+        raise UsageError("there is no output. Set output: to a folder or a URL.")
+    # A source that is a shardmill dataset may bring its own tokens.
+    if not (job.tokenizer or job.encode.no_tokenize or list_sources(job).datasets):
+        raise UsageError(with_field_names(EITHER_TOKENIZER_OR_NONE))
+    return _deployment(
+        build_dataset,
+        job_file.name,
+        schedule=Cron(job_file.cron, timezone=job_file.timezone) if job_file.cron else None,
+        parameters={"sources": job.sources} | job.model_dump(mode="json", exclude_unset=True),
+        work_pool_name=pool,
+        concurrency_limit=1,  # A run that comes due during another waits for it.
+    )
+
+
 def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str], str | None], None]) -> None:
-    """Run these and the on-demand deployments until interrupted."""
-    deployments = [*(_deployment(flow, MANUAL) for flow in _ON_DEMAND), *deployments]
-    runner = Runner("shardmill", query_seconds=2, prefetch_seconds=2, pause_on_shutdown=True)
+    """Serve these deployments, and a manual one of each flow, until interrupted.
+
+    Once they are registered, `on_ready` is called with their names and the URL of the API.
+    """
+    manual_deployments = [_deployment(flow, MANUAL) for flow in _FLOWS]
+    deployments = manual_deployments + deployments
+    runner = Runner("shardmill", query_seconds=_POLL_SECONDS, prefetch_seconds=_POLL_SECONDS, pause_on_shutdown=True)
     ids: list[Any] = [runner.add_deployment(deployment) for deployment in deployments]
     stopped = threading.Event()
+    # The thread needs a copy of the context, which holds Prefect's settings.
     threading.Thread(target=copy_context().run, args=(watch_for_orphans, ids, stopped), daemon=True).start()
-    on_ready([deployment.full_name for deployment in deployments], get_current_settings().api.url)
+    on_ready([deployment.full_name for deployment in deployments], configured_url())
     try:
         asyncio.run(runner.start())
     finally:
@@ -62,7 +79,9 @@ def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str], st
 
 
 def deploy(job: JobFile, pool: str) -> str:
-    if not (url := get_current_settings().api.url):
+    """Register a job file on a work pool, and return the deployment's full name."""
+    url = configured_url()
+    if not url:
         raise UsageError("deploying needs the Prefect server that the pool's workers use. Set PREFECT_API_URL.")
     check_healthy(url)
     (deployment,) = job_deployments([job], pool)
@@ -79,5 +98,6 @@ def deploy(job: JobFile, pool: str) -> str:
 
 def _deployment(flow: Flow[..., Any], name: str, **options: Any) -> RunnerDeployment:
     deployment = RunnerDeployment.from_flow(flow, name, entrypoint_type=EntrypointType.MODULE_PATH, **options)
-    deployment.entrypoint = f"shardmill.flows.{flow.fn.__name__}"  # the public name, which later releases keep
+    # The server stores the entrypoint, so it must be the flow's public name, which later releases keep.
+    deployment.entrypoint = f"shardmill.flows.{flow.fn.__name__}"
     return deployment

@@ -1,4 +1,4 @@
-"""The Dask cluster that a run starts on its own machine."""
+"""Start, grow and repair the Dask cluster that a run has on its own machine when no scheduler is named."""
 
 import logging
 import os
@@ -24,11 +24,12 @@ WORKER_ENVIRONMENT = {
     # Dask's default gives every freed batch back to the kernel, only to fault it in again.
     "MALLOC_TRIM_THRESHOLD_": str(32 * MIB),
     "MALLOC_MMAP_THRESHOLD_": str(8 * MIB),
+    # Threads that fetch and upload then don't each keep a heap.
     "MALLOC_ARENA_MAX": "2",
-    # Huge pages, where the kernel gives them on request: gigatoken's lookups land all over a large table.
+    # Ask for huge pages, where the kernel gives them on request: gigatoken's lookups land all over a large table.
     "GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")])),
 }
-_LOCAL_SETTINGS = {
+_DASK_SETTINGS = {
     # Workers hold no results to spill, and one that is paused for memory never wakes. The nanny still
     # kills one that outgrows its budget.
     "distributed.worker.memory.target": False,
@@ -41,7 +42,8 @@ _LOCAL_SETTINGS = {
     # This long after a death, Dask ends the nanny for good if its worker is down just then, as after another death.
     "distributed.deploy.lost-worker-timeout": "10000h",
     "distributed.scheduler.default-task-durations": {"build-shard": "5s", "scan-shard": "5s"},
-    "distributed.admin.tick.interval": "500ms",  # at the default 20 ms, each tick takes the GIL from a shard
+    # Dask's own monitoring runs less often and keeps less. At the default 20 ms, each tick takes the GIL from a shard.
+    "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "1s",
     "distributed.admin.system-monitor.gil.enabled": False,
     "distributed.scheduler.active-memory-manager.start": False,
@@ -54,43 +56,51 @@ _LOCAL_SETTINGS = {
 
 
 def default_workers(budget: Budget) -> int:
-    """Both of Dask's figures respect a container's limits."""
+    """Return how many workers this machine has the cores and the memory for, within any container's limits."""
     return int(min(cpu_count(), budget.workers_in(memory_limit())))
 
 
 def started_early(run: RunOptions, tasks: int) -> AbstractContextManager[Client | None]:
-    """A local cluster, if it is sure to be wanted. Its workers load while the caller goes on."""
+    """Start a local cluster if one is sure to be wanted, so that its workers load while the caller goes on."""
     if run.scheduler or not tasks:
         return nullcontext()
     return start(run, Budget(parse_size(run.worker_memory)), tasks)
 
 
 def wait_for_workers(client: Client) -> None:
+    """Wait until every worker has started. `Client.wait_for_workers` would wait for ever for one that can't."""
+
     async def wait() -> None:
         cluster: Any = client.cluster
         await cluster
         for nanny in list(cluster.workers.values()):
-            await nanny  # which raises if it couldn't start
+            await nanny  # This raises if its worker couldn't start.
 
     client.sync(wait)
 
 
 def grow(client: Client, run: RunOptions, budget: Budget, tasks: int) -> None:
-    """Our own cluster may have been started for a step with fewer tasks."""
-    if client.cluster is not None and len(client.cluster.worker_spec) < (count := _worker_count(run, budget, tasks)):
-        client.cluster.scale(count)
-
-
-def _worker_count(run: RunOptions, budget: Budget, tasks: int) -> int:
-    return min(run.workers or default_workers(budget), tasks)
+    """Add workers to a local cluster, which may have been started for a step with fewer tasks."""
+    if client.cluster is None:  # The cluster is someone else's.
+        return
+    wanted = min(run.workers or default_workers(budget), tasks)
+    if len(client.cluster.worker_spec) < wanted:
+        client.cluster.scale(wanted)
 
 
 @contextmanager
 def start(run: RunOptions, budget: Budget, tasks: int) -> Iterator[Client]:
-    settings = _LOCAL_SETTINGS | {"distributed.worker.profile.enabled": bool(run.report)}
-    with dask.config.set(settings), _own_spawning(), _quiet(), tempfile.TemporaryDirectory() as scratch:
+    """Yield a client of a new local cluster, without waiting for its workers. The block's end stops them."""
+    settings = _DASK_SETTINGS | {"distributed.worker.profile.enabled": bool(run.report)}
+    with (
+        dask.config.set(settings),
+        _main_script_hidden(),
+        _environment_restored(),
+        _dask_log_quieted(),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Port .* is already in use")  # Dask picks another, which we show
+            warnings.filterwarnings("ignore", "Port .* is already in use")  # Dask picks another, and we show it.
             cluster = LocalCluster(
                 n_workers=0,
                 threads_per_worker=1,
@@ -107,8 +117,8 @@ def start(run: RunOptions, budget: Budget, tasks: int) -> Iterator[Client]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Under Prefect's logging set-up, Dask would report each step of starting and stopping."""
+def _dask_log_quieted() -> Iterator[None]:
+    """Keep Dask from logging each step of starting and stopping, as it would under Prefect's logging set-up."""
     logger = logging.getLogger("distributed")
     level = logger.level
     logger.setLevel(logging.WARNING)
@@ -119,28 +129,34 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _own_spawning() -> Iterator[None]:
-    """Keep the starting of workers from touching the program that called the flow.
-
-    multiprocessing would run its main script again in each worker, unless that names another module.
-    And Dask sets variables such as OMP_NUM_THREADS=1 in this process, for its children to inherit.
-    """
+def _main_script_hidden() -> Iterator[None]:
+    """Have each worker run `flows/spawned.py`. multiprocessing would run the caller's main script again in each."""
     main = sys.modules["__main__"]
     spec = getattr(main, "__spec__", None)
-    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
-    before.setdefault("PYTHONHASHSEED", os.environ.get("PYTHONHASHSEED"))
     main.__spec__ = ModuleSpec("shardmill.flows.spawned", None)
     try:
         yield
     finally:
         main.__spec__ = spec
+
+
+@contextmanager
+def _environment_restored() -> Iterator[None]:
+    """Undo the variables, such as OMP_NUM_THREADS=1, that Dask sets in this process for its workers to inherit."""
+    names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED"]
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
         for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def replace_worker(client: Client, address: str) -> bool:
-    """Kill one of our own workers, which its nanny then starts again. Those of other clusters are not ours to kill."""
+    """Kill a local worker, so that its nanny starts another. Return False if the cluster is someone else's."""
     if client.cluster is None:
         return False
     for nanny in client.cluster.workers.values():

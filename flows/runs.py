@@ -1,30 +1,33 @@
-"""What surrounds any run of a flow: its name, its recorded parameters and the state that it ends in."""
+"""What every run of our flows has in common: its name, its recorded parameters, and the state that it ends in.
+
+`shardmill_flow` makes a flow of a function, and that function does its work within `reported`.
+"""
 
 import copy
 import logging
-import re
+import signal
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from contextvars import ContextVar
-from functools import cache, wraps
-from importlib import resources
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar, cast
 
 import httpx
 from fastapi.encoders import jsonable_encoder
 from prefect import Flow
+from prefect.client.schemas import FlowRun
 from prefect.context import FlowRunContext
 from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 from prefect.states import Failed
-from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.flows.executor import MOST_IN_FLIGHT
 from shardmill.flows.orphans import label_this_process
-from shardmill.flows.reporter import PrefectReporter, abandon_queued, without_patience
+from shardmill.flows.reporter import PrefectReporter
+from shardmill.flows.sender import abandon_logs_and_events, without_retries
 from shardmill.options import Job, with_field_names
 from shardmill.options.secrets import refuse_secrets
 from shardmill.tasks.run.reporter import Reporter
@@ -32,24 +35,30 @@ from shardmill.tasks.run.reporter import Reporter
 P = ParamSpec("P")
 R = TypeVar("R")
 
-
-class _Call(NamedTuple):
-    """What a flow's body leaves for its caller, across Prefect's engine."""
-
-    outcome: Future[Any]
-    stack: ExitStack  # it lasts until the engine is done
+_TERMINATED_STATUS = 128 + signal.SIGTERM
+_PREFECT_LOGGERS = ("prefect.engine", "prefect.flow_runs", "prefect.task_runs")
 
 
-_call: ContextVar[_Call] = ContextVar("call")
+@dataclass
+class _Call:
+    """What a flow's body leaves for whoever called the flow. Prefect's engine runs between the two."""
+
+    outcome: Future[Any] = field(default_factory=Future)
+    until_engine_ends: ExitStack = field(default_factory=ExitStack)
+
+
+_current_call: ContextVar[_Call] = ContextVar("current_call")
 
 
 class _Flow(Flow[P, R]):
+    """A flow that never records a secret, and whose result doesn't depend on Prefect's server."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The caller gets what the work came to, even if the server was lost before it could be told."""
-        call = _Call(Future(), ExitStack())
-        token = _call.set(call)
+        """Run the flow. The caller gets the outcome of the work, even if the server was lost before it was told."""
+        call = _Call()
+        previous = _current_call.set(call)
         try:
-            with call.stack:
+            with call.until_engine_ends:
                 return super().__call__(*args, **kwargs)
         except httpx.HTTPError as error:
             if not call.outcome.done():
@@ -57,115 +66,157 @@ class _Flow(Flow[P, R]):
             print(f"warning: Prefect's server wasn't told that the run has ended: {error}", file=sys.stderr)
             return call.outcome.result()
         finally:
-            _call.reset(token)
+            _current_call.reset(previous)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """Prefect records the parameters before the flow can refuse a secret among them."""
-        return super().serialize_parameters({name: _recordable(value) for name, value in parameters.items()})
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """The state that a run or task ends in is logged, and has our message. Prefect would repeat it with a traceback."""
-    is_ours = record.exc_info and isinstance(record.exc_info[1], ShardmillError)
-    return not is_ours and not str(record.msg).startswith("Task run failed with state")
-
-
-def _recordable(value: Any) -> Any:
-    try:
-        return refuse_secrets(value)
-    except UsageError:
-        return "<refused: it holds a secret>"
+        # Prefect records the parameters before the flow can refuse a secret among them.
+        return super().serialize_parameters(_without_secrets(parameters))
 
 
 def shardmill_flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    def run_name() -> str:
-        if is_deployed() and not _is_generated(flow_run.name or ""):
-            return str(flow_run.name)
-        output = str(_recordable(flow_run.parameters.get("output"))).strip().rstrip("/")
-        return output.rpartition("/")[2] or name
+    """Return a decorator that makes a function the flow of this name.
+
+    Prefect's form describes each parameter as `descriptions` does, or else as the field of `Job` with its name does.
+    """
 
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
-        # Prefect's form takes each parameter's description from the docstring.
-        described = {key: field.description for key, field in Job.model_fields.items()} | descriptions
-        names = [key for key in function.__annotations__ if key != "return"]
         summary = function.__doc__
-        function.__doc__ = f"{summary}\n\nArgs:\n" + "".join(f"    {key}: {described[key]}\n" for key in names)
+        function.__doc__ = f"{summary}\n\n{_describe_parameters(function, descriptions)}"
         return _Flow(
             function,
             name=name,
             description=summary,
-            flow_run_name=run_name,
-            task_runner=ThreadPoolTaskRunner(max_workers=MOST_IN_FLIGHT),
-            validate_parameters=False,  # make_job does, with plainer messages
+            flow_run_name=partial(_run_name, flow_name=name),
+            validate_parameters=False,  # The flows check their own, with plainer messages.
             persist_result=False,
         )
 
     return decorate
 
 
+def _describe_parameters(function: Callable[..., Any], descriptions: dict[str, str]) -> str:
+    """Return the Args section of a docstring, which is where Prefect's form finds the description of a parameter."""
+    job_descriptions = {name: job_field.description for name, job_field in Job.model_fields.items()}
+    known = job_descriptions | descriptions
+    lines = [f"    {name}: {known[name]}\n" for name in function.__annotations__ if name != "return"]
+    return "Args:\n" + "".join(lines)
+
+
+def _run_name(flow_name: str) -> str:
+    """Return the name for the current run: the last segment of its output, unless a user may have named it."""
+    run = _current_run()
+    if run is not None and _may_have_users_name(run):
+        return run.name
+    output = str(_unless_secret(flow_run.parameters.get("output"))).strip().rstrip("/")
+    return output.rpartition("/")[2] or flow_name
+
+
+def _may_have_users_name(run: FlowRun) -> bool:
+    """Return whether a user may have named this run. Prefect doesn't record whether it made a name up.
+
+    Nobody can name a run that a call or a schedule creates, but anyone can who starts a deployment's run. A run that is
+    being retried has had a name for some time, which may have been changed.
+    """
+    if run.deployment_id is None:
+        return False
+    is_retry = run.run_count > 1  # The try that is about to begin has been counted.
+    return is_retry or not run.auto_scheduled
+
+
 def run_as(
     flow: Flow[..., Any], parameters: dict[str, Any], terminal: Reporter, body: Callable[[PrefectReporter], R]
 ) -> R:
-    """Run `body` as a run of the flow. That is how a command passes what is no parameter: its terminal and plan."""
-    bound: Any = copy.copy(flow)
-    bound.fn = wraps(flow.fn)(lambda *_, **__: reported(body, terminal))
+    """Run `body` in place of the flow's function, as a run of the flow with these parameters.
+
+    That is how a command passes on what can't be a parameter, such as its terminal and its plan.
+    """
+
+    @wraps(flow.fn)
+    def run_body(*_: Any, **__: Any) -> R:
+        return reported(body, terminal)
+
+    stand_in: Any = copy.copy(flow)
+    stand_in.fn = run_body
     try:
-        return cast(R, bound(**parameters))
+        return cast(R, stand_in(**parameters))
     except TerminationSignal:
-        sys.exit(143)
+        sys.exit(_TERMINATED_STATUS)
 
 
 def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = None) -> R:
-    """The body of any flow."""
-    outcome, stack = _call.get(_Call(Future(), ExitStack()))  # a deployment's run has no caller
+    """Run the body of a flow with a reporter, and return its result. One of our errors becomes a Failed state."""
+    call = _current_call.get(_Call())  # A deployment's run has no caller.
     reporter = PrefectReporter(terminal)
-    for name in ("prefect.engine", "prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(name).addFilter(_is_news)
-
-    def close() -> None:
-        reporter.close()
-        if reporter.is_server_lost:
-            abandon_queued()
-            stack.callback(abandon_queued)
-            stack.enter_context(without_patience())
-
-    with ExitStack() as closing:
-        closing.callback(close)
+    for name in _PREFECT_LOGGERS:
+        logging.getLogger(name).addFilter(_is_worth_logging)
+    try:
         if is_deployed():
-            reporter.send("the run's process", label_this_process)
-            # The server stored them before this process had a say.
-            recorded = flow_run.parameters
-            if (scrubbed := {name: _recordable(value) for name, value in recorded.items()}) != recorded:
-                reporter.update_run(
-                    "the removal of a secret from the parameters", parameters=jsonable_encoder(scrubbed)
-                )
-        try:
-            outcome.set_result(body(reporter))
-        except BaseException as error:
-            outcome.set_exception(error)
-            if not isinstance(error, ShardmillError):
-                raise
-            # Raised, it would be logged several times over, with tracebacks. A caller still gets it as an exception.
-            return cast(R, Failed(message=_for_a_form(error) if is_deployed() else str(error), data=error))
-    return cast(R, outcome.result())
+            reporter.sender.send("the run's process", label_this_process)
+            _remove_recorded_secrets(reporter)
+        result = body(reporter)
+    except ShardmillError as error:
+        call.outcome.set_exception(error)
+        # If it were raised, it would be logged several times over, with tracebacks. A caller still gets the exception.
+        return cast(R, Failed(message=_failure_message(error), data=error))
+    except BaseException as error:
+        call.outcome.set_exception(error)
+        raise
+    else:
+        call.outcome.set_result(result)
+        return result
+    finally:
+        reporter.close()
+        if reporter.sender.is_server_lost:
+            _stop_waiting_for_server(call)
 
 
-def _for_a_form(error: ShardmillError) -> str:
+def is_deployed() -> bool:
+    """Return whether the current run was started through a deployment, and not by a command or a call."""
+    run = _current_run()
+    return run is not None and run.deployment_id is not None
+
+
+def _current_run() -> FlowRun | None:
+    context = FlowRunContext.get()
+    return context.flow_run if context else None
+
+
+def _stop_waiting_for_server(call: _Call) -> None:
+    """Let the run end quickly although its server is lost. The engine has yet to report the end, and queues more."""
+    abandon_logs_and_events()
+    call.until_engine_ends.callback(abandon_logs_and_events)
+    call.until_engine_ends.enter_context(without_retries())
+
+
+def _failure_message(error: ShardmillError) -> str:
+    """Return the error's message. For a deployment's run it names the fields of the form, in place of flags."""
+    if not is_deployed():
+        return str(error)
     context: Any = FlowRunContext.get()
     return with_field_names(str(error), context.flow.parameters.properties)
 
 
-def _is_generated(name: str) -> bool:
-    """Whether Prefect made up a run's name, which it does from an adjective and an animal."""
-    return bool(re.fullmatch(r"[a-z]+-[a-z]+", name)) and name.partition("-")[2] in _animals()
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Return False for a record in which Prefect repeats one of our errors. The final state has logged it already."""
+    if record.exc_info and isinstance(record.exc_info[1], ShardmillError):
+        return False
+    return not str(record.msg).startswith("Task run failed with state")
 
 
-@cache
-def _animals() -> set[str]:
-    lists = [file for file in resources.files("coolname.data").iterdir() if file.name.startswith("animal")]
-    return {word for file in lists for word in file.read_text().split()}
+def _remove_recorded_secrets(reporter: PrefectReporter) -> None:
+    """Remove any secret from the parameters of a deployment's run, which the server stored before the run began."""
+    recorded = flow_run.parameters
+    cleaned = _without_secrets(recorded)
+    if cleaned != recorded:
+        reporter.update_run("the removal of a secret from the parameters", parameters=jsonable_encoder(cleaned))
 
 
-def is_deployed() -> bool:
-    context = FlowRunContext.get()
-    return bool(context and context.flow_run and context.flow_run.deployment_id)
+def _without_secrets(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {name: _unless_secret(value) for name, value in parameters.items()}
+
+
+def _unless_secret(value: Any) -> Any:
+    try:
+        return refuse_secrets(value)
+    except UsageError:
+        return "<refused: it holds a secret>"

@@ -1,10 +1,13 @@
-"""What a local worker's process runs first, in place of the main script."""
+"""A local Dask worker's process runs this module first, in place of the main script of whoever started it."""
 
 import gc
 import signal
 
-signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends Ctrl-C to us too, and it is the flow that stops us
-gc.disable()  # imports make many lasting objects, and searching them for cycles only slows the start
+# A terminal sends Ctrl-C to the workers too, but it is the flow that must stop them.
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+# Imports make many lasting objects, and searching them for cycles only slows the start.
+gc.disable()
 
 import shardmill.flows.worker  # noqa: E402, F401
 

@@ -1,4 +1,7 @@
-"""What runs inside Dask's workers. It must not import Prefect."""
+"""The code that runs inside Dask's workers: `check` before a run, and `run` for each try of a unit.
+
+It must not import Prefect.
+"""
 
 import copy
 import hashlib
@@ -8,55 +11,78 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TextIO, TypeVar
 
-from distributed import get_worker
+from distributed import Status, get_worker
 from distributed.metrics import context_meter
 
 import shardmill
-import shardmill.tasks.build.shard  # loaded with the first check of a worker, and not in its first shard's time
+import shardmill.tasks.build.shard  # It is loaded with the first check of a worker, and not in its first shard's time.
 from shardmill.common.memory import peak_memory
 from shardmill.common.text import inert
-from shardmill.common.watchdog import on_beat
-from shardmill.errors import ShardmillError, WorkerDied
+from shardmill.common.watchdog import around_write, on_beat
+from shardmill.errors import Abandoned, ShardmillError, WorkerDied
 from shardmill.options.budget import Budget
 from shardmill.tasks.run.executor import Outcome, Requirements, Work
 from shardmill.tokenizer.reference import use_one_thread
 
 T = TypeVar("T")
 
-_REPORT_EVERY = 0.5
-_memory_in_use = 0
-_memory_freed = threading.Condition()
-_warnings: dict[int, list[str]] = {}
+_REPORT_SECONDS = 0.5
+_POLL_SECONDS = 0.5
+_MAX_WARNINGS = 10
+_MAX_WARNING_LENGTH = 500
+_CLOSING = (Status.closing, Status.closing_gracefully, Status.closed)
 
 
 class Stopped(Exception):
-    """The flow no longer wants this task."""
+    """Ends a try that is no longer wanted."""
 
 
 @cache
 def code_version() -> str:
-    """Two installs of one version number may differ, and would write different shards under one key."""
-    walk = os.walk(Path(shardmill.__file__).parent, followlinks=True)  # in a checkout, flows and tasks are links
-    files = [Path(folder, name) for folder, _, names in walk for name in names if name.endswith(".py")]
-    sums = sorted(hashlib.sha256(path.read_bytes()).digest() for path in files)
-    return f"{shardmill.__version__}+{hashlib.sha256(b''.join(sums)).hexdigest()[:8]}"
+    """Return the version number with a hash of the source.
+
+    Two installs of one version number may differ, and would write different shards under one key.
+    """
+    digests = []
+    # In a checkout, the folders flows and tasks are links.
+    for folder, _, names in os.walk(Path(shardmill.__file__).parent, followlinks=True):
+        for name in names:
+            if name.endswith(".py"):
+                digests.append(hashlib.sha256(Path(folder, name).read_bytes()).digest())
+    source_hash = hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+    return f"{shardmill.__version__}+{source_hash[:8]}"
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """What the flow sends a worker for one try of a unit."""
+
     work: Work
     budget: Budget
-    topic: str
-    token: str  # of this try
+    topic: str  # The topic of Dask events on which the flow listens for reports.
+    try_id: str
+    stall_timeout: float
     code: str = field(default_factory=code_version)
 
 
+class Report(NamedTuple):
+    """What a worker sends the flow, to show that a try is alive and how far it has come."""
+
+    try_id: str
+    worker_address: str
+    size: int
+    tokens: int
+
+
 def check(requirements: Requirements, code: str) -> None:
+    """Raise unless this worker has the same code as the flow, and can reach the places that a step needs."""
+
     def reach() -> None:
         _check_code(code)
         for location in requirements.reads:
@@ -66,43 +92,93 @@ def check(requirements: Requirements, code: str) -> None:
             requirements.writes.write(b"{}")
             requirements.writes.delete()
 
-    _plainly(reach)
+    _with_picklable_errors(reach)
 
 
 def run(assignment: Assignment) -> Outcome[Any]:
-    worker = get_worker()
-    key, reported, done = worker.get_current_task(), 0.0, (0, 0)
-    limit = worker.memory_manager.memory_limit
-    budget = replace(assignment.budget, total=min(assignment.budget.total, limit or assignment.budget.total))
-
-    def check_wanted() -> None:
-        task = worker.state.tasks.get(key)
-        if task is None or task.state == "cancelled" or worker.status.name.startswith("clos"):
-            raise Stopped
-
-    def report() -> None:
-        nonlocal reported
-        if time.monotonic() - reported > _REPORT_EVERY:
-            reported = time.monotonic()
-            worker.log_event(assignment.topic, [assignment.token, worker.address, *done])
-
-    def progress(size: int, tokens: int) -> None:
-        nonlocal done
-        check_wanted()
-        done = (size, tokens)
-        report()
-
+    """Run one try of a unit. This is the function of its Dask task."""
     _check_code(assignment.code)
     use_one_thread()
-    with _reserved(budget.total, limit, check_wanted), _collected_warnings() as collected:
-        on_beat.set(report)
-        report()
-        outcome = _plainly(lambda: assignment.work(budget, progress))
+    budget = assignment.budget
+    memory_limit = get_worker().memory_manager.memory_limit
+    if memory_limit:
+        budget = replace(budget, total=min(budget.total, memory_limit))
+    current = _RunningTry(assignment)
+
+    with _shared_memory.reserved(budget.total, memory_limit, current.check_wanted), _collected_warnings() as collected:
+        # In a copy of the context, the try's hooks can't reach the next task on this thread.
+        outcome = _with_picklable_errors(lambda: copy_context().run(current.work, budget))
     for stage, seconds in outcome.seconds.items():
-        context_meter.digest_metric(stage, seconds, "seconds")
+        context_meter.digest_metric(stage, seconds, "seconds")  # Dask's dashboard shows these.
     outcome.warnings += collected
     outcome.peak_memory = peak_memory()
     return outcome
+
+
+class _RunningTry:
+    """One try on this worker. It reports to the flow, and may write only for as long as the flow wants it.
+
+    Make it on the thread of its Dask task. Its hooks may be called from any thread that does some of the work.
+    """
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._worker = get_worker()
+        self._dask_key = self._worker.get_current_task()
+        self._reported_at: float | None = None  # It is None until the work has begun.
+        self._has_ended = False
+        self._size = 0
+        self._tokens = 0
+
+    def work(self, budget: Budget) -> Outcome[Any]:
+        """Do the work, with the watchdog's hooks set in the current context."""
+        on_beat.set(self._report)
+        around_write.set(self._writing)
+        self._report()
+        try:
+            return self._assignment.work(budget, self._on_progress)
+        finally:
+            self._has_ended = True  # Threads that the work has left behind may not write either.
+
+    def check_wanted(self) -> None:
+        if not self._is_wanted():
+            raise Stopped
+
+    def _is_wanted(self) -> bool:
+        if self._has_ended or self._has_stalled() or self._worker.status in _CLOSING:
+            return False
+        dask_task = self._worker.state.tasks.get(self._dask_key)
+        return dask_task is not None and dask_task.state != "cancelled"
+
+    def _has_stalled(self) -> bool:
+        """Return whether the try has been silent for so long that the flow gives it up.
+
+        The worker judges that for itself, because a process that was frozen may wake and write before it hears of the
+        cancellation.
+        """
+        if self._reported_at is None:
+            return False
+        return time.monotonic() - self._reported_at >= self._assignment.stall_timeout
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if not self._is_wanted():
+            raise Abandoned
+        yield
+
+    def _on_progress(self, size: int, tokens: int) -> None:
+        self.check_wanted()
+        self._size = size
+        self._tokens = tokens
+        self._report()
+
+    def _report(self) -> None:
+        now = time.monotonic()
+        is_due = self._reported_at is None or now - self._reported_at > _REPORT_SECONDS
+        if is_due and not self._has_stalled():  # A try that has stalled stays silent, and so stays stalled.
+            self._reported_at = now
+            report = Report(self._assignment.try_id, self._worker.address, self._size, self._tokens)
+            self._worker.log_event(self._assignment.topic, list(report))
 
 
 def _check_code(expected: str) -> None:
@@ -112,53 +188,73 @@ def _check_code(expected: str) -> None:
         )
 
 
-def _plainly(call: Callable[[], T]) -> T:
-    """Our errors travel without their causes, which may hold things that can't be pickled."""
+def _with_picklable_errors(call: Callable[[], T]) -> T:
+    """Call the function, and raise its errors without their causes, which may hold things that can't be pickled."""
     try:
         return call()
     except ShardmillError as error:
-        plain = copy.copy(error)
+        bare_error = copy.copy(error)
     except MemoryError:
-        plain = WorkerDied("it ran out of memory")
-    raise plain
+        bare_error = WorkerDied("it ran out of memory")
+    raise bare_error  # Within an `except` block, it would have the original as its context.
 
 
-@contextmanager
-def _reserved(memory: int, limit: int | None, check_wanted: Callable[[], None]) -> Iterator[None]:
-    """A worker with several threads runs only as many units at once as fit in its memory."""
-    global _memory_in_use
-    with _memory_freed:
-        while limit and _memory_in_use and _memory_in_use + memory > limit:
-            _memory_freed.wait(0.5)
-            check_wanted()
-        _memory_in_use += memory
-    try:
-        yield
-    finally:
-        with _memory_freed:
-            _memory_in_use -= memory
-            _memory_freed.notify_all()
+class _SharedMemory:
+    """Lets a worker with several threads run only as many units at once as fit in its memory."""
+
+    def __init__(self) -> None:
+        self._in_use = 0
+        self._freed = threading.Condition()
+
+    @contextmanager
+    def reserved(self, size: int, limit: int | None, check_wanted: Callable[[], None]) -> Iterator[None]:
+        """Wait until `size` more bytes fit within `limit`, or nothing else runs, and hold them for the block."""
+        with self._freed:
+            while limit and self._in_use and self._in_use + size > limit:
+                self._freed.wait(_POLL_SECONDS)
+                check_wanted()
+            self._in_use += size
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._in_use -= size
+                self._freed.notify_all()
 
 
-@cache
-def _route_warnings() -> None:
-    show = warnings.showwarning
-
-    def route(message, category, filename, lineno, file=None, line=None):  # type: ignore[no-untyped-def]
-        if (collected := _warnings.get(threading.get_ident())) is None:
-            show(message, category, filename, lineno, file, line)
-        elif len(collected) < 10:
-            collected.append(f"{filename}:{lineno}: {inert(str(message), 500)}")
-
-    warnings.showwarning = route
+_shared_memory = _SharedMemory()
+_warnings_by_thread: dict[int, list[str]] = {}
 
 
 @contextmanager
 def _collected_warnings() -> Iterator[list[str]]:
-    """The Python warnings of this thread, such as a transform's. `catch_warnings` isn't thread-safe."""
+    """Collect the Python warnings of this thread, such as a transform's. `catch_warnings` isn't thread-safe."""
     _route_warnings()
-    collected = _warnings[threading.get_ident()] = []
+    collected: list[str] = []
+    _warnings_by_thread[threading.get_ident()] = collected
     try:
         yield collected
     finally:
-        del _warnings[threading.get_ident()]
+        del _warnings_by_thread[threading.get_ident()]
+
+
+@cache
+def _route_warnings() -> None:
+    """Send each warning to its thread's list, if it has one. The cache makes this happen once for the process."""
+    show = warnings.showwarning
+
+    def route(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        collected = _warnings_by_thread.get(threading.get_ident())
+        if collected is None:
+            show(message, category, filename, lineno, file, line)
+        elif len(collected) < _MAX_WARNINGS:
+            collected.append(f"{filename}:{lineno}: {inert(str(message), _MAX_WARNING_LENGTH)}")
+
+    warnings.showwarning = route

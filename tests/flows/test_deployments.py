@@ -37,6 +37,10 @@ def start(api, name, *flags, **parameters):
     return prefect(api, "deployment", "run", name, *pairs, *flags)
 
 
+def named(run_name):
+    return "--flow-run-name", run_name
+
+
 WATCH = ("--watch", "--watch-interval", 1)
 
 
@@ -73,16 +77,20 @@ def test_the_form_describes_every_option(served):
 def test_a_manual_runs_exit_status_is_the_builds(served, tmp_path, output, numbers):
     parameters = {"sources": [str(write(tmp_path / "in.jsonl", TEXTS))], "tokenizer": numbers}
     assert start(served, "build-dataset/manual", *WATCH, output=f" {output}\n", **parameters).returncode == 0
+    assert served.runs(output.name) == []  # Prefect named it, but a user might have.
     assert column(output) == number_ids(TEXTS)
-    assert start(served, "build-dataset/manual", *WATCH, output="relative", **parameters).returncode == 1
-    assert "is a relative path" in served.runs("relative")[0]["state"]["message"]
+    like_prefects = named("brave-otter")
+    assert (
+        start(served, "build-dataset/manual", *WATCH, *like_prefects, output="relative", **parameters).returncode == 1
+    )
+    assert "is a relative path" in served.runs("brave-otter")[0]["state"]["message"]
 
 
 def test_an_export_from_its_deployment(served, make_dataset, tmp_path, output):
     tokens = make_dataset(20, output=tmp_path / "set").num_tokens
     parameters = {"dataset": f"{tmp_path}/set\n", "output": str(output), "to": "bin"}
     write(output / "train.bin", "in the way")
-    assert start(served, "export-dataset/manual", *WATCH, **parameters).returncode == 1
+    assert start(served, "export-dataset/manual", *WATCH, *named(output.name), **parameters).returncode == 1
     assert "another output, or replace to" in served.runs(output.name)[0]["state"]["message"]
     assert start(served, "export-dataset/manual", *WATCH, replace=True, **parameters).returncode == 0
     assert (output / "train.bin").stat().st_size == 2 * tokens
@@ -93,7 +101,7 @@ def test_a_mistake_in_the_form_is_logged_once_and_a_secret_is_removed(served, tm
     mistakes = {"typo": {"read": {"text_column": "txet"}}, "secret": {"source_options": {"secret": "hunter2"}}}
     for name, mistake in mistakes.items():
         parameters = {"sources": [source], "output": str(tmp_path / name), "tokenizer": numbers} | mistake
-        served.start("build-dataset/manual", parameters=parameters)
+        served.start("build-dataset/manual", name=name, parameters=parameters)
     wait_for(lambda: [run["state_type"] for name in mistakes for run in served.runs(name)] == ["FAILED"] * 2, every=1)
     (typo,), (secret,) = map(served.runs, mistakes)
     assert "Pass read.text_column text" in typo["state"]["message"]
@@ -111,6 +119,7 @@ def test_cancelling_in_prefect_stops_every_process(served, tmp_path, output, num
     start(
         served,
         "build-dataset/manual",
+        *named(output.name),
         sources=[str(source)],
         output=str(output),
         tokenizer=numbers,
@@ -128,6 +137,7 @@ def test_cancelling_in_prefect_stops_every_process(served, tmp_path, output, num
 def test_a_schedule_fires_and_publishes_version_2(served):
     wait_for(lambda: list_versions(Location(served.folder / "scheduled")) == [1, 2], 150)
     assert column(served.folder / "scheduled") == number_ids(TEXTS)
+    assert served.runs("scheduled")  # A scheduled run is named after its output.
     deployment = httpx.get(f"{served.url}/deployments/name/build-dataset/often").json()
     assert deployment["global_concurrency_limit"]["limit"] == 1
 

@@ -5,7 +5,7 @@ from http.server import BaseHTTPRequestHandler
 import httpx
 import pytest
 
-from shardmill.flows.reporter import _try_briefly
+from shardmill.flows.sender import _try_briefly
 from tests.support.proxy import http_server
 
 

@@ -7,13 +7,14 @@ from tests.support.servers import wait_for
 
 class Api:
     def __init__(self, url):
-        self.url, self.env = url, {"PREFECT_API_URL": url}
+        self.url = url
+        self.env = {"PREFECT_API_URL": url}
 
     def find(self, what, **filters):
         return httpx.post(f"{self.url}/{what}/filter", json=filters, timeout=30).raise_for_status().json()
 
     def start(self, deployment, **fields):
-        """As the UI's form does. A server that has just started may answer that its database is busy."""
+        """Start a run as the UI's form does. A server that has just started may answer that its database is busy."""
         found = httpx.get(f"{self.url}/deployments/name/{deployment}", timeout=60).json()["id"]
         url = f"{self.url}/deployments/{found}/create_flow_run"
         wait_for(lambda: httpx.post(url, json=fields, timeout=60).is_success)
@@ -27,10 +28,11 @@ class Api:
         return self.find(what, flow_runs={"id": {"any_": [run["id"]]}})
 
     def ended_tasks(self, run, count):
-        """Task runs are recorded from events, a little after the fact."""
+        """Return a run's tasks once there are `count` and all have ended. They are recorded a little after the fact."""
 
         def ended():
             tasks = self.of_run("task_runs", run)
-            return len(tasks) >= count and all(t["state_type"] not in ("PENDING", "RUNNING") for t in tasks) and tasks
+            is_any_active = any(task["state_type"] in ("PENDING", "RUNNING") for task in tasks)
+            return tasks if len(tasks) >= count and not is_any_active else None
 
         return wait_for(ended, 60, 0.3)

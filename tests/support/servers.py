@@ -1,4 +1,4 @@
-"""Real servers on loopback."""
+"""Start real servers on loopback for a test, and stop them afterwards."""
 
 import os
 import socket
@@ -19,6 +19,7 @@ def free_port():
 
 
 def wait_for(condition, seconds=120, every=0.1):
+    """Return the first true value that `condition` gives, or fail after `seconds`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
@@ -34,7 +35,7 @@ def answers(url, trust=None):
 
 @contextmanager
 def running(command, ready=None, env=None, trust=None, **options):
-    """A process that is stopped, with its children, at the end of the block."""
+    """Yield a process once the URL `ready` answers. It is stopped, with its children, at the end of the block."""
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
     process = subprocess.Popen(list(map(str, command)), env=os.environ | (env or {}), **options)
     try:
@@ -67,7 +68,10 @@ def is_alive(process):
 
 @contextmanager
 def s3_server(folder=None, certificates=None):
-    """moto, or MinIO if SHARDMILL_MINIO names its program. That speaks HTTPS if it is given certificates."""
+    """Yield the endpoint of moto, or of MinIO if SHARDMILL_MINIO names its program.
+
+    MinIO speaks HTTPS if it is given certificates.
+    """
     address = f"127.0.0.1:{free_port()}"
     if minio := os.environ.get("SHARDMILL_MINIO"):
         env = {
@@ -100,7 +104,7 @@ def prefect_server():
 
 @contextmanager
 def dask_scheduler(protocol="tcp", env=None):
-    """Yields the process and its address."""
+    """Yield the process of a new scheduler, and its address."""
     port, dashboard = free_port(), f"127.0.0.1:{free_port()}"
     command = ["dask", "scheduler", "--host", "127.0.0.1", "--port", port, "--dashboard-address", dashboard]
     with running([*command, "--no-dashboard", "--protocol", protocol], f"http://{dashboard}/health", env) as process:
