@@ -1,11 +1,11 @@
-"""One split of one version of a dataset, or a set of Parquet files."""
+"""`Dataset`, the public handle on one split of one version of a dataset, or on a set of Parquet files."""
 
 import operator
 import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +15,23 @@ from shardmill.format.arrays import Array, running_total
 from shardmill.format.columns import CHOSEN, INPUT_IDS
 from shardmill.format.index import read_checked
 from shardmill.format.manifest import read_manifest
-from shardmill.reader.catalog import Catalog, catalog_of_parquet, catalog_of_version
+from shardmill.reader.catalog import Catalog, catalog_of_version
+from shardmill.reader.foreign_parquet import catalog_of_parquet
 from shardmill.reader.groups import GroupReader
 from shardmill.storage import Location
 
 Url = str | os.PathLike[str]
 
 
+class _ReadGroup(NamedTuple):
+    number: int
+    arrays: dict[str, pa.Array]
+
+
 class Dataset:
     """A published dataset. It stays at the version that it opened, whatever is published later.
+
+    Index it to look at rows, and give it to a `Stream` to train on it.
 
     Args:
         url: The output of a build: a folder or any fsspec URL.
@@ -32,7 +40,7 @@ class Dataset:
         storage_options: fsspec settings, such as a profile or an endpoint.
     """
 
-    _last_group: tuple[int, dict[str, pa.Array]] | None = None
+    _last_group: _ReadGroup | None = None
 
     def __init__(
         self,
@@ -53,7 +61,7 @@ class Dataset:
         pad_id: int = 0,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Self:
-        """Parquet files that shardmill didn't write, in the order of their paths.
+        """Open Parquet files that shardmill didn't write, in the order of their paths.
 
         Args:
             glob: A file, a folder or a glob, or a list of them.
@@ -73,24 +81,25 @@ class Dataset:
         return int(self._catalog.rows.sum())
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """One row, as Python values and NumPy tensors. This is for looking: it reads a whole row group."""
+        """Return one row, as Python values and NumPy tensors. This is for looking: it reads a whole row group."""
         index = operator.index(index)
         if not -len(self) <= index < len(self):
             raise IndexError(f"{self._catalog.name} has {len(self):,} rows, so there is no row {index:,}.")
         index %= len(self)
         group = int(np.searchsorted(self._first_rows, index, side="right")) - 1
-        if self._last_group is None or self._last_group[0] != group:
-            self._last_group = (group, self._reader.read(group, self._catalog.columns))
-        return self._catalog.row(group, self._last_group[1], index - int(self._first_rows[group]))
+        if self._last_group is None or self._last_group.number != group:
+            self._last_group = _ReadGroup(group, self._reader.read(group, self._catalog.columns))
+        row_in_group = index - int(self._first_rows[group])
+        return self._catalog.row(group, self._last_group.arrays, row_in_group)
 
     def __repr__(self) -> str:
         version = f", split={self._catalog.split!r}, version={self.version}" if self._catalog.manifest else ""
         return f"<Dataset {self._catalog.root.url!r}{version}: {len(self):,} rows, {self.num_tokens:,} tokens>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_reader", "_tokenizer")} | {
-            "_last_group": None
-        }
+        """Leave the caches out of a pickle. The reader has locks, and the others may be large."""
+        caches = ("_reader", "_tokenizer", "_last_group")
+        return {name: value for name, value in vars(self).items() if name not in caches}
 
     @property
     def num_tokens(self) -> int:
@@ -98,7 +107,7 @@ class Dataset:
 
     @property
     def version(self) -> int | None:
-        """None for `from_parquet`."""
+        """The number of the version that was opened. It is None after `from_parquet`."""
         return self._catalog.version
 
     @property
@@ -112,9 +121,9 @@ class Dataset:
 
     @property
     def vocab_size(self) -> int | None:
-        """One more than the tokenizer's highest id. None without a tokenizer."""
-        manifest = self._catalog.manifest
-        return manifest.tokenizer.vocab_size if manifest and manifest.tokenizer else None
+        """One more than the tokenizer's highest id. It is None without a tokenizer."""
+        tokenizer = self._catalog.tokenizer
+        return tokenizer.vocab_size if tokenizer else None
 
     @property
     def tokenizer(self) -> Any:
@@ -122,32 +131,30 @@ class Dataset:
         return self._tokenizer
 
     def decode(self, row: Any) -> str:
-        """The text of a row, with its special tokens. `row` is a row's number, a row, or ids."""
+        """Return the text of a row, with its special tokens. `row` is a row's number, a row, or ids."""
         if isinstance(row, int | np.integer):
             row = self[int(row)]
         tokenizer = self._tokenizer
-        ids = row[INPUT_IDS if INPUT_IDS in row else CHOSEN + INPUT_IDS] if isinstance(row, Mapping) else row
-        if isinstance(ids, str):
-            raise UsageError("decode takes a row's number, a row or ids, and this is text already.")
-        ids = np.asarray(ids.tolist() if hasattr(ids, "tolist") else ids, np.int64)
-        if ids.ndim != 1:
-            raise UsageError(f"decode takes the ids of one sample, and these have the shape {ids.shape}. Pass one.")
-        known = self.vocab_size or 0  # the library would leave the others out
-        return "".join(
-            tokenizer.decode(list(run), skip_special_tokens=False) if is_known else "".join(f"<id {n}>" for n in run)
-            for is_known, run in groupby(ids[ids >= 0].tolist(), lambda number: number < known)
-        )
+        ids = _ids_to_decode(row)
+        vocab_size = self.vocab_size or 0
+        texts = []
+        for is_known, run in groupby(ids, key=lambda token: token < vocab_size):
+            if is_known:
+                texts.append(tokenizer.decode(list(run), skip_special_tokens=False))
+            else:  # The library would leave these out.
+                texts.extend(f"<id {token}>" for token in run)
+        return "".join(texts)
 
     @cached_property
     def _tokenizer(self) -> Any:
-        root, manifest = self._catalog.root, self._catalog.manifest
-        if not (manifest and manifest.tokenizer):
+        root = self._catalog.root
+        if self._catalog.tokenizer is None:
             raise UsageError(f"{root} has no tokenizer. Only a dataset that was built with one has.")
         try:
             from shardmill.format.tokenizer import load_tokenizer
         except ImportError:
             raise UsageError("decoding needs the tokenizers library. Run: pip install tokenizers") from None
-        return load_tokenizer(read_checked(root, manifest.tokenizer.definition))
+        return load_tokenizer(read_checked(root, self._catalog.tokenizer.definition))
 
     @cached_property
     def _reader(self) -> GroupReader:
@@ -159,11 +166,27 @@ class Dataset:
 
 
 def catalog_of(dataset: Dataset) -> Catalog:
-    """A function, since any attribute without an underscore would be public."""
+    """Return a dataset's catalog. This is not an attribute, since one without an underscore would be public."""
     return dataset._catalog  # noqa: SLF001
 
 
 def dataset_of(catalog: Catalog) -> Dataset:
+    """Return a `Dataset` for a catalog, without opening it again."""
     dataset = Dataset.__new__(Dataset)
     dataset._catalog = catalog  # noqa: SLF001
     return dataset
+
+
+def _ids_to_decode(row: Any) -> list[int]:
+    """Return the ids of a row, or those in a list, array or tensor. Negative ones, which labels have, are left out."""
+    given = row
+    if isinstance(row, Mapping):
+        given = row[INPUT_IDS] if INPUT_IDS in row else row[CHOSEN + INPUT_IDS]
+    if isinstance(given, str):
+        raise UsageError("decode takes a row's number, a row or ids, and this is text already.")
+    if hasattr(given, "tolist"):  # NumPy can't take a tensor that is on a GPU.
+        given = given.tolist()
+    ids = np.asarray(given, np.int64)
+    if ids.ndim != 1:
+        raise UsageError(f"decode takes the ids of one sample, and these have the shape {ids.shape}. Pass one.")
+    return list(ids[ids >= 0].tolist())

@@ -1,4 +1,8 @@
-"""Fetch, decode and check one row group. Safe to call from several threads."""
+"""Fetch, decode and check one row group of a dataset.
+
+Parquet stores each column of a row group as one or more *chunks*, one for each *leaf* of a nested type. Only the chunks
+of the wanted columns are fetched.
+"""
 
 import hashlib
 import math
@@ -9,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -25,12 +29,17 @@ from shardmill.format.writer import CHECKSUMS_KEY
 from shardmill.reader.catalog import Catalog, ParquetFile
 from shardmill.storage.location import RandomAccessFile
 
-_FOOTER_BYTES = 4 * MIB  # Of stored footers to keep. Parsed, they are about ten times that.
-_GAP = 64 * KIB
+# Footers are kept up to this many stored bytes. Parsed, they take about ten times as much.
+_MOST_FOOTER_BYTES = 4 * MIB
+# Chunks that lie no further apart than this are fetched in one request.
+_LARGEST_GAP = 64 * KIB
+_FOOTER_LOCKS = 64
 
 
 @dataclass
 class ReadStats:
+    """What the reading of one dataset has cost so far."""
+
     wait_seconds: float = 0.0
     bytes_read: int = 0
     retries: int = 0
@@ -41,21 +50,51 @@ class ReadStats:
 class _Footer:
     metadata: pq.FileMetaData
     schema: pa.Schema
-    leaves: list[str]  # the top-level column of each Parquet column
-    checksums: list[dict[str, str]] | None
-    chunk_checksums: list[list[str]] | None
+    leaves: list[str]  # The name of the column that each leaf belongs to.
+    checksums: list[dict[str, str]] | None  # Of decoded values, by row group and column. Only shardmill writes them.
+    chunk_checksums: list[list[str]] | None  # Of stored bytes, by row group and leaf. Only its token writer does.
+
+
+class _Chunk(NamedTuple):
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    """Some chunks of one row group."""
+
+    chunks: dict[int, _Chunk]  # Where each leaf's chunk lies in the file.
+    ranges: dict[int, bytes]  # The bytes that were fetched, by their start in the file.
+
+    def view(self, start: int, size: int) -> memoryview:
+        """Return a range of the file, which must start within what was fetched."""
+        for range_start, data in self.ranges.items():
+            offset = start - range_start
+            if 0 <= offset <= len(data):
+                return memoryview(data)[offset : offset + size]
+        raise OSError("a page lies outside its column")
 
 
 class GroupReader:
+    """A reader of one dataset's row groups, which raises a `DatasetError` for any that is damaged.
+
+    It is safe to call from several threads.
+
+    Args:
+        stats: Where to count the bytes and retries.
+        timeout: The seconds for which a request that fails is tried again.
+    """
+
     def __init__(self, catalog: Catalog, stats: ReadStats | None = None, timeout: float = 30.0) -> None:
-        """`timeout` is how long a read is tried again for."""
+        self._catalog = catalog
+        self._stats = stats or ReadStats()
         self._timeout = timeout
-        self._catalog, self._stats = catalog, stats or ReadStats()
         self._abandoned = False
-        self._footers: OrderedDict[ParquetFile, _Footer] = OrderedDict()
+        self._footers: OrderedDict[ParquetFile, _Footer] = OrderedDict()  # The one used longest ago comes first.
         self._footer_bytes = 0
         self._lock = threading.Lock()
-        self._file_locks = [threading.Lock() for _ in range(64)]
+        self._footer_locks = [threading.Lock() for _ in range(_FOOTER_LOCKS)]
 
     def abandon(self) -> None:
         """Make reads that are backing off give up."""
@@ -64,54 +103,58 @@ class GroupReader:
     def schema(self) -> pa.Schema:
         return self._footer(self._catalog.files[0]).schema
 
+    def read(self, group: int, columns: Sequence[str]) -> dict[str, pa.Array]:
+        """Return some columns of a row group as Arrow arrays."""
+        file, number = self._catalog.locate(group)
+        footer = self._footer(file)
+        with self._decoding(file, number):
+            fetched = self._fetch_chunks(file, footer, number, columns)
+            reader = pq.ParquetReader()
+            source = RandomAccessFile(file.size, fetched.view)
+            reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
+            table = reader.read_row_group(number, list(fetched.chunks), use_threads=False)
+            arrays = {name: one_array(table[name]) for name in columns}
+        if any(len(array) != self._catalog.rows[group] for array in arrays.values()):
+            raise self._damaged(file, f"row group {number} has the wrong number of rows")
+        # Page checksums leave out the page headers. These cover the values as we got them.
+        if footer.checksums and any(checksum(arrays[name]) != footer.checksums[number][name] for name in columns):
+            raise self._damaged(file, f"row group {number} has the wrong checksum")
+        return arrays
+
     def read_for_stream(self, group: int, columns: Sequence[str]) -> Mapping[str, pa.Array | TokenColumn]:
-        """`read`, but without Arrow where shardmill's own writer made the pages."""
+        """Return some columns of a row group, without going through Arrow if shardmill's token writer made them."""
         file, number = self._catalog.locate(group)
         footer = self._footer(file)
         if footer.chunk_checksums is None:
             return self.read(group, columns)
         with self._decoding(file, number):
-            spans, chunks = self._fetch_columns(file, footer, number, columns)
+            fetched = self._fetch_chunks(file, footer, number, columns)
             checksums = footer.chunk_checksums[number]
-            return {footer.leaves[leaf]: TokenColumn(_view(spans, *at), checksums[leaf]) for leaf, at in chunks.items()}
+            return {
+                footer.leaves[leaf]: TokenColumn(fetched.view(chunk.start, chunk.size), checksums[leaf])
+                for leaf, chunk in fetched.chunks.items()
+            }
 
-    def read(self, group: int, columns: Sequence[str]) -> dict[str, pa.Array]:
-        file, number = self._catalog.locate(group)
-        footer = self._footer(file)
-        with self._decoding(file, number):
-            spans, chunks = self._fetch_columns(file, footer, number, columns)
-            reader, source = pq.ParquetReader(), RandomAccessFile(file.size, partial(_view, spans))
-            reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
-            table = reader.read_row_group(number, list(chunks), use_threads=False)
-            arrays = {name: one_array(table[name]) for name in columns}
-        if any(len(array) != self._catalog.rows[group] for array in arrays.values()):
-            raise self.damaged(file, f"row group {number} has the wrong number of rows")
-        # Page checksums leave out the page headers. These cover the values as we got them.
-        if footer.checksums and any(checksum(arrays[name]) != footer.checksums[number][name] for name in columns):
-            raise self.damaged(file, f"row group {number} has the wrong checksum")
-        return arrays
-
-    def damaged(self, file: ParquetFile, cause: str) -> DatasetError:
+    def _damaged(self, file: ParquetFile, cause: str) -> DatasetError:
         remedy = REPAIR if self._catalog.manifest else "Restore it, or open the dataset again if it was replaced."
         return DatasetError(f"{file.location} is damaged: {cause}. {remedy}")
 
     @contextmanager
     def _decoding(self, file: ParquetFile, number: int) -> Iterator[None]:
+        """Report any fault in decoding a row group as damage to its file."""
         try:
             yield
-        except MemoryError:
+        except MemoryError:  # Arrow's is an ArrowException too.
             raise
         except (pa.ArrowException, OSError, KeyError, IndexError) as error:
-            raise self.damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
+            raise self._damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
 
-    def _fetch_columns(
-        self, file: ParquetFile, footer: _Footer, number: int, columns: Sequence[str]
-    ) -> tuple[dict[int, bytes], dict[int, tuple[int, int]]]:
-        """The bytes, and each Parquet column's place in them."""
+    def _fetch_chunks(self, file: ParquetFile, footer: _Footer, number: int, columns: Sequence[str]) -> _Fetched:
+        group = footer.metadata.row_group(number)
         leaves = [leaf for leaf, name in enumerate(footer.leaves) if name in columns]
-        chunks = _chunks(footer.metadata.row_group(number), leaves, file.size)
-        spans = {start: self._fetch(file, start, end) for start, end in _spans(chunks)}
-        return spans, dict(zip(leaves, chunks, strict=True))
+        chunks = {leaf: _find_chunk(group.column(leaf), file.size) for leaf in leaves}
+        requests = _join_neighbours(sorted(chunks.values()))
+        return _Fetched(chunks, ranges={start: self._fetch(file, start, end) for start, end in requests})
 
     def _fetch(self, file: ParquetFile, start: int, end: int) -> bytes:
         started = time.monotonic()
@@ -128,72 +171,86 @@ class GroupReader:
         try:
             data = file.location.read_range(start, end, attempts=math.inf, on_retry=on_retry)
         except MissingError:
-            root, version = self._catalog.root, self._catalog.version
-            if version and not (root / manifest_path(version)).stat():
-                raise DatasetError(
-                    f"version {version} of {root} was removed by gc, and with it {file.location}. Start again on a "
-                    "newer version, and give gc a --keep-versions that outlasts your longest training run."
-                ) from None
-            raise self.damaged(file, "it is missing") from None
-        except StorageError as error:
-            if isinstance(error, TransientError) or (entry := file.location.stat()) is None or entry.size == file.size:
+            raise self._missing(file) from None
+        except TransientError:
+            raise
+        except StorageError:
+            # A store refuses a range that lies past the end of a file that was cut off.
+            entry = file.location.stat()
+            if entry is None or entry.size == file.size:
                 raise
-            raise self.damaged(file, f"it has {entry.size:,} bytes, not {file.size:,}") from None
+            raise self._damaged(file, f"it has {entry.size:,} bytes, not {file.size:,}") from None
         with self._lock:
             self._stats.bytes_read += len(data)
         return data
 
+    def _missing(self, file: ParquetFile) -> DatasetError:
+        root = self._catalog.root
+        version = self._catalog.version
+        if version and not (root / manifest_path(version)).stat():
+            return DatasetError(
+                f"version {version} of {root} was removed by gc, and with it {file.location}. Start again on a "
+                "newer version, and give gc a --keep-versions that outlasts your longest training run."
+            )
+        return self._damaged(file, "it is missing")
+
     def _footer(self, file: ParquetFile) -> _Footer:
-        with self._file_locks[hash(file) % len(self._file_locks)]:  # so that one thread fetches it
+        # Threads that want the same footer take the same lock, so that only one of them fetches it.
+        with self._footer_locks[hash(file) % _FOOTER_LOCKS]:
             with self._lock:
-                if footer := self._footers.get(file):
+                if file in self._footers:
                     self._footers.move_to_end(file)
-                    return footer
-            footer = self._parse_footer(file, self._fetch(file, file.size - file.footer_size, file.size))
-            with self._lock:
-                self._footers[file] = footer
-                self._footer_bytes += file.footer_size
-                while self._footer_bytes > _FOOTER_BYTES and len(self._footers) > 1:
-                    self._footer_bytes -= self._footers.popitem(last=False)[0].footer_size
+                    return self._footers[file]
+            data = self._fetch(file, file.size - file.footer_size, file.size)
+            footer = self._parse_footer(file, data)
+            self._keep_footer(file, footer)
             return footer
 
+    def _keep_footer(self, file: ParquetFile, footer: _Footer) -> None:
+        with self._lock:
+            self._footers[file] = footer
+            self._footer_bytes += file.footer_size
+            while self._footer_bytes > _MOST_FOOTER_BYTES and len(self._footers) > 1:
+                oldest, _ = self._footers.popitem(last=False)
+                self._footer_bytes -= oldest.footer_size
+
     def _parse_footer(self, file: ParquetFile, data: bytes) -> _Footer:
-        # Checked before it is parsed: some damaged footers make Arrow abort the process.
+        # It is checked before it is parsed, because some damaged footers make Arrow abort the process.
         if hashlib.sha256(data).hexdigest() != file.footer_sha256:
-            raise self.damaged(file, "its footer has the wrong checksum")
+            raise self._damaged(file, "its footer has the wrong checksum")
         parquet = pq.ParquetFile(pa.BufferReader(data))
-        notes = parquet.metadata.metadata if self._catalog.manifest else {}
-        checksums = msgspec.json.decode(notes[CHECKSUMS_KEY]) if self._catalog.manifest else None
-        chunk_checksums = msgspec.json.decode(notes.get(CHUNKS_KEY, b"null"))
-        leaves = [path[0] for path in parquet.reader.column_paths]
-        return _Footer(parquet.metadata, parquet.schema_arrow, leaves, checksums, chunk_checksums)
+        checksums = None
+        chunk_checksums = None
+        if self._catalog.manifest:
+            notes = parquet.metadata.metadata
+            checksums = msgspec.json.decode(notes[CHECKSUMS_KEY])
+            if CHUNKS_KEY in notes:
+                chunk_checksums = msgspec.json.decode(notes[CHUNKS_KEY])
+        return _Footer(
+            metadata=parquet.metadata,
+            schema=parquet.schema_arrow,
+            leaves=[path[0] for path in parquet.reader.column_paths],
+            checksums=checksums,
+            chunk_checksums=chunk_checksums,
+        )
 
 
-def _chunks(group: pq.RowGroupMetaData, leaves: list[int], file_size: int) -> list[tuple[int, int]]:
-    """Where each of some columns starts, and its stored size."""
-    chunks = []
-    for chunk in map(group.column, leaves):
-        start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-        if not 0 <= start <= start + chunk.total_compressed_size <= file_size:
-            raise OSError("a column lies outside the file")
-        chunks.append((start, chunk.total_compressed_size))
-    return chunks
+def _find_chunk(metadata: pq.ColumnChunkMetaData, file_size: int) -> _Chunk:
+    start = metadata.data_page_offset
+    if metadata.dictionary_page_offset:
+        start = min(start, metadata.dictionary_page_offset)
+    size = metadata.total_compressed_size
+    if start < 0 or size < 0 or start + size > file_size:
+        raise OSError("a column lies outside the file")
+    return _Chunk(start, size)
 
 
-def _spans(chunks: list[tuple[int, int]]) -> list[list[int]]:
-    """Byte ranges, with near neighbours joined into one request."""
-    spans: list[list[int]] = []
-    for start, size in sorted(chunks):
-        if spans and start - spans[-1][1] <= _GAP:
-            spans[-1][1] = start + size
-        else:
-            spans.append([start, start + size])
-    return spans
-
-
-def _view(spans: dict[int, bytes], at: int, size: int) -> memoryview:
-    """A range of a file of which only some spans were fetched."""
-    for start, data in spans.items():
-        if start <= at <= start + len(data):
-            return memoryview(data)[at - start : at - start + size]
-    raise OSError("a page lies outside its column")
+def _join_neighbours(chunks: list[_Chunk]) -> list[tuple[int, int]]:
+    """Return the start and end of each request that it takes to fetch these chunks, which are in order."""
+    requests: list[tuple[int, int]] = []
+    for chunk in chunks:
+        start = chunk.start
+        if requests and start - requests[-1][1] <= _LARGEST_GAP:
+            start, _ = requests.pop()
+        requests.append((start, chunk.start + chunk.size))
+    return requests

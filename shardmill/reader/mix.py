@@ -1,4 +1,4 @@
-"""Several datasets, blended by weight."""
+"""`Mix`, the public way to name several datasets and their weights. Each of them is a *part*."""
 
 import math
 from collections.abc import Mapping
@@ -23,37 +23,48 @@ class Mix:
     ) -> None:
         if not weights or not all(0 < weight < math.inf for weight in weights.values()):
             raise UsageError("a Mix needs at least one dataset, and a positive weight for each.")
-        self._parts = [
-            (_open(part, split, storage_options), weight / math.fsum(weights.values()))
-            for part, weight in weights.items()
-        ]
-        _check_compatible([catalog for catalog, _ in self._parts])
+        total = math.fsum(weights.values())
+        catalogs = [_open(part, split, storage_options) for part in weights]
+        _check_same_tokenizer(catalogs)
+        _check_same_packing(catalogs)
+        self._parts = [(catalog, weight / total) for catalog, weight in zip(catalogs, weights.values(), strict=True)]
 
     def __repr__(self) -> str:
-        return f"<Mix {', '.join(f'{catalog.root.url!r}: {weight:.3g}' for catalog, weight in self._parts)}>"
+        shares = ", ".join(f"{catalog.root.url!r}: {weight:.3g}" for catalog, weight in self._parts)
+        return f"<Mix {shares}>"
 
 
 def as_mix(source: Dataset | Mix | Url) -> Mix:
+    """Return a Mix as it is, and a dataset as a Mix of one part."""
     return source if isinstance(source, Mix) else Mix({source: 1})
 
 
 def parts_of(source: Dataset | Mix | Url) -> list[tuple[Catalog, float]]:
-    """Each dataset that a stream draws from, with its share."""
+    """Return each dataset that a stream draws from, with its share. The shares add up to 1."""
     return as_mix(source)._parts  # noqa: SLF001
 
 
 def _open(part: Dataset | Url, split: str, storage_options: Mapping[str, Any] | None) -> Catalog:
-    return catalog_of(part if isinstance(part, Dataset) else Dataset(part, split, storage_options=storage_options))
+    dataset = part if isinstance(part, Dataset) else Dataset(part, split, storage_options=storage_options)
+    return catalog_of(dataset)
 
 
-def _check_compatible(catalogs: list[Catalog]) -> None:
-    known = [(c.root, c.manifest.tokenizer) for c in catalogs if c.manifest and c.manifest.tokenizer]
+def _check_same_tokenizer(catalogs: list[Catalog]) -> None:
+    """Refuse parts with different vocabularies. Parts that don't record their tokenizer are taken on trust."""
+    known = [(catalog.root, catalog.tokenizer) for catalog in catalogs if catalog.tokenizer]
+    if not known:
+        return
+    first_root, first = known[0]
     for root, tokenizer in known[1:]:
-        if tokenizer.vocabulary_hash != known[0][1].vocabulary_hash:
+        if tokenizer.vocabulary_hash != first.vocabulary_hash:
             raise UsageError(
-                f"{known[0][0]} and {root} have different tokenizers, {known[0][1].name} and "
+                f"{first_root} and {root} have different tokenizers, {first.name} and "
                 f"{tokenizer.name}, so their ids can't be mixed. Build them with one."
             )
+
+
+def _check_same_packing(catalogs: list[Catalog]) -> None:
+    first = catalogs[0]
     for catalog in catalogs:
-        if catalog.pack != catalogs[0].pack:
-            raise UsageError(f"{catalogs[0].root} and {catalog.root} differ in --pack. Build them with one.")
+        if catalog.pack != first.pack:
+            raise UsageError(f"{first.root} and {catalog.root} differ in --pack. Build them with one.")

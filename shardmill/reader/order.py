@@ -1,216 +1,252 @@
-"""The order of samples: a pure function of the row groups' sizes, the seed and the stream's settings.
+"""The order of one dataset's samples: a pure function of its row groups' sizes, the seed and the stream's settings.
 
 Saved states depend on every detail here. A change must come as a new order version beside this one.
 
-Each epoch lays the row groups end to end, in a hashed order, to form a line of samples. The line is cut
-into windows. In a window of T steps, slot s of the global batch owns the s-th run of T samples, and
-delivers them in a hashed order. A rank owns consecutive slots, so it reads one stretch of each window.
+Each epoch lays the row groups end to end, in a hashed order, to form a *line*. Lengths on the line are in tokens if
+the stream cuts sequences, and otherwise in rows. The line is divided into samples of one size, and a sample's
+*position* is its number along the line.
 
-A stream that was continued with other settings begins part of the way along one epoch's line.
+The line is also cut into *windows*, whose row groups are held and shuffled together. A *step* delivers one global
+batch, and a *slot* is one place in that batch. In a window of T steps, slot s owns the s-th run of T samples, and
+delivers them in a hashed order. A rank owns consecutive slots, so it reads one stretch of each window. A dataset that
+fits in one window is shuffled fully instead.
+
+Without `drop_last`, an epoch's last batch is completed with *filling*: positions past the end of the line.
+A stream that was continued with other settings begins some way along one epoch's line.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmill.common.text import MIB
 from shardmill.format.arrays import Array, running_total
+from shardmill.reader.hashing import GROUPS_SALT, SAMPLES_SALT, hashes, permutation
 
-LEAST_SAMPLE_BYTES = 256
-UNSHUFFLED_WINDOW = 32 * MIB
-_GROUPS, _SAMPLES, _MIX = 1, 2, 3
-_GAMMA = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _splitmix64(values: Array) -> Array:
-    values = values + _GAMMA
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: Array = values ^ (values >> np.uint64(31))
-    return mixed
+# However small a sample is, it counts as this much of a window. That bounds the number of samples in one.
+_LEAST_SAMPLE_BYTES = 256
+_LARGEST_UNSHUFFLED_WINDOW = 32 * MIB
 
 
-def hashes(positions: Array, *context: int) -> Array:
-    """SplitMix64, since NumPy's generators may change between releases."""
-    key = np.zeros(1, np.uint64)
-    for number in context:
-        key = _splitmix64(key ^ np.uint64(number % 2**64))
-    return _splitmix64(key + positions.astype(np.uint64) * _GAMMA)
-
-
-def permutation(count: int, *context: int) -> Array:
-    return np.argsort(hashes(np.arange(count), *context))  # the hash is one to one, so there are no ties
+def window_size(shuffle_window: int, shuffle: bool) -> int:
+    """Return the bytes of a window. A stream that doesn't shuffle gains nothing from a large one."""
+    return shuffle_window if shuffle else min(shuffle_window, _LARGEST_UNSHUFFLED_WINDOW)
 
 
 @dataclass(frozen=True)
 class OrderSettings:
+    """All that one dataset's order depends on, besides the sizes of its row groups."""
+
     seed: int
     shuffle: bool
-    window: int
+    window: int  # This dataset's share of the shuffle window, in bytes.
     global_batch: int
-    sample_size: int  # in the units that the row groups are counted in: tokens for sequences, else 1 row
+    sample_size: int  # A sample's length on the line: the tokens of a sequence, or 1 for a row.
     drop_last: bool
 
-    def samples(self, units: int) -> int:
-        return units // self.sample_size if self.drop_last else -(-units // self.sample_size)
+    def count_samples(self, line_length: int) -> int:
+        return self._divide(line_length, self.sample_size)
 
-    def weights(self, units: Array, sizes: Array) -> Array:
-        """What each row group takes of a window."""
-        weights: Array = np.maximum(sizes, units * LEAST_SAMPLE_BYTES // self.sample_size)
-        return weights
+    def count_steps(self, line_length: int, passed: int = 0) -> int:
+        """Return the steps of an epoch, or of what is left of it after `passed` samples."""
+        samples_left = max(self.count_samples(line_length) - passed, 0)
+        return self._divide(samples_left, self.global_batch)
 
-    def steps(self, units: int, passed: int = 0) -> int:
-        """In an epoch, or in what is left of it after so many samples."""
-        samples = max(self.samples(units) - passed, 0)
-        return samples // self.global_batch if self.drop_last else -(-samples // self.global_batch)
+    def window_bytes(self, lengths: Array, sizes: Array) -> Array:
+        """Return how much of a window each row group takes, given its length on the line and its decoded bytes."""
+        taken: Array = np.maximum(sizes, lengths * _LEAST_SAMPLE_BYTES // self.sample_size)
+        return taken
+
+    def _divide(self, total: int, size: int) -> int:
+        return total // size if self.drop_last else _divide_rounding_up(total, size)
 
 
 @dataclass(frozen=True)
 class Start:
-    """Where a dataset's samples begin."""
+    """The point at which a stream begins to draw from a dataset. Saved states hold these fields by name."""
 
     epoch: int = 0
-    passed: int = 0  # samples of that epoch
-    shuffles_fully: bool = False  # whether those are the first of a full shuffle, or else the first on the line
+    passed: int = 0  # The samples of that epoch that lie before the start.
+    shuffles_fully: bool = False  # Whether those are the first of a full shuffle. If not, they are first on the line.
 
 
 @dataclass(frozen=True)
 class Epochs:
-    """Which steps each epoch has. Only the first may be short."""
+    """A calendar that says which steps each epoch has. Only the first epoch may be short."""
 
-    steps: int
-    first: int
-    first_steps: int
-    begin: int = 0  # the first step
+    steps: int  # The steps of a whole epoch.
+    first: int  # The number of the first epoch.
+    first_steps: int  # The steps of the first epoch.
+    begin: int = 0  # The number of the first step.
 
     def start_of(self, epoch: int) -> int:
-        return self.begin + (self.first_steps + (epoch - self.first - 1) * self.steps if epoch > self.first else 0)
+        """Return the first step of an epoch."""
+        if epoch <= self.first:
+            return self.begin
+        whole_epochs_before = epoch - self.first - 1
+        return self.begin + self.first_steps + whole_epochs_before * self.steps
 
     def locate(self, step: int) -> tuple[int, int]:
-        """The epoch, and the step within it."""
-        if step - self.begin < self.first_steps:
-            return self.first, step - self.begin
-        later, within = divmod(step - self.begin - self.first_steps, self.steps)
-        return self.first + 1 + later, within
+        """Return a step's epoch, and its number within that epoch."""
+        elapsed = step - self.begin
+        if elapsed < self.first_steps:
+            return self.first, elapsed
+        whole_epochs_before, within = divmod(elapsed - self.first_steps, self.steps)
+        return self.first + 1 + whole_epochs_before, within
+
+
+class Stretch(NamedTuple):
+    """Some row groups that lie next to each other on a line."""
+
+    groups: Array
+    starts: Array  # Where each of them starts on the line, and then where the last one ends.
 
 
 class EpochOrder:
-    def __init__(
-        self, units: Array, sizes: Array, settings: OrderSettings, epoch: int, start: Start | None = None
-    ) -> None:
-        """`units` and `sizes` hold each row group's tokens (or rows) and decoded bytes."""
-        self._settings, self._epoch = settings, epoch
-        self.passed = start.passed if start and start.epoch == epoch else 0
-        shuffled = settings.shuffle
-        self.groups = permutation(len(units), settings.seed, epoch, _GROUPS) if shuffled else np.arange(len(units))
-        self.starts = running_total(units[self.groups])
-        """Where on the line each of `groups` starts, and where the last ends."""
-        total = int(self.starts[-1])
-        self.samples, self.steps = settings.samples(total), settings.steps(total, self.passed)
-        weights = settings.weights(units, sizes)
-        fits_window = int(weights.sum()) <= settings.window
-        self.shuffles_fully = start.shuffles_fully if start and self.passed else shuffled and fits_window
-        self.edges = self._cut(running_total(weights[self.groups]), int(weights.max()))
-        """The step at which each window starts, and `steps`."""
+    """The order of one dataset's samples in one epoch.
 
-    def _cut(self, weights: Array, heaviest: int) -> Array:
+    A stream of one dataset asks `window_samples` for the positions of its samples, and a Mix asks `deal`.
+    `stretch_under` then tells in which row groups those positions lie.
+
+    Args:
+        lengths: Each row group's length on the line, in tokens or rows.
+        sizes: Each row group's decoded bytes.
+        start: Where the stream began. It matters only in the epoch that it names.
+
+    Attributes:
+        groups: The row groups, in their order on the line.
+        starts: Where each of `groups` starts on the line, and then where the last one ends.
+        samples: The number of samples on the whole line.
+        passed: How many of those lie before the stream's start.
+        steps: The number of steps that the others make.
+        shuffles_fully: Whether the epoch is one window, in which any slot may get any sample.
+        edges: The step at which each window starts, and then `steps`.
+    """
+
+    def __init__(
+        self, lengths: Array, sizes: Array, settings: OrderSettings, epoch: int, start: Start | None = None
+    ) -> None:
+        self._settings = settings
+        self._epoch = epoch
+        if start is None or start.epoch != epoch:
+            start = Start(epoch)
+        self.passed = start.passed
+
+        if settings.shuffle:
+            self.groups = permutation(len(lengths), settings.seed, epoch, GROUPS_SALT)
+        else:
+            self.groups = np.arange(len(lengths))
+        self.starts = running_total(lengths[self.groups])
+        line_length = int(self.starts[-1])
+        self.samples = settings.count_samples(line_length)
+        self.steps = settings.count_steps(line_length, self.passed)
+
+        window_bytes = settings.window_bytes(lengths, sizes)
+        if self.passed:
+            # An epoch must end in the manner in which it began, or it would repeat samples.
+            self.shuffles_fully = start.shuffles_fully
+        else:
+            self.shuffles_fully = settings.shuffle and int(window_bytes.sum()) <= settings.window
+        self.edges = np.array([0, self.steps]) if self.shuffles_fully else self._cut_windows(window_bytes)
+
+    def _cut_windows(self, window_bytes: Array) -> Array:
+        """Return the steps that divide the line into windows of about equal bytes."""
         settings = self._settings
-        if self.shuffles_fully:
-            return np.array([0, self.steps])
-        window = settings.window if settings.shuffle else min(settings.window, UNSHUFFLED_WINDOW)
-        total = int(weights[-1])
-        count = min(-(-total // max(window - heaviest, window // 2, 1)), len(self.groups))
-        cuts = np.searchsorted(weights, np.arange(count) * (total // count))
-        ahead = (self.starts[cuts] - self.passed * settings.sample_size).clip(min=0)
-        steps = ahead // (settings.sample_size * settings.global_batch)
+        window = window_size(settings.window, settings.shuffle)
+        # Cuts fall between row groups, so a window may come out one row group larger than its aim.
+        aim = max(window - int(window_bytes.max()), window // 2, 1)
+        bytes_before = running_total(window_bytes[self.groups])
+        total = int(bytes_before[-1])
+        windows = min(_divide_rounding_up(total, aim), len(self.groups))
+        first_groups = np.searchsorted(bytes_before, np.arange(windows) * (total // windows))
+
+        from_start = (self.starts[first_groups] - self.passed * settings.sample_size).clip(min=0)
+        first_steps = from_start // (settings.sample_size * settings.global_batch)
         # A last step that has filling is a window of its own, so that the filling isn't spread about.
         full_steps = min((self.samples - self.passed) // settings.global_batch, self.steps)
-        return np.unique(np.concatenate([steps, [full_steps, self.steps]]))
+        return np.unique(np.concatenate([first_steps, [full_steps, self.steps]]))
 
     def window_at(self, step: int) -> int:
+        """Return the number of the window that holds a step of this epoch."""
         return int(np.searchsorted(self.edges, step, side="right")) - 1
 
     def window_samples(self, window: int, slots: range) -> Array:
-        """Positions on the line, as [step, slot]. One at or past `samples` is filling."""
-        first, steps = int(self.edges[window]), int(self.edges[window + 1] - self.edges[window])
-        settings, batch = self._settings, self._settings.global_batch
-        if self.shuffles_fully:
-            everything = permutation(self.samples, settings.seed, self._epoch, _SAMPLES)
-            filled = np.append(everything[self.passed :], np.arange(self.samples, self.passed + steps * batch))
-            return filled[: steps * batch].reshape(steps, batch)[:, slots.start : slots.stop]
-        begin = self.passed + first * batch
-        if not settings.shuffle:
-            return np.arange(begin, begin + steps * batch).reshape(steps, batch)[:, slots.start : slots.stop]
-        runs = begin + np.array(slots)[:, None] * steps + np.arange(steps)
-        order = np.argsort(hashes(runs, settings.seed, self._epoch, _SAMPLES), axis=1)
-        return np.take_along_axis(runs, order, axis=1).T
+        """Return the positions that these slots deliver in a window, as [step, slot].
 
-    def deal(self, first: int, slots: Array) -> Array:
-        """For a Mix: the positions of the samples drawn after the `first`, by these slots. Each slot gets a stretch."""
-        settings, drawn = self._settings, self.passed + first + np.arange(len(slots))
+        A position at or past `samples` is filling.
+        """
+        batch = self._settings.global_batch
+        first_step = int(self.edges[window])
+        steps = int(self.edges[window + 1]) - first_step
+        begin = self.passed + first_step * batch
+        end = begin + steps * batch
+
         if self.shuffles_fully:
-            return permutation(self.samples, settings.seed, self._epoch, _SAMPLES)[drawn]
-        if not settings.shuffle:
-            return drawn
-        order = np.argsort(hashes(drawn, settings.seed, self._epoch, _SAMPLES))
-        positions = np.empty_like(drawn)
-        positions[order[np.argsort(slots[order], kind="stable")]] = drawn
+            filling = np.arange(self.samples, end)
+            positions = np.append(self._full_shuffle()[begin:end], filling)
+        elif not self._settings.shuffle:
+            positions = np.arange(begin, end)
+        else:
+            return self._shuffled_runs(begin, steps, slots)
+        return positions.reshape(steps, batch)[:, slots.start : slots.stop]
+
+    def _shuffled_runs(self, begin: int, steps: int, slots: range) -> Array:
+        """Give each slot its own run of the window that starts at `begin`, and shuffle within each run."""
+        run_begins = begin + np.array(slots) * steps
+        runs = run_begins[:, None] + np.arange(steps)
+        shuffle = np.argsort(self._hash(runs), axis=1)
+        return np.take_along_axis(runs, shuffle, axis=1).T
+
+    def deal(self, drawn: int, slots: Array) -> Array:
+        """Return a position for each of a Mix's next draws from this dataset, of which `drawn` came before.
+
+        `slots` holds the slot that makes each draw. Each slot gets one run of the line, in a hashed order.
+        """
+        next_positions = self.passed + drawn + np.arange(len(slots))
+        if self.shuffles_fully:
+            return self._full_shuffle()[next_positions]
+        if not self._settings.shuffle:
+            return next_positions
+        shuffled_draws = np.argsort(self._hash(next_positions))
+        draws_by_slot = shuffled_draws[np.argsort(slots[shuffled_draws], kind="stable")]
+        positions = np.empty_like(next_positions)
+        positions[draws_by_slot] = next_positions
         return positions
 
-    def stretch(self, samples: Array) -> tuple[Array, Array]:
-        """A copy of as much of `starts` and `groups` as these samples lie on."""
-        size = self._settings.sample_size
-        low = min(int(self.starts.searchsorted(samples.min() * size, side="right")), len(self.groups)) - 1
-        high = int(self.starts.searchsorted((samples.max() + 1) * size))
-        return self.starts[low : high + 1].copy(), self.groups[low:high].copy()
+    def stretch_under(self, positions: Array) -> Stretch:
+        """Return the stretch of the line on which these samples lie. It is a copy, so that the line can be freed."""
+        begin = positions.min() * self._settings.sample_size
+        end = (positions.max() + 1) * self._settings.sample_size
+        # Filling lies past the last row group.
+        first = min(int(self.starts.searchsorted(begin, side="right")), len(self.groups)) - 1
+        stop = int(self.starts.searchsorted(end))
+        return Stretch(groups=self.groups[first:stop].copy(), starts=self.starts[first : stop + 1].copy())
 
-    def most_bytes(self, sizes: Array, slots: range) -> int:
-        """The most decoded bytes that these slots need of any one window."""
+    def memory_needed(self, sizes: Array, slots: range) -> int:
+        """Return the most bytes that these slots need of any one window, given the bytes of each row group."""
         if self.shuffles_fully:
             return int(sizes.sum())
-        settings, steps = self._settings, np.diff(self.edges)
-        edges = self.passed + self.edges * settings.global_batch
-        first, last = edges[:-1], edges[1:]
+        settings = self._settings
+        window_edges = self.passed + self.edges * settings.global_batch
         if settings.shuffle:
-            first, last = first + slots.start * steps, first + slots.stop * steps
-        low = np.searchsorted(self.starts, first * settings.sample_size, side="right") - 1
-        high = np.searchsorted(self.starts, last * settings.sample_size).clip(max=len(self.groups))
-        total = running_total(sizes[self.groups])
-        return int((total[high] - total[low]).max())
+            steps = np.diff(self.edges)
+            begins = window_edges[:-1] + slots.start * steps
+            ends = window_edges[:-1] + slots.stop * steps
+        else:
+            begins = window_edges[:-1]
+            ends = window_edges[1:]
+        first_groups = np.searchsorted(self.starts, begins * settings.sample_size, side="right") - 1
+        stop_groups = np.searchsorted(self.starts, ends * settings.sample_size).clip(max=len(self.groups))
+        bytes_before = running_total(sizes[self.groups])
+        return int((bytes_before[stop_groups] - bytes_before[first_groups]).max())
+
+    def _full_shuffle(self) -> Array:
+        return permutation(self.samples, self._settings.seed, self._epoch, SAMPLES_SALT)
+
+    def _hash(self, positions: Array) -> Array:
+        return hashes(positions, self._settings.seed, self._epoch, SAMPLES_SALT)
 
 
-class MixOrder:
-    """Order 1 of a Mix: which part each slot of the global batch draws from at each step, in whole numbers.
-
-    After t steps a slot has drawn floor(t * share + offset) samples from the heaviest part. What remains
-    is divided among the other parts in the same way.
-    """
-
-    _SCALE = 1 << 32
-
-    def __init__(self, weights: list[float], seed: int, global_batch: int, slots: range) -> None:
-        whole = [max(round(weight / max(weights) * self._SCALE), 1) for weight in weights]
-        self._ranking = sorted(range(len(whole)), key=lambda part: -whole[part])
-        self._shares, self._offsets = [], []
-        for level, part in enumerate(self._ranking):
-            self._shares.append(whole[part] * self._SCALE // sum(whole[p] for p in self._ranking[level:]))
-            # Evenly spaced offsets cancel each other's rounding, so a global batch has almost exact shares.
-            places = permutation(global_batch, seed, level, _MIX)[slots.start : slots.stop].tolist()
-            self._offsets.append([(2 * place + 1) * self._SCALE // (2 * global_batch) for place in places])
-
-    def draw(self, step: int, slot: int) -> tuple[int, int]:
-        """The part, and the step within that part's own order. `slot` counts from this rank's first."""
-        for part, share, offsets in zip(self._ranking, self._shares, self._offsets, strict=True):
-            drawn, fraction = divmod(step * share + offsets[slot], self._SCALE)
-            if fraction + share >= self._SCALE:
-                return part, drawn
-            step -= drawn
-        raise AssertionError("the last part takes every step that is left")
-
-    def drawn(self, step: int, slot: int) -> dict[int, int]:
-        """How many samples a slot has drawn from each part before a step."""
-        counts = {}
-        for part, share, offsets in zip(self._ranking, self._shares, self._offsets, strict=True):
-            counts[part] = (step * share + offsets[slot]) // self._SCALE
-            step -= counts[part]
-        return counts
+def _divide_rounding_up(total: int, size: int) -> int:
+    return (total + size - 1) // size

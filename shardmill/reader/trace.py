@@ -1,4 +1,4 @@
-"""What one step of a stream held, and where each piece of it was read."""
+"""What one step of a stream held, and where in the sources each of its documents was read."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
@@ -20,7 +21,10 @@ from shardmill.format.receipt import Receipt
 from shardmill.reader.batcher import Batcher, RankSettings
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.groups import GroupReader
+from shardmill.reader.schedule import PartSpan
 from shardmill.reader.state import State
+
+_GROUPS_KEPT = 16
 
 
 @dataclass
@@ -29,101 +33,147 @@ class Piece:
 
     catalog: Catalog
     group: int
-    row: int  # within the group
-    document: int  # within the row, which is not 0 only if that is packed
+    row: int  # Its number within the row group.
+    document: int  # Its number within the row. It is 0 unless the row is packed.
     values: dict[str, Any]
-    files: list[str] = field(default_factory=list)  # several only where a shard has no origins
-    place: str = ""
+    files: list[str] = field(default_factory=list)  # Its source. If its shard stored no origins, all that it may be.
+    place: str = ""  # Where it is in that source, such as "line 12".
 
 
 def trace(datasets: list[Catalog], state: State, step: int) -> list[list[Piece]]:
-    """The samples of a global batch, in order. Filling has no pieces."""
+    """Return the pieces of each sample of a global batch. The samples that fill up a last batch have none.
+
+    `datasets` are searched, through all their versions, for the data that the state names.
+    """
     if step < state.continuation.step:
         raise UsageError(f"this state was continued at step {state.continuation.step:,}. Use one from before that.")
-    catalogs = [_find(datasets, part.digest, number, len(state.data)) for number, part in enumerate(state.data, 1)]
-    size = state.settings.global_batch_size
-    local = RankSettings(0, 1, size, None, None, 0)
-    weights, since = [part.weight for part in state.data], state.continuation
-    schedule = Batcher(catalogs, weights, state.settings, since, local, step, state).schedule
-    read = lru_cache(16)(lambda catalog, group: GroupReader(catalog).read(group, catalog.columns))
-    cut = _cut_tokens if state.settings.seq_len else _cut_row
-    samples: list[list[Piece]] = [[] for _ in range(size)]
-    for sample, ranges in zip(samples, schedule.ranges(step - since.step), strict=True):
-        for part, group, start, stop in ranges:
-            sample += cut(part.catalog, group, read(part.catalog, group), start, stop)
+    catalogs = [_find_part(datasets, state, index) for index in range(len(state.data))]
+
+    @lru_cache(_GROUPS_KEPT)
+    def read(catalog: Catalog, group: int) -> dict[str, pa.Array]:
+        return GroupReader(catalog).read(group, catalog.columns)
+
+    cut = _pieces_of_tokens if state.settings.seq_len else _pieces_of_row
+    samples = []
+    for spans in _spans_by_sample(catalogs, state, step):
+        samples.append([piece for span in spans for piece in cut(span, read(span.part.catalog, span.group))])
     for catalog in catalogs:
-        _add_origins(catalog, [piece for sample in samples for piece in sample if piece.catalog is catalog])
+        pieces = [piece for sample in samples for piece in sample if piece.catalog is catalog]
+        if pieces:
+            _add_origins(catalog, pieces)
     return samples
 
 
-def _find(datasets: list[Catalog], digest: str, number: int, parts: int) -> Catalog:
-    if found := next(filter(None, (catalog.with_content(digest) for catalog in datasets)), None):
-        return found
-    what = (
-        f"part {number} of this state's mix. Name all {parts} datasets"
-        if parts > 1
-        else "this state's data. Name its dataset"
+def _find_part(datasets: list[Catalog], state: State, index: int) -> Catalog:
+    for catalog in datasets:
+        if found := catalog.with_content(state.data[index].digest):
+            return found
+    if len(state.data) > 1:
+        what = f"part {index + 1} of this state's mix. Name all {len(state.data)} datasets"
+    else:
+        what = "this state's data. Name its dataset"
+    roots = dict.fromkeys(str(catalog.root) for catalog in datasets)
+    raise UsageError(f"no version of {listed(roots)} holds {what}, or restore the version if gc removed it.")
+
+
+def _spans_by_sample(catalogs: list[Catalog], state: State, step: int) -> list[list[PartSpan]]:
+    only_rank = RankSettings(
+        rank=0, world_size=1, batch_size=state.settings.global_batch_size, columns=None, memory_limit=None, timeout=0
     )
-    raise UsageError(
-        f"no version of {listed(dict.fromkeys(str(catalog.root) for catalog in datasets))} holds {what}, "
-        "or restore the version if gc removed it."
-    )
+    weights = [part.weight for part in state.data]
+    batcher = Batcher(catalogs, weights, state.settings, state.continuation, only_rank, step=step, saved=state)
+    return batcher.schedule.spans(step - state.continuation.step)
 
 
-def _cut_tokens(catalog: Catalog, group: int, arrays: dict[str, Any], start: int, stop: int) -> Iterator[Piece]:
-    edges = offsets(arrays[INPUT_IDS]) - offsets(arrays[INPUT_IDS])[0]
-    for row in range(int(edges.searchsorted(start, side="right")) - 1, int(edges.searchsorted(stop))):
-        span = slice(max(start - int(edges[row]), 0), stop - int(edges[row]))
-        yield Piece(catalog, group, row, 0, _tokens(catalog.row(group, arrays, row), span))
+def _pieces_of_tokens(span: PartSpan, arrays: dict[str, pa.Array]) -> Iterator[Piece]:
+    """Yield a piece for each row that a span of tokens reaches into."""
+    catalog = span.part.catalog
+    edges = offsets(arrays[INPUT_IDS])
+    edges = edges - edges[0]
+    first_row = int(edges.searchsorted(span.start, side="right")) - 1
+    stop_row = int(edges.searchsorted(span.stop))
+    for row in range(first_row, stop_row):
+        row_start = int(edges[row])
+        values = catalog.row(span.group, arrays, row)
+        values = _cut(values, start=max(span.start - row_start, 0), stop=span.stop - row_start)
+        yield Piece(catalog, span.group, row, document=0, values=values)
 
 
-def _cut_row(catalog: Catalog, group: int, arrays: dict[str, Any], row: int, _: int) -> Iterator[Piece]:
-    values = catalog.row(group, arrays, row)
+def _pieces_of_row(span: PartSpan, arrays: dict[str, pa.Array]) -> Iterator[Piece]:
+    """Yield a piece for each document of a row."""
+    catalog = span.part.catalog
+    row = span.start
+    values = catalog.row(span.group, arrays, row)
     if not catalog.pack:
-        yield Piece(catalog, group, row, 0, values)
+        yield Piece(catalog, span.group, row, document=0, values=values)
         return
-    for document, span in enumerate(pairwise(accumulate(values.pop(DOC_LENGTHS), initial=0))):
-        yield Piece(catalog, group, row, document, _tokens(values, slice(*span)))
+    edges = accumulate(values.pop(DOC_LENGTHS), initial=0)
+    for document, (start, stop) in enumerate(pairwise(edges)):
+        yield Piece(catalog, span.group, row, document=document, values=_cut(values, start, stop))
 
 
-def _tokens(values: dict[str, Any], span: slice) -> dict[str, Any]:
-    return values | {name: values[name][span] for name in (INPUT_IDS, LOSS_MASK) if name in values}
+def _cut(values: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
+    """Return a row with only these of its tokens."""
+    return values | {name: values[name][start:stop] for name in (INPUT_IDS, LOSS_MASK) if name in values}
 
 
 def _add_origins(catalog: Catalog, pieces: list[Piece]) -> None:
+    """Set the `files` and `place` of each piece, from the receipt of the shard that wrote it."""
     assert catalog.manifest
     by_file = defaultdict(list)
     for piece in pieces:
-        by_file[catalog.locate(piece.group)[0].location.url].append(piece)
-    lines: int | None = 0  # of the file that the next shard may go on with
-    for receipt in read_receipts(catalog.root, catalog.manifest) if pieces else ():
-        lines = lines if receipt.sources[0].start else 0
-        by_row, first = defaultdict(list), 0
-        for file in (file for file in receipt.files if file.split == catalog.split):
-            for piece in by_file.get(inside(catalog.root, file.path).url, ()):
-                by_row[first + sum(file.group_rows[: catalog.locate(piece.group)[1]]) + piece.row].append(piece)
-            first += sum(file.group_rows)
+        by_file[catalog.location_of(piece.group).url].append(piece)
+
+    # A large source is read by several shards in turn, and each counts lines from its own start.
+    # This counts the lines of the earlier ones. It is None if one of them didn't record its lines.
+    lines_before: int | None = 0
+    for receipt in read_receipts(catalog.root, catalog.manifest):
+        if not receipt.sources[0].start:
+            lines_before = 0
+        by_row = _pieces_by_shard_row(catalog, receipt, by_file)
         if by_row:
-            _place(catalog, receipt, by_row, lines)
-        lines = None if lines is None or receipt.lines is None else lines + receipt.lines
+            _add_shard_origins(catalog, receipt, by_row, lines_before)
+        if lines_before is not None:
+            lines_before = None if receipt.lines is None else lines_before + receipt.lines
 
 
-def _place(catalog: Catalog, receipt: Receipt, by_row: dict[int, list[Piece]], lines_before: int | None) -> None:
-    first = receipt.sources[0]
+def _pieces_by_shard_row(catalog: Catalog, receipt: Receipt, by_file: dict[str, list[Piece]]) -> dict[int, list[Piece]]:
+    """Return the pieces that one shard wrote, by their row among all that it wrote to the split."""
+    by_row = defaultdict(list)
+    first_of_file = 0
+    for file in receipt.files:
+        if file.split != catalog.split:
+            continue
+        for piece in by_file.get(inside(catalog.root, file.path).url, ()):
+            _, group_in_file = catalog.locate(piece.group)
+            first_of_group = first_of_file + sum(file.group_rows[:group_in_file])
+            by_row[first_of_group + piece.row].append(piece)
+        first_of_file += sum(file.group_rows)
+    return by_row
+
+
+def _add_shard_origins(
+    catalog: Catalog, receipt: Receipt, by_row: dict[int, list[Piece]], lines_before: int | None
+) -> None:
+    first_source = receipt.sources[0]
     if receipt.origins is None:
-        for piece in (piece for pieces in by_row.values() for piece in pieces):
-            piece.files = [source.url for source in receipt.sources]
-            piece.place = f"bytes {first.start} to {first.end}" if len(piece.files) == 1 else "one of these"
+        place = f"bytes {first_source.start} to {first_source.end}" if len(receipt.sources) == 1 else "one of these"
+        for pieces in by_row.values():
+            for piece in pieces:
+                piece.files = [source.url for source in receipt.sources]
+                piece.place = place
         return
-    documents: Counter[int] = Counter()
+
+    documents_seen: Counter[int] = Counter()  # A packed row has an origin for each of its documents.
     for row, within, number in read_origins(catalog.root, receipt.origins, catalog.split, np.array(list(by_row))):
-        unit = within.unit.replace(LINE_IN_RANGE, "line")
-        if unit == within.unit:
-            place = f"{unit} {number}"
+        if within.unit != LINE_IN_RANGE:
+            place = f"{within.unit} {number}"
         elif lines_before is None:
-            place = f"{unit} {number} of those from byte {first.start} on"
+            place = f"line {number} of those from byte {first_source.start} on"
         else:
-            place = f"{unit} {lines_before + number}"
-        for piece in (piece for piece in by_row[row] if piece.document == documents[row]):
-            piece.files, piece.place = [receipt.sources[within.source].url + within.member], place
-        documents[row] += 1
+            place = f"line {lines_before + number}"
+        for piece in by_row[row]:
+            if piece.document == documents_seen[row]:
+                piece.files = [receipt.sources[within.source].url + within.member]
+                piece.place = place
+        documents_seen[row] += 1

@@ -13,7 +13,8 @@ import shardmill
 from shardmill.errors import UsageError
 from shardmill.reader.blend import Blend
 from shardmill.reader.feed import Feed
-from shardmill.reader.schedule import Blended
+from shardmill.reader.first_mix_order import FirstMixOrder
+from shardmill.reader.mix_schedule import MixSchedule
 from shardmill.reader.stream import internals
 
 WEIGHTS = st.lists(st.floats(0.001, 10), min_size=2, max_size=60)
@@ -59,8 +60,26 @@ def ids(batches):
     return [batch["input_ids"].tolist() for batch in batches]
 
 
+def schedule_of(stream):
+    return internals(stream)[0].schedule
+
+
 def need(stream):
-    return internals(stream)[0].schedule.most_bytes(0)
+    """The lowest memory limit that the stream would take."""
+    return schedule_of(stream).memory_needed(0)
+
+
+def test_only_a_saved_state_gets_the_first_order(mix, dataset, monkeypatch):
+    state = first_order(shardmill.Stream(mix, 2, 8))
+    monkeypatch.setattr(FirstMixOrder, "__init__", lambda *_: 1 / 0)
+    with pytest.raises(UsageError, match="Raise memory_limit"):
+        shardmill.Stream(mix, 2, 8, memory_limit=1)
+    continued = shardmill.Stream(mix, 4, 8, memory_limit="1MiB")
+    continued.continue_from(shardmill.Stream(mix, 2, 8).state_dict())
+    assert next(iter(continued))
+    shardmill.Stream(dataset, 4, 8).continue_from(shardmill.Stream(dataset, 2, 8).state_dict())
+    with pytest.raises(ZeroDivisionError):
+        shardmill.Stream(mix, 2, 8).load_state_dict(state)
 
 
 def test_a_state_of_the_first_order_loads_within_the_memory_that_it_had(mix):
@@ -74,15 +93,22 @@ def test_a_state_of_the_first_order_loads_within_the_memory_that_it_had(mix):
 
 @pytest.fixture
 def most_held(monkeypatch):
-    """After each of a feed's requests, the decoded bytes of the row groups that it has or is fetching."""
-    sizes, request = [], Feed._request
+    """A function that gives the most decoded bytes that a feed has held or been fetching, since its last call."""
+    sizes = []
+    submit = Feed._submit
 
-    def noting(feed):
-        request(feed)
-        sizes.append(sum(map(feed._holdings.size, feed._futures)))
+    def submit_and_measure(feed, number):
+        future = submit(feed, number)
+        sizes.append(sum(map(feed._groups.decoded_bytes, feed._futures)))
+        return future
 
-    monkeypatch.setattr(Feed, "_request", noting)
-    return lambda: max(sizes)
+    def most():
+        peak = max(sizes)
+        sizes.clear()
+        return peak
+
+    monkeypatch.setattr(Feed, "_submit", submit_and_measure)
+    return most
 
 
 @pytest.mark.parametrize(
@@ -95,7 +121,7 @@ def test_a_new_stream_keeps_to_a_limit_that_was_enough_for_the_first_order(
     old = stream()
     old.load_state_dict(first_order(old))
     limit = need(old)
-    assert limit < need(stream())
+    assert limit < schedule_of(stream()).whole_window_bytes(0)
     batches = ids(stream(memory_limit=limit))
     assert most_held() <= limit
     assert batches == ids(stream())
@@ -109,7 +135,7 @@ def test_a_new_stream_keeps_to_a_limit_that_was_enough_for_the_first_order(
 @pytest.mark.parametrize("limit", [0, 3000, 8000])
 def test_windows_that_are_cut_short_give_the_same_batches(mix, most_held, limit):
     stream = partial(shardmill.Stream, mix, 2, 8, global_batch_size=4, shuffle_window=20_000)
-    with patch.object(Blended, "most_bytes", return_value=0):
+    with patch.object(MixSchedule, "memory_needed", return_value=0):
         batches = ids(stream(memory_limit=limit or 1))
     assert most_held() <= (limit or 8 * 1500)  # one step is always held
     assert batches == ids(stream())
@@ -122,12 +148,20 @@ def test_a_memory_limit_of_one_window_is_enough(mix, window):
 
 
 @pytest.mark.parametrize(("world_size", "seq_len"), [(1, 8), (4, 8), (12, 8), (1, None), (4, None)])
-def test_a_memory_limit_that_is_taken_lasts_through_epochs(mix, world_size, seq_len):
+def test_a_memory_limit_that_is_taken_lasts_through_epochs(mix, most_held, world_size, seq_len):
+    """The limit is checked only for the first epoch. Later ones have their row groups in other orders."""
     options = {"world_size": world_size, "epochs": 3, "shuffle_window": 100_000}
-    for rank in islice(range(world_size), 3):
-        limit = need(shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, **options))
-        stream = shardmill.Stream(mix, 12 // world_size, seq_len, rank=rank, memory_limit=limit, **options)
-        assert sum(1 for _ in stream) == len(stream)
+    for rank in sorted({0, world_size // 2, world_size - 1}):
+        stream = partial(shardmill.Stream, mix, 12 // world_size, seq_len, rank=rank, **options)
+        limit = need(stream())
+        with pytest.raises(UsageError, match="Raise memory_limit"):
+            stream(memory_limit=limit - 1)
+        expected = ids(stream())
+        assert most_held() > limit
+        limited = stream(memory_limit=limit)
+        assert ids(limited) == expected
+        assert most_held() <= limit
+        assert min(limited.stats()["epochs"].values()) > 1
 
 
 def test_the_advice_for_too_little_memory_can_be_followed(mix):

@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from itertools import islice
 
 import pytest
@@ -61,21 +60,43 @@ phases = st.fixed_dictionaries(
         "weights": st.dictionaries(st.integers(0, 2), st.sampled_from([1, 2, 7]), min_size=1),
         "batch_size": st.sampled_from([2, 4, 6]),
         "shuffle_window": st.sampled_from(WINDOWS),
-        "steps": st.integers(0, 12),
+        "steps": st.integers(0, 12) | st.integers(0, 60),
     }
 )
+
+
+class EpochModel:
+    """One part's current epoch, worked out from only what streams deliver and report as put off."""
+
+    def __init__(self, samples):
+        self.samples = samples
+        self.left = samples
+        self.seen = set()
+
+    def deliver(self, tokens):
+        assert self.seen.isdisjoint(tokens)
+        self.seen.update(tokens)
+        self.left -= 1
+
+    def start_over_unless_it_has(self, samples):
+        assert self.left >= 0
+        if self.left < samples:
+            self.left = self.samples
+            self.seen = set()
 
 
 @settings(max_examples=60)
 @given(st.lists(phases, min_size=2, max_size=4), st.booleans(), st.sampled_from([None, 8]))
 def test_no_part_repeats_a_sample_within_its_epoch(parts, schedule, shuffle, seq_len):
-    state, seen, late = None, Counter(), set()
+    models = [EpochModel(part.num_tokens // seq_len if seq_len else len(part)) for part in parts]
+    state = None
     for phase in schedule:
         mix = shardmill.Mix({parts[number]: weight for number, weight in phase["weights"].items()})
         options = {"shuffle_window": phase["shuffle_window"], "shuffle": shuffle, "epochs": None}
         stream = shardmill.Stream(mix, phase["batch_size"], seq_len, **options)
         if state:
-            stream.continue_from(state)
+            for number, put_off in zip(phase["weights"], stream.continue_from(state).values(), strict=True):
+                models[number].left -= put_off
         begin = json.loads(json.dumps(stream.state_dict()))
         batches = ids(islice(stream, phase["steps"]))
         halves = [
@@ -87,11 +108,20 @@ def test_no_part_repeats_a_sample_within_its_epoch(parts, schedule, shuffle, seq
         assert [[list(filter(None, row)) for row in batch] for batch in resumed] == [
             [list(filter(None, row)) for row in batch] for batch in batches
         ]
-        seen.update(token for batch in batches for row in batch for token in row if token)
-        state, epochs = stream.state_dict(), stream.stats()["epochs"].values()
-        late |= {number for number, epoch in zip(phase["weights"], epochs, strict=True) if epoch > 0.75}
+        state = stream.state_dict()
         assert state["step"] == begin["step"] + phase["steps"]
-    assert [token for token, count in seen.items() if count > 1 and token // 5000 not in late] == []
+
+        # A dataset on its own drops what is too little for a batch. A part of a Mix is used to its last sample.
+        least = phase["batch_size"] if len(phase["weights"]) == 1 else 1
+        for number in phase["weights"]:
+            models[number].start_over_unless_it_has(least)
+        for batch in batches:
+            for slot, row in enumerate(batch, 1):
+                tokens = list(filter(None, row))
+                model = models[tokens[0] // 5000]
+                model.deliver(tokens)
+                if slot % least == 0:
+                    model.start_over_unless_it_has(least)
 
 
 @pytest.mark.parametrize("window", WINDOWS)

@@ -1,7 +1,9 @@
 import numpy as np
 
 from shardmill.reader.blend import Blend
-from shardmill.reader.order import EpochOrder, MixOrder, OrderSettings, hashes
+from shardmill.reader.first_mix_order import FirstMixOrder
+from shardmill.reader.hashing import hashes
+from shardmill.reader.order import EpochOrder, OrderSettings
 
 UNITS = np.array([5, 3, 8, 4, 6, 2, 7, 5])
 
@@ -23,14 +25,14 @@ def test_the_hash_is_splitmix64():
 
 
 def test_the_order_is_pinned():
-    """Saved states depend on these. If this fails, the change needs a new ORDER_VERSION."""
+    """Saved states depend on these. If this fails, the change needs a new order version."""
     assert order(1 << 20) == numbers(
         "23 32 13 1 4 33 38 28 14 24 29 11 22 17 10 0 21 18 37 26 15 3 34 19 9 2 27 7 16 35 6 20 12 30 25 31 8 36 5 39"
     )
     assert order(24 * 256, seed=1, epoch=2) == numbers(
         "4 32 2 6 3 30 0 31 1 28 26 29 5 7 27 33 8 39 11 37 13 36 12 35 10 38 9 14 34 15 23 16 20 18 24 19 21 17 22 25"
     )
-    mix = MixOrder([0.2, 0.5, 0.3], 4, 3, range(3))
+    mix = FirstMixOrder([0.2, 0.5, 0.3], 4, 3, range(3))
     assert [mix.draw(step, slot)[0] for step in range(6) for slot in range(3)] == numbers(
         "2 1 1 1 2 0 0 1 1 1 2 2 2 1 1 1 0 0"
     )

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import shardmill
-from shardmill.reader.order import MixOrder
+from shardmill.reader.first_mix_order import FirstMixOrder
 from tests.support.building import column
 
 KINDS = ["tiny", "rows", "sequences", "foreign", "packed", "mix"]
@@ -110,7 +110,7 @@ def test_an_epoch_holds_each_token_at_most_once_and_drops_less_than_a_batch(case
 @settings(max_examples=20)
 @given(st.lists(st.floats(0.01, 10), min_size=2, max_size=8), st.sampled_from([1, 3, 16]), st.integers(0, 9))
 def test_each_parts_share_is_right_at_every_step(weights, size, seed):
-    order = MixOrder(weights, seed, size, range(size))
+    order = FirstMixOrder(weights, seed, size, range(size))
     drawn, by_slot = Counter(), Counter()
     for step in range(300):
         for slot in range(size):

@@ -16,7 +16,7 @@ from shardmill.format.columns import (
     POSITION_IDS,
     TOKEN_TYPE_IDS,
 )
-from shardmill.reader.batches import IGNORED_LABEL
+from shardmill.reader.batch_plan import IGNORED_LABEL
 from shardmill.reader.catalog import Catalog
 from shardmill.reader.dataset import dataset_of
 
