@@ -11,7 +11,7 @@ from benchmarks.bench import SCRIPTS
 from benchmarks.measure import MIB, folder_size, in_turn, mib, reported, table, verdict
 from shardmill.format.index import read_receipts
 from shardmill.format.manifest import encode_manifest, read_manifest, summarize_splits
-from shardmill.reader.order import EpochOrder, OrderSettings
+from shardmill.reader.order.epoch import EpochOrder, OrderSettings
 from shardmill.storage import Location
 from shardmill.tasks.build.publish import store_index
 from tests.support.proxy import proxy

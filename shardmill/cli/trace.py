@@ -32,8 +32,8 @@ def trace(urls: tuple[str, ...], state_file: Path, step: int | None, as_json: bo
     For a mix, name each dataset, in any order.
     """
     from shardmill.format.manifest import read_manifest
-    from shardmill.reader.catalog import catalog_of_version
     from shardmill.reader.dataset import dataset_of
+    from shardmill.reader.io.catalog import catalog_of_version
     from shardmill.reader.state import STATE_FILE, find_state, parse_state
     from shardmill.reader.trace import trace as samples_of
     from shardmill.storage import Location

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardmill.errors import UsageError
-from shardmill.reader.order import Epochs
+from shardmill.reader.order.epoch import Epochs
 from shardmill.reader.state import State
 
 Phase = Literal["placed", "loaded", "running", "finished"]

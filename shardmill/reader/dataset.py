@@ -15,9 +15,9 @@ from shardmill.format.arrays import Array, running_total
 from shardmill.format.columns import CHOSEN, INPUT_IDS
 from shardmill.format.index import read_checked
 from shardmill.format.manifest import read_manifest
-from shardmill.reader.catalog import Catalog, catalog_of_version
-from shardmill.reader.foreign_parquet import catalog_of_parquet
-from shardmill.reader.groups import GroupReader
+from shardmill.reader.io.catalog import Catalog, catalog_of_version
+from shardmill.reader.io.foreign_parquet import catalog_of_parquet
+from shardmill.reader.io.groups import GroupReader
 from shardmill.storage import Location
 
 Url = str | os.PathLike[str]

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmill.errors import UsageError
-from shardmill.reader.catalog import Catalog
 from shardmill.reader.dataset import Dataset, Url, catalog_of
+from shardmill.reader.io.catalog import Catalog
 
 
 class Mix:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shardmill.errors import UsageError
-from shardmill.reader.order import Start
+from shardmill.reader.order.epoch import Start
 
 # The values of `format_version`. Only a stream that `continue_from` has changed needs the second.
 PLAIN_VERSION = 1

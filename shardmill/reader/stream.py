@@ -14,14 +14,14 @@ from shardmill.common.text import MIB, format_size, parse_size
 from shardmill.common.watchdog import Watchdog
 from shardmill.errors import Stalled, TransientError, UsageError
 from shardmill.format.arrays import Array
-from shardmill.reader.batcher import Batcher, RankSettings
+from shardmill.reader.batch.batcher import Batcher, RankSettings
 from shardmill.reader.callers import refuse_second_division
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.continuing import continuation
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
+from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.mix import Mix, parts_of
-from shardmill.reader.part import Part
+from shardmill.reader.order.continuing import continuation
+from shardmill.reader.order.part import Part
 from shardmill.reader.state import (
     BLENDED_ORDER,
     CONTINUED_VERSION,

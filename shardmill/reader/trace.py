@@ -18,10 +18,10 @@ from shardmill.format.index import read_receipts
 from shardmill.format.origins import LINE_IN_RANGE, read_origins
 from shardmill.format.paths import inside
 from shardmill.format.receipt import Receipt
-from shardmill.reader.batcher import Batcher, RankSettings
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.groups import GroupReader
-from shardmill.reader.schedule import PartSpan
+from shardmill.reader.batch.batcher import Batcher, RankSettings
+from shardmill.reader.io.catalog import Catalog
+from shardmill.reader.io.groups import GroupReader
+from shardmill.reader.order.schedule import PartSpan
 from shardmill.reader.state import State
 
 _GROUPS_KEPT = 16

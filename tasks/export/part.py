@@ -15,8 +15,8 @@ from shardmill.format.arrays import Array, offsets, to_numpy
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.token_parquet import TokenColumn
 from shardmill.options.budget import Budget
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.groups import GroupReader
+from shardmill.reader.io.catalog import Catalog
+from shardmill.reader.io.groups import GroupReader
 from shardmill.storage import Location
 from shardmill.storage.upload import Upload, open_upload
 from shardmill.tasks.run.executor import OnProgress, Outcome

@@ -9,7 +9,7 @@ from shardmill.errors import UsageError
 from shardmill.export import FORMATS, ExportFormat
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.manifest import Manifest, id_columns, read_manifest
-from shardmill.reader.catalog import Catalog, catalog_of_version
+from shardmill.reader.io.catalog import Catalog, catalog_of_version
 from shardmill.storage import Location
 from shardmill.tasks.export.claim import Claim, files_to_remove
 from shardmill.tasks.export.part import ExportPart

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill.errors import UsageError
-from shardmill.reader.blend import Blend
-from shardmill.reader.feed import Feed
-from shardmill.reader.first_mix_order import FirstMixOrder
-from shardmill.reader.mix_schedule import MixSchedule
+from shardmill.reader.io.feed import Feed
+from shardmill.reader.order.blend import Blend
+from shardmill.reader.order.first_mix_order import FirstMixOrder
+from shardmill.reader.order.mix_schedule import MixSchedule
 from shardmill.reader.stream import internals
 
 WEIGHTS = st.lists(st.floats(0.001, 10), min_size=2, max_size=60)

@@ -1,9 +1,9 @@
 import numpy as np
 
-from shardmill.reader.blend import Blend
-from shardmill.reader.first_mix_order import FirstMixOrder
-from shardmill.reader.hashing import hashes
-from shardmill.reader.order import EpochOrder, OrderSettings
+from shardmill.reader.order.blend import Blend
+from shardmill.reader.order.epoch import EpochOrder, OrderSettings
+from shardmill.reader.order.first_mix_order import FirstMixOrder
+from shardmill.reader.order.hashing import hashes
 
 UNITS = np.array([5, 3, 8, 4, 6, 2, 7, 5])
 

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import shardmill
-from shardmill.reader.first_mix_order import FirstMixOrder
+from shardmill.reader.order.first_mix_order import FirstMixOrder
 from tests.support.building import column
 
 KINDS = ["tiny", "rows", "sequences", "foreign", "packed", "mix"]

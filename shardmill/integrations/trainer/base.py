@@ -15,7 +15,7 @@ from shardmill.integrations.torch import StreamDataset
 from shardmill.integrations.trainer.boundaries import Layout, choose_layout
 from shardmill.integrations.trainer.inputs import Inputs, check_tokenizer
 from shardmill.integrations.trainer.loaders import SOURCES, EvalLoader, TrainLoader
-from shardmill.reader.catalog import Catalog
+from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.state import STATE_FILE
 from shardmill.reader.stream import Stream
 

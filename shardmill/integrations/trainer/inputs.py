@@ -16,9 +16,9 @@ from shardmill.format.columns import (
     POSITION_IDS,
     TOKEN_TYPE_IDS,
 )
-from shardmill.reader.batch_plan import IGNORED_LABEL
-from shardmill.reader.catalog import Catalog
+from shardmill.reader.batch.plan import IGNORED_LABEL
 from shardmill.reader.dataset import dataset_of
+from shardmill.reader.io.catalog import Catalog
 
 _CLASS = "label"  # transformers' own collators pass this column as `labels`
 _SAME_TOKENS = 0.9

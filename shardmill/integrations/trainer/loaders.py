@@ -15,8 +15,8 @@ from shardmill.format.columns import ATTENTION_MASK, SAMPLE_MASK
 from shardmill.format.manifest import read_manifest
 from shardmill.integrations.torch import StreamDataset, arguments_of, is_distributed
 from shardmill.integrations.trainer.inputs import Batch, Inputs
-from shardmill.reader.catalog import Catalog
 from shardmill.reader.dataset import Dataset, dataset_of
+from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.mix import Mix, as_mix, parts_of
 from shardmill.reader.stream import internals
 from shardmill.storage import Location

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.format.arrays import Array
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.groups import ReadStats
-from shardmill.reader.order import EpochOrder, Epochs, OrderSettings
+from shardmill.reader.io.catalog import Catalog
+from shardmill.reader.io.groups import ReadStats
+from shardmill.reader.order.epoch import EpochOrder, Epochs, OrderSettings
+from shardmill.reader.order.window import Window
 from shardmill.reader.state import Place, Settings
-from shardmill.reader.window import Window
 
 # It takes this much memory to shuffle a row and to find it, beside the row's own data.
 _BYTES_TO_INDEX_A_ROW = 64

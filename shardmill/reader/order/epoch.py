@@ -22,7 +22,7 @@ import numpy as np
 
 from shardmill.common.text import MIB
 from shardmill.format.arrays import Array, running_total
-from shardmill.reader.hashing import GROUPS_SALT, SAMPLES_SALT, hashes, permutation
+from shardmill.reader.order.hashing import GROUPS_SALT, SAMPLES_SALT, hashes, permutation
 
 # However small a sample is, it counts as this much of a window. That bounds the number of samples in one.
 _LEAST_SAMPLE_BYTES = 256

@@ -26,7 +26,7 @@ from shardmill.format.index import REPAIR
 from shardmill.format.paths import manifest_path
 from shardmill.format.token_parquet import CHUNKS_KEY, TokenColumn
 from shardmill.format.writer import CHECKSUMS_KEY
-from shardmill.reader.catalog import Catalog, ParquetFile
+from shardmill.reader.io.catalog import Catalog, ParquetFile
 from shardmill.storage.location import RandomAccessFile
 
 # Footers are kept up to this many stored bytes. Parsed, they take about ten times as much.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.format.arrays import Array, running_total
-from shardmill.reader.order import Stretch
+from shardmill.reader.order.epoch import Stretch
 
 # Spans are worked out for this many samples at a time, to save memory.
 _BLOCK_SAMPLES = 1 << 14

@@ -14,7 +14,7 @@ from shardmill.errors import DatasetError, UsageError
 from shardmill.format.arrays import Array, is_list, running_total
 from shardmill.format.columns import INPUT_IDS
 from shardmill.format.tensors import describe_tensor, tensor_of_type
-from shardmill.reader.catalog import Catalog, ParquetFile
+from shardmill.reader.io.catalog import Catalog, ParquetFile
 from shardmill.storage import Location
 from shardmill.storage.patterns import expand
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.format.arrays import Array, to_python
-from shardmill.reader.decoding import DecodedGroup
+from shardmill.reader.io.decoding import DecodedGroup
 
 # A row group, and the start and stop of a run in it. This is a plain tuple, because every sample makes one.
 Span = tuple[DecodedGroup, int, int]

@@ -16,8 +16,8 @@ from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.arrays import is_list, is_numeric
 from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.groups import GroupReader
+from shardmill.reader.io.catalog import Catalog
+from shardmill.reader.io.groups import GroupReader
 
 IGNORED_LABEL = -100  # A loss leaves out the positions that have this label.
 

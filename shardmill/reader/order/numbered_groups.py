@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from itertools import accumulate
 
-from shardmill.reader.part import Part
+from shardmill.reader.order.part import Part
 
 
 class NumberedGroups:

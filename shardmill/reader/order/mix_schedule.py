@@ -9,12 +9,12 @@ import math
 import numpy as np
 
 from shardmill.format.arrays import Array, running_total
-from shardmill.reader.blend import Blend
-from shardmill.reader.order import Stretch, window_size
-from shardmill.reader.part import Part
-from shardmill.reader.schedule import WindowSchedule
+from shardmill.reader.order.blend import Blend
+from shardmill.reader.order.epoch import Stretch, window_size
+from shardmill.reader.order.part import Part
+from shardmill.reader.order.schedule import WindowSchedule
+from shardmill.reader.order.window import Window
 from shardmill.reader.state import Settings
-from shardmill.reader.window import Window
 
 # A period holds at most this many epochs of one part, since each takes a moment to lay out.
 _MOST_EPOCHS_IN_A_PERIOD = 256

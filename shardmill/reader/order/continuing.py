@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardmill.reader.blend import Blend
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.first_mix_order import first_mix_progress
-from shardmill.reader.order import EpochOrder, Epochs, Start
-from shardmill.reader.part import Part
+from shardmill.reader.io.catalog import Catalog
+from shardmill.reader.order.blend import Blend
+from shardmill.reader.order.epoch import EpochOrder, Epochs, Start
+from shardmill.reader.order.first_mix_order import first_mix_progress
+from shardmill.reader.order.part import Part
 from shardmill.reader.state import Continuation, PartProgress, Place, Settings, State
 
 

@@ -7,11 +7,11 @@ where the stream began, or was last continued with other settings.
 from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
-from shardmill.reader.feed import Feed, FeedSettings
-from shardmill.reader.numbered_groups import NumberedGroups
-from shardmill.reader.part import Part
-from shardmill.reader.samples import Samples
-from shardmill.reader.window import Window
+from shardmill.reader.batch.samples import Samples
+from shardmill.reader.io.feed import Feed, FeedSettings
+from shardmill.reader.order.numbered_groups import NumberedGroups
+from shardmill.reader.order.part import Part
+from shardmill.reader.order.window import Window
 
 
 class PartSpan(NamedTuple):

@@ -18,7 +18,7 @@ from typing import TypeVar
 import numpy as np
 
 from shardmill.format.arrays import Array
-from shardmill.reader.hashing import LANES_SALT, hashes
+from shardmill.reader.order.hashing import LANES_SALT, hashes
 
 WEIGHT_SCALE = 1 << 32
 

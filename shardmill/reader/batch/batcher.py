@@ -15,16 +15,16 @@ import numpy as np
 from shardmill.common.text import MIB, format_size
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
-from shardmill.reader.batch_plan import plan_batches
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.collator import Collator
-from shardmill.reader.continuing import stream_calendar
+from shardmill.reader.batch.collator import Collator
+from shardmill.reader.batch.plan import plan_batches
 from shardmill.reader.cursor import Cursor
-from shardmill.reader.feed import FeedSettings
-from shardmill.reader.first_mix_order import FirstMixSchedule
-from shardmill.reader.mix_schedule import MixSchedule
-from shardmill.reader.part import Part
-from shardmill.reader.schedule import SampleSource, Schedule, SingleSchedule
+from shardmill.reader.io.catalog import Catalog
+from shardmill.reader.io.feed import FeedSettings
+from shardmill.reader.order.continuing import stream_calendar
+from shardmill.reader.order.first_mix_order import FirstMixSchedule
+from shardmill.reader.order.mix_schedule import MixSchedule
+from shardmill.reader.order.part import Part
+from shardmill.reader.order.schedule import SampleSource, Schedule, SingleSchedule
 from shardmill.reader.state import BLENDED_ORDER, Continuation, Settings, State
 
 _ALLOCATOR_PRIMING_BYTES = 8 * MIB

@@ -10,8 +10,8 @@ from shardmill.errors import DatasetError
 from shardmill.format.arrays import Array, compact, offsets, to_numpy
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.token_parquet import TokenColumn
-from shardmill.reader.batch_plan import ArraySpec, BatchPlan
-from shardmill.reader.catalog import Catalog
+from shardmill.reader.batch.plan import ArraySpec, BatchPlan
+from shardmill.reader.io.catalog import Catalog
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,8 @@ import numpy as np
 
 from shardmill.format.arrays import Array
 from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
-from shardmill.reader.batch_plan import IGNORED_LABEL, LIST_SHAPE, ArraySpec, BatchPlan
-from shardmill.reader.samples import Samples
+from shardmill.reader.batch.plan import IGNORED_LABEL, LIST_SHAPE, ArraySpec, BatchPlan
+from shardmill.reader.batch.samples import Samples
 
 _MOST_VALUES_AT_ONCE = 384 * 1024
 _MOST_BATCHES_AT_ONCE = 16

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from shardmill.common.text import MIB
 from shardmill.errors import TransientError
-from shardmill.reader.batch_plan import BatchPlan
-from shardmill.reader.catalog import Catalog
-from shardmill.reader.decoding import DecodedGroup, columns_to_read, decode_group
-from shardmill.reader.groups import GroupReader
-from shardmill.reader.numbered_groups import NumberedGroups
-from shardmill.reader.samples import Samples
-from shardmill.reader.window import Window
+from shardmill.reader.batch.plan import BatchPlan
+from shardmill.reader.batch.samples import Samples
+from shardmill.reader.io.catalog import Catalog
+from shardmill.reader.io.decoding import DecodedGroup, columns_to_read, decode_group
+from shardmill.reader.io.groups import GroupReader
+from shardmill.reader.order.numbered_groups import NumberedGroups
+from shardmill.reader.order.window import Window
 
 # Threads mostly wait on a remote store. For a local one, more than two only fight for the GIL.
 _LOCAL_THREADS = 2

@@ -9,13 +9,13 @@ from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
-from shardmill.reader.blend import WEIGHT_SCALE, whole_weights
-from shardmill.reader.feed import Feed, FeedSettings
-from shardmill.reader.hashing import FIRST_MIX_SALT, permutation
-from shardmill.reader.numbered_groups import NumberedGroups
-from shardmill.reader.part import Part
-from shardmill.reader.samples import Samples
-from shardmill.reader.schedule import PartSpan, SampleSource, Schedule, spans_of_sample
+from shardmill.reader.batch.samples import Samples
+from shardmill.reader.io.feed import Feed, FeedSettings
+from shardmill.reader.order.blend import WEIGHT_SCALE, whole_weights
+from shardmill.reader.order.hashing import FIRST_MIX_SALT, permutation
+from shardmill.reader.order.numbered_groups import NumberedGroups
+from shardmill.reader.order.part import Part
+from shardmill.reader.order.schedule import PartSpan, SampleSource, Schedule, spans_of_sample
 from shardmill.reader.state import PartProgress, Settings, State
 
 

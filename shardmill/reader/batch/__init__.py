@@ -1,0 +1,1 @@
+"""Which arrays a stream's batches have, and the loop that makes them."""
