@@ -1,161 +1,263 @@
-"""C4's rules, which also take lines out. A verdict is a rule's number in THRESHOLDS, from 1, or 0."""
+"""The rules of `--filter c4`, which take lines and citations out of a text, and may drop the whole of it.
+
+A *piece* is what stands between spaces. C4's limits on the number and length of words count pieces.
+"""
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled, leaf, part
+from shardmill.curate.compiled import ASCII_END, KEEP, compiled, dropped_by, leaf, subroutine, unsigned
 from shardmill.curate.compiled.characters import (
     DIGIT,
+    LAST_ASCII,
     LINE_FEED,
     PUNCTUATION,
     SPACE,
     TERMINAL,
     decode,
-    ends_in_dots,
+    ends_in_three_dots,
     next_line,
     trimmed,
 )
 from shardmill.curate.compiled.words import find_words
 from shardmill.format.arrays import Array
 
+# These index `limits`, which is in the order of THRESHOLDS["c4"].
+_LOREM_IPSUM = 0
+_CURLY_BRACKET = 1
+_TOO_FEW_SENTENCES = 2
+_MIN_WORDS_PER_LINE = 3
+_MAX_WORD_LENGTH = 4
+_NO_TERMINAL_PUNCT = 5
+
+_CITATIONS = ("[edit]", "[citation needed]")
 _POLICIES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
-_WORDS = ("[edit]", "[citation needed]", "lorem ipsum", "javascript", "{", *_POLICIES)
-_PHRASES = np.array([list(phrase.ljust(18, "\0").encode()) for phrase in _WORDS])
-_EDIT, _CITATION, _LOREM, _JAVASCRIPT, _BRACE, _FIRST_POLICY = range(6)
-_OPENINGS = np.zeros(1 << 15, np.bool_)  # by the low five bits of a phrase's first three letters, in either case
-_OPENINGS[(_PHRASES[_LOREM:, :3] & 31) @ [1024, 32, 1]] = True
-_SMALL = np.array(list(bytes(range(128)).lower()))
-_CLOSERS = tuple(b".?!\"'")
-_OPEN, _CLOSE, _BRACE_POINT = b"[]{"
+_PHRASES = (*_CITATIONS, "lorem ipsum", "javascript", "{", *_POLICIES)
+_FIRST_BANNED_PHRASE = len(_CITATIONS)
+
+# `_find_banned_phrases` returns a bit for each of the phrases.
+_HAS_LOREM_IPSUM = 1 << _PHRASES.index("lorem ipsum")
+_HAS_JAVASCRIPT = 1 << _PHRASES.index("javascript")
+_HAS_CURLY_BRACKET = 1 << _PHRASES.index("{")
+_HAS_POLICY = sum(1 << _PHRASES.index(policy) for policy in _POLICIES)
+
+# A trigram packs the low five bits of three characters, which are the same for a letter in either case.
+_LETTER_BITS = 5
+_LETTER_MASK = (1 << _LETTER_BITS) - 1
+_TRIGRAM_MASK = (1 << 3 * _LETTER_BITS) - 1
+
+_TERMINAL_MARKS = tuple(b".?!\"'")
+_OPEN_BRACKET = ord("[")
+_CLOSE_BRACKET = ord("]")
+_OPEN_CURLY_BRACKET = ord("{")
+_TO_LOWER_CASE = np.array(list(bytes(range(ASCII_END)).lower()))
+_UTF8_LEAD_BY_SIZE = np.array([0, 0, 0xC0, 0xE0, 0xF0])
+
+
+def _phrase_table() -> Array:
+    """Return the phrases as rows of code points, each of which is ended by zeros."""
+    width = max(map(len, _PHRASES)) + 1
+    return np.array([list(phrase.ljust(width, "\0").encode()) for phrase in _PHRASES])
+
+
+def _opening_trigrams(phrases: Array) -> Array:
+    """Return, for every trigram, whether one of the phrases starts with it."""
+    is_opening = np.zeros(_TRIGRAM_MASK + 1, np.bool_)
+    for phrase in phrases:
+        trigram = 0
+        for point in phrase[:3]:
+            trigram = (trigram << _LETTER_BITS) | (point & _LETTER_MASK)
+        is_opening[trigram] = True
+    return is_opening
+
+
+_PHRASE_POINTS = _phrase_table()
+_OPENS_BANNED_PHRASE = _opening_trigrams(_PHRASE_POINTS[_FIRST_BANNED_PHRASE:])
 
 
 @compiled
 def clean(data: Array, edges: Array, table: Array, limits: Array) -> tuple[Array, Array, Array]:
-    """The verdicts, and the bytes and edges of the new texts. That of a dropped text is empty."""
+    """Return each text's verdict, and then the data and edges of the cleaned texts. A dropped text becomes empty."""
     verdicts = np.zeros(len(edges) - 1, np.uint16)
-    cleaned, new_edges = np.empty(len(data), np.uint8), np.zeros(len(edges), np.int64)
+    new_data = np.empty(len(data), np.uint8)
+    new_edges = np.zeros(len(edges), np.int64)
     for row in range(len(verdicts)):
         text, flags = decode(data[edges[row] : edges[row + 1]], table)
-        verdicts[row], length = _keep_lines(text, flags, limits)
+        verdict, length = _keep_good_lines(text, flags, limits)
+        verdicts[row] = verdict
         start, end = trimmed(flags, 0, length)
-        new_edges[row + 1] = _encode(text[start:end], cleaned, new_edges[row])
-    return verdicts, cleaned[: new_edges[-1]], new_edges
+        new_edges[row + 1] = _write_utf8(text[start:end], new_data, new_edges[row])
+    return verdicts, new_data[: new_edges[-1]], new_edges
 
 
-@part
-def _keep_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int]:
-    """Move the lines that stay to the front. Gives the verdict, and their length."""
-    least_sentences, least_pieces, longest_piece = limits[2:5]
-    bans_lorem, bans_braces, needs_closer = limits[0] > 0, limits[1] > 0, limits[5] > 0
-    at = length = lines = sentences = 0
-    while at < len(text):
-        end, following = next_line(text, flags, at)
-        start, end = trimmed(flags, at, end)
-        at = following
-        pieces, longest = _measure_pieces(flags[start:end])
-        if longest > longest_piece or pieces < least_pieces:
+@subroutine
+def _keep_good_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int]:
+    """Move the lines that stay to the front of `text` and `flags`. Return the verdict, and their total length."""
+    least_sentences = limits[_TOO_FEW_SENTENCES]
+    kept_length = 0
+    kept_lines = 0
+    sentences = 0
+    next_start = 0
+    while next_start < len(text):
+        start = next_start
+        end, next_start = next_line(text, flags, start)
+        start, end = trimmed(flags, start, end)
+        pieces, longest_piece = _measure_pieces(flags[start:end])
+        if longest_piece > limits[_MAX_WORD_LENGTH] or pieces < limits[_MIN_WORDS_PER_LINE]:
             continue
-        first = length + (lines > 0)
-        last = _move_without_citations(text, flags, start, end, first)
-        if needs_closer and (first == last or text[last - 1] not in _CLOSERS or ends_in_dots(text, first, last)):
+
+        # The line is moved up before it is judged further. If it is dropped, the next one overwrites it.
+        new_start = kept_length + 1 if kept_lines else 0
+        new_end = _move_without_citations(text, flags, start, end, new_start)
+        if limits[_NO_TERMINAL_PUNCT] > 0 and not _ends_like_a_sentence(text, new_start, new_end):
             continue
-        found = _find_phrases(text[first:last])
-        if bans_lorem and found >> _LOREM & 1:
-            return 1, 0
-        if found >> _JAVASCRIPT & 1:
+
+        # The order matters: a curly bracket in a line that speaks of JavaScript costs only that line.
+        phrases = _find_banned_phrases(text[new_start:new_end])
+        if limits[_LOREM_IPSUM] > 0 and phrases & _HAS_LOREM_IPSUM:
+            return dropped_by(_LOREM_IPSUM), 0
+        if phrases & _HAS_JAVASCRIPT:
             continue
-        if bans_braces and found >> _BRACE & 1:
-            return 2, 0
-        if found >> _FIRST_POLICY:
+        if limits[_CURLY_BRACKET] > 0 and phrases & _HAS_CURLY_BRACKET:
+            return dropped_by(_CURLY_BRACKET), 0
+        if phrases & _HAS_POLICY:
             continue
-        if lines:
-            text[length], flags[length] = LINE_FEED, SPACE
-        if sentences < least_sentences:
-            sentences += _count_sentences(text[first:last], flags[first:last])
-        length, lines = last, lines + 1
-    return (3, 0) if sentences < least_sentences or not length else (0, length)
+
+        if kept_lines:
+            text[kept_length] = LINE_FEED
+            flags[kept_length] = SPACE
+        kept_length = new_end
+        kept_lines += 1
+        if sentences < least_sentences:  # Counting is slow, so it stops when there are enough.
+            sentences += _count_sentences(text[new_start:new_end], flags[new_start:new_end])
+
+    if sentences < least_sentences or kept_length == 0:
+        return dropped_by(_TOO_FEW_SENTENCES), 0
+    return KEEP, kept_length
 
 
 @leaf
 def _measure_pieces(flags: Array) -> tuple[int, int]:
-    pieces = longest = length = 0
+    """Return the number of pieces in a line, and the length of the longest."""
+    pieces = 0
+    longest = 0
+    length = 0
     for at in range(len(flags)):
-        length = (length + 1) * (1 - (flags[at] & SPACE))
-        pieces += length == 1
+        length = 0 if flags[at] & SPACE else length + 1
+        if length == 1:
+            pieces += 1
         longest = max(longest, length)
     return pieces, longest
 
 
 @leaf
-def _move_without_citations(text: Array, flags: Array, at: int, end: int, to: int) -> int:
-    while at < end:
-        if text[np.uint64(at)] == _OPEN:
-            close = at + 1
-            while close < end and flags[close] & DIGIT:
-                close += 1
-            size = close + 1 - at if close < end and text[close] == _CLOSE else 0
-            for phrase in range(_EDIT, _LOREM):
-                size = max(size, _match(text[:end], at, phrase))
-            if size:
-                at += size
+def _move_without_citations(text: Array, flags: Array, start: int, end: int, new_start: int) -> int:
+    """Copy a line to an earlier place, leaving out its citations, and return where the copy ends."""
+    source = start
+    target = new_start
+    while source < end:
+        if text[unsigned(source)] == _OPEN_BRACKET:
+            citation_length = _citation_length(text, flags, source, end)
+            if citation_length:
+                source += citation_length
                 continue
-        source, target = np.uint64(at), np.uint64(to)  # an index that may be negative costs a test
-        text[target], flags[target] = text[source], flags[source]
-        at, to = at + 1, to + 1
-    return to
+        text[unsigned(target)] = text[unsigned(source)]
+        flags[unsigned(target)] = flags[unsigned(source)]
+        source += 1
+        target += 1
+    return target
 
 
 @leaf
-def _match(text: Array, at: int, phrase: int) -> int:
-    """The phrase's length if it stands here, or 0. Citations must be in small letters."""
-    size = 0
-    while _PHRASES[phrase, size]:
-        if at + size >= len(text):
-            return 0
-        point = text[at + size] if phrase < _LOREM else _SMALL[min(text[at + size], 127)]
-        if point != _PHRASES[phrase, size]:
-            return 0
-        size += 1
-    return size
+def _citation_length(text: Array, flags: Array, start: int, end: int) -> int:
+    """Return the length of a citation such as [12], [] or [edit] that opens at the bracket at `start`, or 0."""
+    close = start + 1
+    while close < end and flags[close] & DIGIT:
+        close += 1
+    if close < end and text[close] == _CLOSE_BRACKET:
+        return close + 1 - start
+    for phrase in range(_FIRST_BANNED_PHRASE):
+        length = _match_phrase(text[:end], start, phrase)
+        if length:
+            return length
+    return 0
 
 
 @leaf
-def _find_phrases(line: Array) -> int:
-    """A bit for each."""
-    found, last_three = 0, np.uint64(0)
+def _ends_like_a_sentence(text: Array, start: int, end: int) -> bool:
+    return start < end and text[end - 1] in _TERMINAL_MARKS and not ends_in_three_dots(text, start, end)
+
+
+@leaf
+def _find_banned_phrases(line: Array) -> int:
+    """Return a bit for each banned phrase that the line holds, at that phrase's index in _PHRASES."""
+    found = 0
+    trigram = np.uint64(0)
     for at, point in enumerate(line):
-        last_three = (last_three << np.uint64(5) | np.uint64(point & 31)) & np.uint64(len(_OPENINGS) - 1)
-        found |= (point == _BRACE_POINT) << _BRACE
-        if _OPENINGS[last_three] and at >= 2:
-            for phrase in range(_LOREM, len(_PHRASES)):
-                found |= (_match(line, at - 2, phrase) > 0) << phrase
+        if point == _OPEN_CURLY_BRACKET:
+            found |= _HAS_CURLY_BRACKET
+        # The phrases are compared only where the last three characters could open one.
+        trigram = (trigram << np.uint64(_LETTER_BITS)) | np.uint64(point & _LETTER_MASK)
+        trigram &= np.uint64(_TRIGRAM_MASK)
+        if _OPENS_BANNED_PHRASE[trigram] and at >= 2:
+            for phrase in range(_FIRST_BANNED_PHRASE, len(_PHRASE_POINTS)):
+                if _match_phrase(line, at - 2, phrase):
+                    found |= 1 << phrase
     return found
 
 
-@part
+@leaf
+def _match_phrase(text: Array, start: int, phrase: int) -> int:
+    """Return the phrase's length if it stands at `start`, or 0. A banned phrase may be in any case, a citation not."""
+    length = 0
+    while _PHRASE_POINTS[phrase, length]:
+        if start + length >= len(text):
+            return 0
+        point = text[start + length]
+        if phrase >= _FIRST_BANNED_PHRASE:
+            point = _TO_LOWER_CASE[min(point, LAST_ASCII)]
+        if point != _PHRASE_POINTS[phrase, length]:
+            return 0
+        length += 1
+    return length
+
+
+@subroutine
 def _count_sentences(text: Array, flags: Array) -> int:
+    """Count a line's sentences as spaCy does: after a lone terminal mark, the next real word begins a new one."""
     starts, ends = find_words(text, flags)
-    count, has_ended = min(len(starts), 1), False
+    sentences = min(len(starts), 1)
+    has_ended = False
     for word in range(len(starts)):
-        in_all = PUNCTUATION | TERMINAL
+        shared_flags = PUNCTUATION | TERMINAL
         for at in range(starts[word], ends[word]):
-            in_all &= flags[at]
-        if in_all & TERMINAL and ends[word] == starts[word] + 1:
+            shared_flags &= flags[at]
+        if shared_flags & TERMINAL and ends[word] - starts[word] == 1:
             has_ended = True
-        elif has_ended and not in_all & PUNCTUATION:
-            count, has_ended = count + 1, False
-    return count
+        elif has_ended and not shared_flags & PUNCTUATION:
+            sentences += 1
+            has_ended = False
+    return sentences
 
 
 @leaf
-def _encode(text: Array, out: Array, at: int) -> int:
+def _write_utf8(text: Array, data: Array, at: int) -> int:
+    """Write code points as UTF-8 into `data`, from `at` on, and return where they end."""
     for point in text:
-        if point < 0x80:
-            out[np.uint64(at)] = point
+        if point < ASCII_END:
+            data[unsigned(at)] = point
             at += 1
             continue
-        size = 2 if point < 0x800 else 3 if point < 0x10000 else 4
-        out[at] = 0xF00 >> size & 0xFF | point >> 6 * (size - 1)
-        for place in range(1, size):
-            out[at + place] = 0x80 | point >> 6 * (size - 1 - place) & 0x3F
+        if point < 0x800:
+            size = 2
+        elif point < 0x10000:
+            size = 3
+        else:
+            size = 4
+        # Each byte after the first takes six bits, so they are filled from the last.
+        bits = np.int64(point)
+        for place in range(at + size - 1, at, -1):
+            data[place] = 0x80 | (bits & 0x3F)
+            bits >>= 6
+        data[at] = _UTF8_LEAD_BY_SIZE[size] | bits
         at += size
     return at

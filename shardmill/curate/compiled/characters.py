@@ -1,19 +1,34 @@
-"""Text as code points, each with flags for the classes that the filters' rules speak of."""
+"""Text as the filters see it: two arrays of one length, called `text` and `flags` throughout this package.
+
+`text` holds the code points. `flags` holds, for each of them, a bit for every class of characters that it is in.
+"""
 
 from functools import cache
 
 import numpy as np
 import regex
 
-from shardmill.curate.compiled import code_point, leaf, part, search
+from shardmill.curate.compiled import ASCII_END, leaf, read_multibyte, search_sorted, subroutine, unsigned
 from shardmill.format.arrays import Array
 
-LAST = 0x20000  # a Han character, which stands for all above it
-SPACE, LINE_END, LETTER, LOWER, UPPER, DIGIT, SYMBOL, TERMINAL = (1 << bit for bit in range(8))
-PUNCTUATION, MARK, QUOTE, CURRENCY, ICON = (1 << bit for bit in range(8, 13))
-LINE_FEED, DOT, HYPHEN, ELLIPSIS = map(ord, "\n.-…")
+LAST_POINT = 0x20000
+"""Tables of characters end with this code point. It is a Han character, and stands for all those above it."""
 
-_TERMINAL = r"\p{Sentence_Terminal}\u17d4-\u17d6\u17d9\u17da"
+SPACE = 1 << 0
+LINE_END = 1 << 1  # What `str.splitlines` cuts at.
+LETTER = 1 << 2
+LOWER = 1 << 3  # A letter that has no case is both LOWER and UPPER.
+UPPER = 1 << 4
+DIGIT = 1 << 5
+SYMBOL = 1 << 6  # Gopher doesn't count a word that has only these.
+TERMINAL = 1 << 7  # It ends a sentence.
+PUNCTUATION = 1 << 8
+MARK = 1 << 9  # Punctuation that comes off either end of a word, as quotes do.
+QUOTE = 1 << 10
+CURRENCY = 1 << 11
+ICON = 1 << 12
+
+_TERMINALS = r"\p{Sentence_Terminal}\u17d4-\u17d6\u17d9\u17da"
 _CLASSES = {
     SPACE: r"\s\x1c-\x1f",
     LINE_END: r"\n\r\v\f\x1c-\x1e\x85\u2028\u2029",
@@ -21,50 +36,73 @@ _CLASSES = {
     LOWER: r"\p{Ll}\p{Lo}",
     UPPER: r"\p{Lu}\p{Lo}",
     DIGIT: "0-9",
-    SYMBOL: _TERMINAL + r"!-/:-@\[-`{-~\x00-\x08\x0b-\x1f\x7f-\x9f«»´–—’“”„…∶━►、〈〉《》「」【】％（），１：；～",
-    TERMINAL: _TERMINAL,
+    SYMBOL: _TERMINALS + r"!-/:-@\[-`{-~\x00-\x08\x0b-\x1f\x7f-\x9f«»´–—’“”„…∶━►、〈〉《》「」【】％（），１：；～",
+    TERMINAL: _TERMINALS,
     PUNCTUATION: r"\p{P}",
-    MARK: r"…,:;!?¿؟¡()\[\]{}<>_#*&。？！，、；：～·।،۔؛٪",  # these come off either end of a word, as quotes do
+    MARK: r"…,:;!?¿؟¡()\[\]{}<>_#*&。？！，、；：～·।،۔؛٪",
     QUOTE: r"'\"”“`‘´’‚,„»«「」『』（）〔〕【】《》〈〉⟦⟧",
     CURRENCY: r"$£¥฿﷼\u20a0-\u20bf",
     ICON: r"\p{So}",
 }
 
+LINE_FEED = ord("\n")
+DOT = ord(".")
+HYPHEN = ord("-")
+ELLIPSIS = ord("…")
+_CARRIAGE_RETURN = ord("\r")
+_APOSTROPHE = ord("'")
+_CURLY_APOSTROPHE = ord("’")
 
-def members(pattern: str) -> Array:
-    """Whether each code point up to LAST is in a class of a regular expression."""
-    found = np.zeros(LAST + 1, np.bool_)
-    for run in regex.finditer(f"[{pattern}]+", _all_characters()):
-        found[run.start() : run.end()] = True
-    return found
+LAST_ASCII = ASCII_END - 1
+"""No word that we look for holds this character, so `min(point, LAST_ASCII)` makes any other script match none."""
+
+_LONGEST_PACKED_WORD = 8  # So many bytes fit one number.
+
+
+def members(character_class: str) -> Array:
+    """Return, for each code point up to LAST_POINT, whether it is in a regular expression's character class."""
+    is_member = np.zeros(LAST_POINT + 1, np.bool_)
+    for run in regex.finditer(f"[{character_class}]+", _all_characters()):
+        is_member[run.start() : run.end()] = True
+    return is_member
 
 
 @cache
 def _all_characters() -> str:
-    return "".join(map(chr, range(LAST + 1)))
+    return "".join(map(chr, range(LAST_POINT + 1)))
 
 
 @cache
 def flag_table() -> Array:
-    return np.asarray(sum(flag * members(pattern) for flag, pattern in _CLASSES.items()), np.uint16)
+    """Return the flags of each code point up to LAST_POINT."""
+    table = np.zeros(LAST_POINT + 1, np.uint16)
+    for flag, character_class in _CLASSES.items():
+        table[members(character_class)] |= flag
+    return table
 
 
-@part
+@subroutine
 def decode(data: Array, table: Array) -> tuple[Array, Array]:
-    text, flags = np.empty(len(data), np.int32), np.empty(len(data), np.uint16)
-    at = count = 0
+    """Return the `text` and `flags` of one document's UTF-8 bytes. `table` is the result of `flag_table`."""
+    text = np.empty(len(data), np.int32)
+    flags = np.empty(len(data), np.uint16)
+    at = 0
+    count = 0
     while at < len(data):
-        if data[np.uint64(at)] < 0x80:  # an index that may be negative costs a test
-            point, at = int(data[np.uint64(at)]), at + 1
+        if data[unsigned(at)] < ASCII_END:
+            point = int(data[unsigned(at)])
+            at += 1
         else:
-            point, at = code_point(data, at)
-        text[np.uint64(count)], flags[np.uint64(count)] = point, table[np.uint64(min(point, LAST))]
+            point, at = read_multibyte(data, at)
+        text[unsigned(count)] = point
+        flags[unsigned(count)] = table[unsigned(min(point, LAST_POINT))]
         count += 1
     return text[:count], flags[:count]
 
 
 @leaf
 def trimmed(flags: Array, start: int, end: int) -> tuple[int, int]:
+    """Return the start and end of a span without the white space at either side."""
     while start < end and flags[start] & SPACE:
         start += 1
     while start < end and flags[end - 1] & SPACE:
@@ -74,30 +112,43 @@ def trimmed(flags: Array, start: int, end: int) -> tuple[int, int]:
 
 @leaf
 def next_line(text: Array, flags: Array, start: int) -> tuple[int, int]:
-    """Where a line of `str.splitlines` ends, and where the next starts."""
+    """Return where the line from `start` ends, and where the next one starts, by the rules of `str.splitlines`."""
     end = start
-    while end < len(text) and not flags[np.uint64(end)] & LINE_END:
+    while end < len(text) and not flags[unsigned(end)] & LINE_END:
         end += 1
-    return end, end + 1 + (end + 1 < len(text) and text[end] == 13 and text[end + 1] == LINE_FEED)
+    if end + 1 < len(text) and text[end] == _CARRIAGE_RETURN and text[end + 1] == LINE_FEED:
+        return end, end + 2
+    return end, end + 1
 
 
 @leaf
-def ends_in_dots(text: Array, start: int, end: int) -> bool:
+def ends_in_three_dots(text: Array, start: int, end: int) -> bool:
     return bool(end - start >= 3 and text[end - 1] == DOT and text[end - 2] == DOT and text[end - 3] == DOT)
 
 
-def spelled(*words: str) -> Array:
-    """Words of up to 8 ASCII characters as sorted numbers, for `place_among`."""
-    return np.sort([int.from_bytes(word.replace("’", "'").encode()) for word in words])
+def word_set(*words: str) -> Array:
+    """Return a set of words, of up to 8 ASCII characters each, in a form that compiled code can search.
+
+    Each word's bytes are packed into one number, and the numbers are sorted.
+    """
+    return np.sort([int.from_bytes(word.encode()) for word in words])
 
 
 @leaf
-def place_among(words: Array, text: Array, start: int, end: int) -> int:
-    """Which of the `spelled` words this is, or -1."""
-    if end - start > 8:
+def index_in_set(words: Array, text: Array, start: int, end: int) -> int:
+    """Return the index of `text[start:end]` in a `word_set`, or -1. A curly apostrophe counts as a straight one."""
+    if end - start > _LONGEST_PACKED_WORD:
         return -1
-    number = 0
+    packed = 0
     for at in range(start, end):
-        number = number << 8 | (39 if text[at] == 0x2019 else min(text[at], 127))
-    place = search(words, number)
-    return place if place < len(words) and words[place] == number else -1
+        byte = _APOSTROPHE if text[at] == _CURLY_APOSTROPHE else min(text[at], LAST_ASCII)
+        packed = (packed << 8) | byte
+    index = search_sorted(words, packed)
+    if index < len(words) and words[index] == packed:
+        return index
+    return -1
+
+
+@leaf
+def is_in_set(words: Array, text: Array, start: int, end: int) -> bool:
+    return index_in_set(words, text, start, end) >= 0

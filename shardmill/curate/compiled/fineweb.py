@@ -1,49 +1,93 @@
-"""FineWeb's own rules. A verdict is a rule's number in THRESHOLDS, from 1, or 0."""
+"""The rules of `--filter fineweb`, which drop texts whose lines look like a list or a menu, and not like prose."""
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled, part
+from shardmill.curate.compiled import KEEP, compiled, dropped_by, leaf, subroutine
 from shardmill.curate.compiled.characters import LINE_FEED, SPACE, TERMINAL, decode, trimmed
-from shardmill.curate.compiled.repeats import count_repeats, split_at_feeds
+from shardmill.curate.compiled.repeats import count_repeats, split_at_line_feeds
 from shardmill.curate.compiled.words import find_words
 from shardmill.format.arrays import Array
+
+# These index `limits`, which is in the order of THRESHOLDS["fineweb"].
+_EMPTY = 0
+_LINE_PUNCT_RATIO = 1
+_SHORT_LINE_RATIO = 2
+_CHAR_DUP_RATIO = 3
+_LIST_RATIO = 4
+_SHORT_LINE_LENGTH = 5
 
 
 @compiled
 def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
+    """Return each text's verdict, which names the first rule that it breaks."""
     verdicts = np.zeros(len(edges) - 1, np.uint16)
     for row in range(len(verdicts)):
         text, flags = decode(data[edges[row] : edges[row + 1]], table)
-        verdicts[row] = _verdict(text, flags, limits)
+        verdicts[row] = _judge_text(text, flags, limits)
     return verdicts
 
 
-@part
-def _verdict(text: Array, flags: Array, limits: Array) -> int:
-    least_lines, least_closed, most_short, most_repeated, most_feeds, short_length = limits
-    starts, ends = split_at_feeds(text, 1)
-    lines = closed = short = 0
+@subroutine
+def _judge_text(text: Array, flags: Array, limits: Array) -> int:
+    starts, ends = _find_nonblank_lines(text, flags)
+    if len(starts) < limits[_EMPTY]:
+        return dropped_by(_EMPTY)
+
+    punctuated_lines = 0
+    short_lines = 0
     for line in range(len(starts)):
-        start, end = int(starts[line]), int(ends[line])
-        if trimmed(flags, start, end)[0] < end:
-            starts[lines], ends[lines] = start, end
-            lines += 1
-            closed += flags[end - 1] & TERMINAL > 0
-            short += end - start <= short_length
-    if lines < least_lines:
-        return 1
-    if closed / max(lines, 1) < least_closed:
-        return 2
-    if short / max(lines, 1) > most_short:
-        return 3
-    feeds = pieces = 0
+        if flags[ends[line] - 1] & TERMINAL:
+            punctuated_lines += 1
+        if ends[line] - starts[line] <= limits[_SHORT_LINE_LENGTH]:
+            short_lines += 1
+    lines = max(len(starts), 1)
+    if punctuated_lines / lines < limits[_LINE_PUNCT_RATIO]:
+        return dropped_by(_LINE_PUNCT_RATIO)
+    if short_lines / lines > limits[_SHORT_LINE_RATIO]:
+        return dropped_by(_SHORT_LINE_RATIO)
+
+    line_feeds = _count_line_feeds(text)
+    _, repeated_length = count_repeats(text, starts, ends)
+    if repeated_length / max(len(text) - line_feeds, 1) > limits[_CHAR_DUP_RATIO]:
+        return dropped_by(_CHAR_DUP_RATIO)
+
+    # A word starts after each run of spaces. So that count lets most texts pass without their words being found.
+    if line_feeds / max(_count_ends_of_spaces(flags), 1) > limits[_LIST_RATIO]:
+        word_starts, _ = find_words(text, flags)
+        if line_feeds / max(len(word_starts), 1) > limits[_LIST_RATIO]:
+            return dropped_by(_LIST_RATIO)
+    return KEEP
+
+
+@subroutine
+def _find_nonblank_lines(text: Array, flags: Array) -> tuple[Array, Array]:
+    """Return the starts and ends of the lines that hold more than white space. They are not trimmed."""
+    starts, ends = split_at_line_feeds(text, 1)
+    count = 0
+    for line in range(len(starts)):
+        start, end = trimmed(flags, int(starts[line]), int(ends[line]))
+        if start < end:
+            starts[count] = starts[line]
+            ends[count] = ends[line]
+            count += 1
+    return starts[:count], ends[:count]
+
+
+@leaf
+def _count_line_feeds(text: Array) -> int:
+    count = 0
     for at in range(len(text)):
-        feeds += text[at] == LINE_FEED
-    if count_repeats(text, starts[:lines], ends[:lines])[1] / max(len(text) - feeds, 1) > most_repeated:
-        return 4
-    for at in range(1, len(text)):
-        pieces += flags[at - 1] & ~flags[at] & SPACE
-    # There are at least as many words as pieces, so most texts pass without their words being found.
-    if feeds / max(pieces, 1) > most_feeds and feeds / max(len(find_words(text, flags)[0]), 1) > most_feeds:
-        return 5
-    return 0
+        if text[at] == LINE_FEED:
+            count += 1
+    return count
+
+
+@leaf
+def _count_ends_of_spaces(flags: Array) -> int:
+    """Count the places where a space is followed by something else."""
+    count = 0
+    for at in range(1, len(flags)):
+        only_in_previous = flags[at - 1] & ~flags[at]
+        if only_in_previous & SPACE:
+            count += 1
+    return count

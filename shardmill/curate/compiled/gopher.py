@@ -1,8 +1,11 @@
-"""Gopher's rules of quality, and then of repetition. A verdict is a rule's number in THRESHOLDS, from 1, or 0."""
+"""The rules of `--filter gopher`, which judge a text's quality, and then how much it repeats itself.
+
+Each rule compares one measure of the text with a limit. `measures` and `limits` are both indexed by rule.
+"""
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled, leaf, mix, part
+from shardmill.curate.compiled import KEEP, compiled, dropped_by, leaf, mix, subroutine
 from shardmill.curate.compiled.characters import (
     DOT,
     ELLIPSIS,
@@ -10,141 +13,286 @@ from shardmill.curate.compiled.characters import (
     LETTER,
     SYMBOL,
     decode,
-    ends_in_dots,
+    ends_in_three_dots,
+    index_in_set,
     next_line,
-    place_among,
-    spelled,
     trimmed,
+    word_set,
 )
-from shardmill.curate.compiled.repeats import count_repeats, first_equal, hash_short_spans, split_at_feeds
+from shardmill.curate.compiled.repeats import count_repeats, first_equal, hash_short_spans, split_at_line_feeds
 from shardmill.curate.compiled.words import find_words
 from shardmill.format.arrays import Array
 
-_STOP_WORDS = spelled("the", "be", "to", "of", "and", "that", "have", "with")
-_HASH, _BULLET = map(ord, "#•")
-_QUALITY, _LINES, _RUNS = 10, 4, 9  # the rules of each kind
-_IS_LEAST = np.array([rule in (0, 2, 8, 9) for rule in range(_QUALITY + _LINES + _RUNS)])
+# The rules are in the order of THRESHOLDS["gopher"]. Those of quality come first.
+_SHORT_DOC = 0
+_LONG_DOC = 1
+_BELOW_AVG_THRESHOLD = 2
+_ABOVE_AVG_THRESHOLD = 3
+_TOO_MANY_HASHES = 4
+_TOO_MANY_ELLIPSIS = 5
+_TOO_MANY_BULLETS = 6
+_TOO_MANY_END_ELLIPSIS = 7
+_BELOW_ALPHA_THRESHOLD = 8
+_ENOUGH_STOP_WORDS = 9
+# These are about repeated paragraphs and lines.
+_DUP_PARA_FRAC = 10
+_DUP_PARA_CHAR_FRAC = 11
+_DUP_LINE_FRAC = 12
+_DUP_LINE_CHAR_FRAC = 13
+# Then there is one rule for each size of n-gram. The short ones judge the commonest n-gram, and the rest all repeats.
+_FIRST_NGRAM_RULE = 14
+_SHORTEST_NGRAM = 2
+_LONGEST_TOP_NGRAM = 4
+_LONGEST_NGRAM = 10
+
+_RULES_WITH_A_MINIMUM = (_SHORT_DOC, _BELOW_AVG_THRESHOLD, _BELOW_ALPHA_THRESHOLD, _ENOUGH_STOP_WORDS)
+
+_STOP_WORDS = word_set("the", "be", "to", "of", "and", "that", "have", "with")
+_LONGEST_STOP_WORD = 4
+_HASH_SIGN = ord("#")
+_BULLET = ord("•")
 
 
 @compiled
 def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
+    """Return each text's verdict, which names the first rule that it breaks."""
     verdicts = np.zeros(len(edges) - 1, np.uint16)
     measures = np.empty(len(limits))
     for row in range(len(verdicts)):
         text, flags = decode(data[edges[row] : edges[row + 1]], table)
         starts, ends = find_words(text, flags)
-        _measure_quality(text, flags, starts, ends, limits[_QUALITY - 1], measures)
-        verdicts[row] = _first_broken(measures[:_QUALITY], limits)
-        if not verdicts[row]:
-            _measure_lines(text, flags, measures[_QUALITY:])
-            verdicts[row] = _first_broken(measures[: _QUALITY + _LINES], limits)
-        if not verdicts[row]:
-            _measure_runs(text, starts, ends, measures[_QUALITY + _LINES :])
-            verdicts[row] = _first_broken(measures, limits)
+
+        # Each group of rules is measured only if the text has passed those before it.
+        _measure_words(text, flags, starts, ends, limits[_ENOUGH_STOP_WORDS], measures)
+        _measure_symbols(text, len(starts), measures)
+        _measure_line_ends(text, flags, measures)
+        verdict = _first_broken_rule(measures[:_DUP_PARA_FRAC], limits)
+        if verdict == KEEP:
+            _measure_repeated_lines(text, flags, measures)
+            verdict = _first_broken_rule(measures[:_FIRST_NGRAM_RULE], limits)
+        if verdict == KEEP:
+            _measure_repeated_ngrams(text, starts, ends, measures)
+            verdict = _first_broken_rule(measures, limits)
+        verdicts[row] = verdict
     return verdicts
 
 
 @leaf
-def _first_broken(measures: Array, limits: Array) -> int:
+def _first_broken_rule(measures: Array, limits: Array) -> int:
     for rule in range(len(measures)):
-        if measures[rule] < limits[rule] if _IS_LEAST[rule] else measures[rule] > limits[rule]:
-            return rule + 1
-    return 0
+        if rule in _RULES_WITH_A_MINIMUM:
+            if measures[rule] < limits[rule]:
+                return dropped_by(rule)
+        elif measures[rule] > limits[rule]:
+            return dropped_by(rule)
+    return KEEP
+
+
+# Quality
 
 
 @leaf
-def _measure_quality(text: Array, flags: Array, starts: Array, ends: Array, enough: float, out: Array) -> None:
-    """Stop words are counted only until there are `enough`."""
-    real = real_length = lettered = stop_words = different = 0
+def _measure_words(
+    text: Array, flags: Array, starts: Array, ends: Array, enough_stop_words: float, measures: Array
+) -> None:
+    """Measure the words. A real word is one that isn't all symbols."""
+    real_words = 0
+    real_length = 0
+    words_with_letters = 0
+    stop_words = 0  # Each one counts once, and the count stops when there are enough.
+    seen_stop_words = 0  # This has a bit for each.
     for word in range(len(starts)):
-        start, end = int(starts[word]), int(ends[word])
-        in_any, in_all = int(flags[start]), flags[start] & SYMBOL
-        if in_any & (LETTER | SYMBOL) != LETTER:
-            for at in range(start + 1, end):
-                in_any |= flags[at]
-                in_all &= flags[at]
-        real += in_all == 0
-        real_length += (in_all == 0) * (end - start)
-        lettered += in_any & LETTER > 0
-        if different < enough and end - start <= 4:
-            place = place_among(_STOP_WORDS, text, start, end)
-            if place >= 0 and not stop_words >> place & 1:
-                stop_words |= 1 << place
-                different += 1
+        start = int(starts[word])
+        end = int(ends[word])
+        flags_of_any, flags_of_all = _combine_flags(flags, start, end)
+        if not flags_of_all & SYMBOL:
+            real_words += 1
+            real_length += end - start
+        if flags_of_any & LETTER:
+            words_with_letters += 1
+        if stop_words < enough_stop_words and end - start <= _LONGEST_STOP_WORD:
+            index = index_in_set(_STOP_WORDS, text, start, end)
+            if index >= 0 and not seen_stop_words & (1 << index):
+                seen_stop_words |= 1 << index
+                stop_words += 1
 
-    hashes = ellipses = triples = dots = 0
+    mean_length = real_length / max(real_words, 1)
+    measures[_SHORT_DOC] = real_words
+    measures[_LONG_DOC] = real_words
+    measures[_BELOW_AVG_THRESHOLD] = mean_length
+    measures[_ABOVE_AVG_THRESHOLD] = mean_length
+    measures[_BELOW_ALPHA_THRESHOLD] = words_with_letters / max(len(starts), 1)
+    measures[_ENOUGH_STOP_WORDS] = stop_words
+
+
+@leaf
+def _combine_flags(flags: Array, start: int, end: int) -> tuple[int, int]:
+    """Return the flags that any character of a word has, and those that all have. Only LETTER and SYMBOL are right."""
+    of_any = int(flags[start])
+    of_all = of_any
+    if of_any & (LETTER | SYMBOL) != LETTER:  # Most words start with a letter, which settles both questions.
+        for at in range(start + 1, end):
+            of_any |= flags[at]
+            of_all &= flags[at]
+    return of_any, of_all
+
+
+@leaf
+def _measure_symbols(text: Array, words: int, measures: Array) -> None:
+    hash_signs = 0
+    ellipses = 0
     for at in range(len(text)):
-        hashes += text[at] == _HASH
-        ellipses += text[at] == ELLIPSIS
+        if text[at] == _HASH_SIGN:
+            hash_signs += 1
+        if text[at] == ELLIPSIS:
+            ellipses += 1
+    ellipses += _count_three_dots(text)
+    measures[_TOO_MANY_HASHES] = hash_signs / max(words, 1)
+    measures[_TOO_MANY_ELLIPSIS] = ellipses / max(words, 1)
+
+
+@leaf
+def _count_three_dots(text: Array) -> int:
+    """Count "..." without overlaps, as `str.count` does."""
+    # Most texts have none. This loop finds that out several characters at a time, since `&` needs no branch.
+    overlapping = 0
     for at in range(len(text) - 2):
-        triples += (text[at] == DOT) & (text[at + 1] == DOT) & (text[at + 2] == DOT)
-    for at in range(len(text) if triples else 0):  # this loop is slow, and most texts have none
-        dots = dots % 3 + 1 if text[at] == DOT else 0
-        ellipses += dots == 3
+        if (text[at] == DOT) & (text[at + 1] == DOT) & (text[at + 2] == DOT):
+            overlapping += 1
+    if overlapping == 0:
+        return 0
 
-    lines = bullets = trailing = at = 0
-    while at < len(text):
-        end, following = next_line(text, flags, at)
-        start, end = trimmed(flags, at, end)
-        if start < end:
-            bullets += text[start] in (_BULLET, HYPHEN)
-            trailing += text[end - 1] == ELLIPSIS or ends_in_dots(text, start, end)
-        lines, at = lines + 1, following
-
-    words, lines = max(len(starts), 1), max(lines, 1)
-    out[0] = out[1] = real
-    out[2] = out[3] = real_length / max(real, 1)
-    out[4], out[5], out[6], out[7] = hashes / words, ellipses / words, bullets / lines, trailing / lines
-    out[8], out[9] = lettered / words, different
+    count = 0
+    dots = 0
+    for at in range(len(text)):
+        dots = dots + 1 if text[at] == DOT else 0
+        if dots == 3:
+            count += 1
+            dots = 0
+    return count
 
 
-@part
-def _measure_lines(text: Array, flags: Array, out: Array) -> None:
+@leaf
+def _measure_line_ends(text: Array, flags: Array, measures: Array) -> None:
+    """Measure the shares of lines that open with a bullet, and that close with an ellipsis. Blank lines count too."""
+    lines = 0
+    with_bullet = 0
+    with_ellipsis = 0
+    next_start = 0
+    while next_start < len(text):
+        start = next_start
+        end, next_start = next_line(text, flags, start)
+        start, end = trimmed(flags, start, end)
+        lines += 1
+        if start == end:
+            continue
+        if text[start] in (_BULLET, HYPHEN):
+            with_bullet += 1
+        if text[end - 1] == ELLIPSIS or ends_in_three_dots(text, start, end):
+            with_ellipsis += 1
+    measures[_TOO_MANY_BULLETS] = with_bullet / max(lines, 1)
+    measures[_TOO_MANY_END_ELLIPSIS] = with_ellipsis / max(lines, 1)
+
+
+# Repetition
+
+
+@subroutine
+def _measure_repeated_lines(text: Array, flags: Array, measures: Array) -> None:
+    """Measure repeated paragraphs in the trimmed text, and repeated lines in the whole, as datatrove does."""
     start, end = trimmed(flags, 0, len(text))
-    for kind in range(2):  # paragraphs, and then lines
-        whole = text if kind else text[start:end]
-        starts, ends = split_at_feeds(whole, 2 - kind)
-        count, length = count_repeats(whole, starts, ends)
-        out[2 * kind], out[2 * kind + 1] = count / len(starts), length / max(len(text), 1)
+    share, length = _repeats_between_line_feeds(text[start:end], 2)
+    measures[_DUP_PARA_FRAC] = share
+    measures[_DUP_PARA_CHAR_FRAC] = length / max(len(text), 1)
+
+    share, length = _repeats_between_line_feeds(text, 1)
+    measures[_DUP_LINE_FRAC] = share
+    measures[_DUP_LINE_CHAR_FRAC] = length / max(len(text), 1)
 
 
-@part
-def _measure_runs(text: Array, starts: Array, ends: Array, out: Array) -> None:
-    """For runs of 2 to 10 words. Only a run that repeats can open a longer one that does, so few stay in play."""
+@subroutine
+def _repeats_between_line_feeds(text: Array, least_line_feeds: int) -> tuple[float, int]:
+    """Cut a text at runs of line feeds. Return the share of the spans that are repeats, and the repeats' length."""
+    starts, ends = split_at_line_feeds(text, least_line_feeds)
+    count, length = count_repeats(text, starts, ends)
+    return count / len(starts), length
+
+
+@subroutine
+def _measure_repeated_ngrams(text: Array, starts: Array, ends: Array, measures: Array) -> None:
+    """Measure, for each size of n-gram, the share of the text that its repeats cover.
+
+    Only an n-gram that repeats can open a longer one that does. So the candidates start as all the words, and at each
+    size they grow by a word and those that occur once are let go. Few stay in play.
+    """
     words = hash_short_spans(text, starts, ends)
-    lengths = np.zeros(len(words) + 1, np.int32)  # a running total
+    length_before = np.zeros(len(words) + 1, np.int32)  # The total length of the words before each one.
     for word in range(len(words)):
-        lengths[word + 1] = lengths[word] + ends[word] - starts[word]
-    places, runs, count = np.arange(len(words)).astype(np.int32), words.copy(), len(words)
-    for size in range(2, 2 + _RUNS):
+        length_before[word + 1] = length_before[word] + ends[word] - starts[word]
+
+    # Each of the first `count` candidates has the index of its first word, and its hash.
+    places = np.arange(len(words)).astype(np.int32)
+    hashes = words.copy()
+    count = len(words)
+    for size in range(_SHORTEST_NGRAM, _LONGEST_NGRAM + 1):
         while count and places[count - 1] + size > len(words):
             count -= 1
-        for number in range(count):
-            runs[number] = mix(runs[number] * np.uint64(3) + words[places[number] + size - 1])
-        firsts, times = first_equal(runs[:count]), np.zeros(count, np.int32)
-        for number in range(count):
-            times[firsts[number]] += 1
+        for candidate in range(count):
+            last_word = words[places[candidate] + size - 1]
+            hashes[candidate] = mix(hashes[candidate] * np.uint64(3) + last_word)
 
-        covered = 0
-        if size > 4:
-            is_recorded, reached = np.zeros(count, np.bool_), 0
-            for number in range(count):
-                if places[number] >= reached:
-                    if is_recorded[firsts[number]]:
-                        reached = places[number] + size
-                        covered += lengths[reached] - lengths[places[number]]
-                    is_recorded[firsts[number]] = True
-        elif size <= len(words):
-            most, place = 1, 0
-            for number in range(count):
-                if times[number] > most:
-                    most, place = times[number], places[number]
-            covered = most * (lengths[place + size] - lengths[place] + size - 1)
-        out[size - 2] = covered / max(len(text), 1)
+        firsts = first_equal(hashes[:count])
+        occurrences = np.zeros(count, np.int32)  # They are counted at the first of equal candidates.
+        for candidate in range(count):
+            occurrences[firsts[candidate]] += 1
 
-        kept = 0
-        for number in range(count):
-            if times[firsts[number]] > 1:
-                places[kept], runs[kept] = places[number], runs[number]
-                kept += 1
-        count = kept
+        if size > len(words):
+            covered = 0
+        elif size <= _LONGEST_TOP_NGRAM:
+            covered = _covered_by_commonest(places, occurrences, length_before, size)
+        else:
+            covered = _covered_by_repeats(places, firsts, length_before, size)
+        measures[_FIRST_NGRAM_RULE + size - _SHORTEST_NGRAM] = covered / max(len(text), 1)
+        count = _keep_repeated(places, hashes, firsts, occurrences)
+
+
+@leaf
+def _covered_by_commonest(places: Array, occurrences: Array, length_before: Array, size: int) -> int:
+    """Return the commonest n-gram's length, with a space between words, times its count. The earliest wins a tie."""
+    most = 1
+    place = 0
+    for candidate in range(len(occurrences)):
+        if occurrences[candidate] > most:
+            most = occurrences[candidate]
+            place = places[candidate]
+    spaces = size - 1
+    return int(most * (length_before[place + size] - length_before[place] + spaces))
+
+
+@subroutine
+def _covered_by_repeats(places: Array, firsts: Array, length_before: Array, size: int) -> int:
+    """Return the length, without spaces, of the n-grams that repeat an earlier one. The scan skips over each repeat."""
+    is_seen = np.zeros(len(firsts), np.bool_)
+    covered = 0
+    next_word = 0
+    for candidate in range(len(firsts)):
+        place = places[candidate]
+        if place < next_word:
+            continue
+        if is_seen[firsts[candidate]]:
+            next_word = place + size
+            covered += length_before[next_word] - length_before[place]
+        is_seen[firsts[candidate]] = True
+    return covered
+
+
+@leaf
+def _keep_repeated(places: Array, hashes: Array, firsts: Array, occurrences: Array) -> int:
+    """Move the candidates that occur more than once to the front, and return their number."""
+    kept = 0
+    for candidate in range(len(firsts)):
+        if occurrences[firsts[candidate]] > 1:
+            places[kept] = places[candidate]
+            hashes[kept] = hashes[candidate]
+            kept += 1
+    return kept

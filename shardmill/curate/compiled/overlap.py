@@ -1,79 +1,117 @@
-"""Find runs of words that test items have.
+"""Find the texts that share a run of words with a test item, for --decontaminate.
 
-An index is a Bloom filter of each run's first words, and then the runs' hashes in order. The low byte of a hash is
-replaced by the number of the --decontaminate that it came from.
+The index of the test items has two arrays. One is the sorted hashes of their runs, where the low byte of each is
+replaced by the number of the --decontaminate source that it came from. The other is a Bloom filter of the runs'
+openings, their first `least` words. It spares nearly every word of a text from a search among the runs.
+
+Words come as the hashes that `shingles.hash_words` gives, and text `row` has `words[edges[row] : edges[row + 1]]`.
 """
 
 import numpy as np
 
-from shardmill.curate.compiled import compiled, leaf, mix, search
+from shardmill.curate.compiled import compiled, leaf, mix, search_sorted
 from shardmill.curate.compiled.shingles import FACTOR
 from shardmill.format.arrays import Array
 
-_SOURCE = np.uint64(0xFF)
+_SOURCE_MASK = np.uint64(0xFF)
+_HASH_MASK = ~_SOURCE_MASK
+
+# An opening sets a few bits of one 64-bit block of the Bloom filter, so a look-up reads memory only once.
+_BITS_PER_OPENING = 3
+_OPENINGS_PER_BLOCK = 2
 
 
 @compiled
 def hash_runs(words: Array, edges: Array, is_used: Array, least: int, most: int, source: int) -> tuple[Array, Array]:
-    """Of each run of `most` words, or each whole item that is shorter: its first `least` words, and all of it."""
-    openings, runs, count = np.empty(len(words), np.uint64), np.empty(len(words), np.uint64), 0
+    """Return the hashes of the openings of test items' runs, and those of the whole runs with their source.
+
+    The runs are every `most` words in a row, or the whole item if it is shorter. An item under `least` words has none.
+    """
+    openings = np.empty(len(words), np.uint64)
+    runs = np.empty(len(words), np.uint64)
+    count = 0
     for row in range(len(edges) - 1):
         size = min(edges[row + 1] - edges[row], most)
-        for at in range(edges[row], edges[row + 1] - size + 1 if size >= least and is_used[row] else 0):
+        if size < least or not is_used[row]:
+            continue
+        for first in range(edges[row], edges[row + 1] - size + 1):
             value = np.uint64(0)
             for word in range(size):
-                value = value * FACTOR + words[at + word]
+                value = value * FACTOR + words[first + word]
                 if word + 1 == least:
                     openings[count] = mix(value)
-            runs[count] = mix(value) & ~_SOURCE | np.uint64(source)
+            runs[count] = (mix(value) & _HASH_MASK) | np.uint64(source)
             count += 1
     return openings[:count], runs[:count]
 
 
-@leaf
-def _bloom_place(opening: np.uint64, size: int) -> tuple[np.uint64, np.uint64]:
-    bits = np.uint64(0)
-    for shift in range(0, 18, 6):
-        bits |= np.uint64(1) << (opening >> np.uint64(shift) & np.uint64(63))
-    return (opening >> np.uint64(32)) * np.uint64(size) >> np.uint64(32), bits
-
-
 @compiled
 def make_bloom(openings: Array) -> Array:
-    bloom = np.zeros(len(openings) // 2 + 1, np.uint64)
+    bloom = np.zeros(len(openings) // _OPENINGS_PER_BLOCK + 1, np.uint64)
     for opening in openings:
-        place, bits = _bloom_place(opening, len(bloom))
-        bloom[place] |= bits
+        block, bits = _bloom_bits(opening, len(bloom))
+        bloom[block] |= bits
     return bloom
+
+
+@leaf
+def _bloom_bits(opening: np.uint64, blocks: int) -> tuple[np.uint64, np.uint64]:
+    """Return the block of a Bloom filter that an opening's hash belongs to, and the bits that it sets there."""
+    # The hash's low end picks the bits. It takes six of its own to pick one of 64.
+    bits = np.uint64(0)
+    for number in range(_BITS_PER_OPENING):
+        position = (opening >> np.uint64(6 * number)) & np.uint64(63)
+        bits |= np.uint64(1) << position
+    # Its high half, as a fraction of 2**32, picks the block. That needs no division.
+    high_half = opening >> np.uint64(32)
+    block = (high_half * np.uint64(blocks)) >> np.uint64(32)
+    return block, bits
 
 
 @compiled
 def find_runs(words: Array, edges: Array, least: int, most: int, bloom: Array, runs: Array) -> tuple[Array, Array]:
-    """For each text, the source of its first run that is in the index, or 0. And the word at which that starts."""
-    sources, places = np.zeros(len(edges) - 1, np.uint16), np.zeros(len(edges) - 1, np.int64)
-    leaving = np.uint64(1)
+    """Return, for each text, the source of its first run that is in the index, and the word at which that starts.
+
+    The source is 0 if there is no such run, and the word then means nothing.
+    """
+    sources = np.zeros(len(edges) - 1, np.uint16)
+    first_words = np.zeros(len(edges) - 1, np.int64)
+    # The hash of the last `least` words rolls along the text. A word has this weight in it when it leaves.
+    leaving_weight = np.uint64(1)
     for _ in range(least):
-        leaving *= FACTOR
+        leaving_weight *= FACTOR
+
     for row in range(len(sources)):
-        start, end, opening = edges[row], edges[row + 1], np.uint64(0)
+        start = edges[row]
+        end = edges[row + 1]
+        opening = np.uint64(0)
         for last in range(start, end):
             first = last - least + 1
-            opening = opening * FACTOR + words[last] - (words[first - 1] * leaving if first > start else np.uint64(0))
-            place, bits = _bloom_place(mix(opening), len(bloom))
-            if first >= start and bloom[place] & bits == bits:
-                sources[row], places[row] = _source(opening, words[last + 1 : min(first + most, end)], runs), first
-                if sources[row]:
-                    break
-    return sources, places
+            opening = opening * FACTOR + words[last]
+            if first < start:
+                continue
+            if first > start:
+                opening -= words[first - 1] * leaving_weight
+            block, bits = _bloom_bits(mix(opening), len(bloom))
+            if bloom[block] & bits != bits:
+                continue
+            following = words[last + 1 : min(first + most, end)]
+            sources[row] = _source_of_run(opening, following, runs)
+            first_words[row] = first
+            if sources[row]:
+                break
+    return sources, first_words
 
 
 @leaf
-def _source(value: np.uint64, following: Array, runs: Array) -> int:
-    for size in range(len(following) + 1):
-        if size:
-            value = value * FACTOR + following[size - 1]
-        wanted = mix(value) & ~_SOURCE
-        place = search(runs, wanted)
-        if place < len(runs) and runs[place] & ~_SOURCE == wanted:
-            return int(runs[place] & _SOURCE)
+def _source_of_run(opening: np.uint64, following: Array, runs: Array) -> int:
+    """Return the source of the shortest run in the index that is the opening and some following words, or 0."""
+    value = opening
+    for added in range(len(following) + 1):
+        if added:
+            value = value * FACTOR + following[added - 1]
+        wanted = mix(value) & _HASH_MASK
+        index = search_sorted(runs, wanted)
+        if index < len(runs) and runs[index] & _HASH_MASK == wanted:
+            return int(runs[index] & _SOURCE_MASK)
     return 0
