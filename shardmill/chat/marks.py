@@ -1,7 +1,10 @@
-"""Find where a template puts each part of a conversation, by rendering it with numbered marks inside its texts.
+"""Find where a chat template puts each message, by rendering the conversation with numbered marks inside its texts.
+
+Searching a rendering for a message's text would go wrong, since a text can occur twice, and templates trim and cut
+texts. So an answer " Hello" is rendered as " <opening mark>Hello<ending mark>", and the marks are then taken out.
 
 The marks go within any outer white space and tags, which templates strip or test. So a rendering without its marks
-is the real one, and a part whose mark is missing was left out.
+is the real one, and a text whose mark is missing was left out.
 """
 
 import re
@@ -9,79 +12,121 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardmill.chat.template import Message
+from shardmill.chat.template import SYSTEM_ROLES, THINK_END, Message
 
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-THINK_END = "</think>"
-OPENING, ENDING = 0, 1  # of a message's text. Its reasoning has the kinds above these.
-_SIGN = "~70912853~"  # JSON and changes of case leave it as it is
-_MARK = re.compile(rf"{_SIGN}(\d+)~")
-_KINDS = 8
-_LEAD = re.compile(r"\s*(?:<[^<>\s]+>)?")
-_THINK_START = re.compile(r"\s*(?:<think>)?")
+# These are the kinds of mark. Every message's text has an opening, and the assistant's has an ending too.
+OPENING = 0
+ENDING = 1
+# Reasoning may stand in the text, before </think>, or in a field of its own.
+_REASONING_OPENING = 2
+_REASONING_ENDING = 3
+_REASONING_FIELD_OPENINGS = {"reasoning_content": 4, "reasoning": 5, "thinking": 6}
+_KINDS_PER_MESSAGE = 8
+
+_MARK_PREFIX = "~70912853~"  # Neither JSON's escapes nor a change of case alters it.
+_MARK = re.compile(rf"{_MARK_PREFIX}(\d+)~")
+_LEADING_TAG = re.compile(r"\s*(?:<[^<>\s]+>)?")
+_LEADING_THINK_TAG = re.compile(r"\s*(?:<think>)?")
 
 
 class Mark(NamedTuple):
-    message: int
+    message: int  # An index into the conversation.
     kind: int
 
 
-@lru_cache(4096)
-def _mark_of(number: str) -> Mark:
-    return Mark(*divmod(int(number), _KINDS))
+class MarkedMessages(NamedTuple):
+    messages: list[Message]
+    kinds: list[set[int]]  # The kinds of mark that were put into each message.
 
 
 class Rendering:
-    """A marked conversation's text without the marks, and the place of each mark in it."""
+    """What a template made of marked messages: the text without the marks, and the place of each mark in that text."""
 
-    def __init__(self, marked: str) -> None:
-        parts = _MARK.split(marked)
-        self.text = "".join(parts[::2])
-        self.places: dict[int, dict[int, int]] = defaultdict(dict)  # by message and kind
-        self.in_order: list[tuple[int, Mark]] = []
-        self.repeated: set[int] = set()
-        at = 0
-        for before, mark in zip(parts[::2], map(_mark_of, parts[1::2]), strict=False):
-            at += len(before)
+    def __init__(self, marked_text: str) -> None:
+        pieces = _MARK.split(marked_text)
+        texts = pieces[::2]
+        codes = pieces[1::2]
+
+        self.text = "".join(texts)
+        self.places: dict[int, dict[int, int]] = defaultdict(dict)  # By message, and then by kind of mark.
+        self.in_order: list[tuple[int, Mark]] = []  # Each mark with its place, from the start of the text.
+        self.repeated: set[int] = set()  # The messages that the template wrote more than once.
+        place = 0
+        for text_before, code in zip(texts, codes, strict=False):
+            place += len(text_before)
+            mark = _parse_mark(code)
             if mark.kind in self.places[mark.message]:
                 self.repeated.add(mark.message)
-            self.places[mark.message][mark.kind] = at
-            self.in_order.append((at, mark))
+            self.places[mark.message][mark.kind] = place
+            self.in_order.append((place, mark))
 
 
-def with_marks(messages: list[Message]) -> tuple[list[Message], list[set[int]]]:
-    """The marked messages, and the kinds of mark that each has."""
-    kinds: list[set[int]] = [set() for _ in messages]
-    return [_marked(message, number, kinds[number]) for number, message in enumerate(messages)], kinds
+@lru_cache(4096)
+def _parse_mark(code: str) -> Mark:
+    message, kind = divmod(int(code), _KINDS_PER_MESSAGE)
+    return Mark(message, kind)
 
 
-def _marked(message: Message, number: int, kinds: set[int]) -> Message:
-    def mark(kind: int) -> str:
-        kinds.add(kind)
-        return f"{_SIGN}{number * _KINDS + kind}~"
+def with_marks(messages: list[Message], first_number: int = 0) -> MarkedMessages:
+    """Return copies of the messages with marks in their texts. The marks number the messages from `first_number`."""
+    marked = []
+    kinds = []
+    for number, message in enumerate(messages, first_number):
+        marker = _MessageMarker(number)
+        marked.append(marker.mark(message))
+        kinds.append(marker.kinds)
+    return MarkedMessages(marked, kinds)
 
-    def enclosed(text: str, first: int, last: int | None) -> str:
-        if not (core := text.strip()):
+
+class _MessageMarker:
+    """Puts the marks into one message, and notes which kinds it used."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self.kinds: set[int] = set()
+
+    def mark(self, message: Message) -> Message:
+        content = message["content"]
+        if content is None:
+            return message
+        if message["role"] == "assistant":
+            return self._mark_turn(message)
+        if content.strip():
+            place = _end_of_match(_LEADING_TAG, content)
+        elif message["role"] in SYSTEM_ROLES:
+            return message  # A mark in a blank system message would keep the template from using its default.
+        else:
+            place = 0
+        return message | {"content": content[:place] + self._new_mark(OPENING) + content[place:]}
+
+    def _mark_turn(self, message: Message) -> Message:
+        reasoning, closing_tag, answer = message["content"].rpartition(THINK_END)
+        tag_end = _end_of_match(_LEADING_THINK_TAG, reasoning)
+        opening_tag = reasoning[:tag_end]
+        reasoning = self._enclose(reasoning[tag_end:], _REASONING_OPENING, _REASONING_ENDING)
+        answer = self._enclose(answer, OPENING, ENDING)
+        marked = message | {"content": opening_tag + reasoning + closing_tag + answer}
+        for field, kind in _REASONING_FIELD_OPENINGS.items():
+            text = message.get(field)
+            if isinstance(text, str):
+                marked[field] = self._enclose(text, kind, None)
+        return marked
+
+    def _enclose(self, text: str, opening: int, ending: int | None) -> str:
+        """Put marks around a text, within its outer white space. A blank text gets none."""
+        core = text.strip()
+        if not core:
             return text
         start = len(text) - len(text.lstrip())
-        return text[:start] + mark(first) + core + ("" if last is None else mark(last)) + text[start + len(core) :]
+        end = start + len(core)
+        ending_mark = "" if ending is None else self._new_mark(ending)
+        return text[:start] + self._new_mark(opening) + core + ending_mark + text[end:]
 
-    if (content := message["content"]) is None:
-        return message
-    if message["role"] != "assistant":
-        if message["role"] in ("system", "developer") and not content.strip():
-            return message  # a mark would keep the template from using its default
-        at = _end_of(_LEAD, content) if content.strip() else 0
-        return message | {"content": content[:at] + mark(OPENING) + content[at:]}
-    reasoning, tag, answer = content.rpartition(THINK_END)
-    at = _end_of(_THINK_START, reasoning)
-    changed = {"content": reasoning[:at] + enclosed(reasoning[at:], 2, 3) + tag + enclosed(answer, OPENING, ENDING)}
-    for kind, field in enumerate(REASONING_FIELDS, 4):
-        if isinstance(text := message.get(field), str):
-            changed[field] = enclosed(text, kind, None)
-    return message | changed
+    def _new_mark(self, kind: int) -> str:
+        self.kinds.add(kind)
+        return f"{_MARK_PREFIX}{self._number * _KINDS_PER_MESSAGE + kind}~"
 
 
-def _end_of(pattern: re.Pattern[str], text: str) -> int:
+def _end_of_match(pattern: re.Pattern[str], text: str) -> int:
     found = pattern.match(text)
     return found.end() if found else 0

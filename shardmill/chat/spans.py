@@ -1,4 +1,7 @@
-"""Find the assistant's turns in a rendered conversation, and what the template has left out of it."""
+"""Render a conversation, find the assistant's turns in the text, and notice what the template has left out.
+
+A turn's span is what the model itself would write: from the end of the turn's header through its stop token.
+"""
 
 import re
 from bisect import bisect_left
@@ -7,135 +10,239 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from shardmill.chat.marks import ENDING, OPENING, THINK_END, Rendering, with_marks
-from shardmill.chat.style import ChatStyle, any_of, common_opening
-from shardmill.chat.template import BadConversation, ChatTemplate, Message
+from shardmill.chat.marks import ENDING, OPENING, MarkedMessages, Rendering, with_marks
+from shardmill.chat.matching import any_of, common_opening
+from shardmill.chat.style import ChatStyle
+from shardmill.chat.template import THINK_END, BadConversation, ChatTemplate, Message
 from shardmill.chat.tool_calls import name_of
 
 Span = tuple[int, int]
-_NAMES = {"system": "system message", "developer": "system message", "user": "user's text"}
+"""Where a stretch of text starts and ends, in characters."""
+
+_ANSWER_MARKS = {OPENING, ENDING}
+_TEXT_NAMES = {"system": "system message", "developer": "system message", "user": "user's text"}
 
 
 @dataclass
-class Rendered:
+class RenderedConversation:
+    """The text of a conversation, with the place of each of the assistant's turns."""
+
     text: str
-    spans: dict[int, Span] = field(default_factory=dict)  # by message: what the model writes, to its stop token
-    losses: list[str] = field(default_factory=list)
-    lacks_reasoning: bool = False  # of earlier turns
-    lacks_tools: bool = False
+    spans: dict[int, Span] = field(default_factory=dict)  # By the index of the turn's message.
+    losses: list[str] = field(default_factory=list)  # What the template left out, in words for the user.
+    lacks_reasoning: bool = False  # It left out the reasoning of an earlier turn, as many do on purpose.
+    lacks_tools: bool = False  # It left out the tools' schemas.
+
+
+@dataclass(slots=True)
+class _Turn:
+    """One message of the assistant, and what became of its marks."""
+
+    number: int
+    message: Message
+    kinds: set[int]  # The kinds of mark that were put in.
+    places: dict[int, int]  # The places of those that the template wrote, by kind.
+    shows_calls: bool  # It has tool calls, and the template can show some.
 
 
 class SpanFinder:
+    """Finds the text to train on in conversations, for one template. Make one, and call `find` for each record."""
+
     def __init__(self, template: ChatTemplate, style: ChatStyle, added_tokens: list[str]) -> None:
-        self._template, self.style = template, style
-        self._stop = any_of(style.stops)
-        self._after_text, self._after_calls = (any_of([*style.stops, *e.closers]) for e in (style.text, style.call))
-        self._next_token = re.compile(rf"\s*({any_of(filter(str.strip, added_tokens)).pattern})")
+        self.style = style
+        self._template = template
+        self._any_stop = any_of(style.stops)
+        self._end_of_answer = any_of([*style.stops, *style.answer_ending.closers])
+        self._end_of_calls = any_of([*style.stops, *style.call_ending.closers])
+        any_added_token = any_of(token for token in added_tokens if token.strip())
+        self._next_added_token = re.compile(rf"\s*({any_added_token.pattern})")
 
-    def find(self, messages: list[Message], tools: list[Any] | None) -> Rendered:
-        text, (marked, kinds) = self._template.render(messages, tools), with_marks(messages)
-        seen = Rendering(self._template.render(marked, tools))
-        if seen.text != text:
+    def find(self, messages: list[Message], tools: list[Any] | None) -> RenderedConversation:
+        """Render messages, at least one of which is the assistant's. Raise `BadConversation` if a span is in doubt."""
+        text = self._template.render(messages, tools)
+        marked = with_marks(messages)
+        rendering = Rendering(self._template.render(marked.messages, tools))
+        if rendering.text != text:
             raise BadConversation("the chat template changes the messages' text in a way that leaves no mask to find")
-        turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
-        if turns[-1] == len(messages) - 1:
-            seen.text += (self.style.call if self._shows_calls(messages[-1]) else self.style.text).appended
-        found = Rendered(seen.text, lacks_tools=bool(tools) and not self.style.shows_tools)
-        starts = [self._start(seen, messages[turn], kinds[turn], marked[:turn], tools) for turn in turns]
-        for turn, start, following in zip(turns, starts, [*starts[1:], len(seen.text)], strict=True):
-            found.spans[turn] = start, self._end(seen, messages[turn], turn, start, following)
+
+        turns = self._assistant_turns(messages, marked, rendering)
+        final_turn = turns[-1]
+        if final_turn.number == len(messages) - 1:
+            ending = self.style.call_ending if final_turn.shows_calls else self.style.answer_ending
+            rendering.text += ending.appended
+
+        result = RenderedConversation(rendering.text, lacks_tools=bool(tools) and not self.style.shows_tools)
+        starts = [self._find_start(rendering, turn, marked, tools) for turn in turns]
+        next_starts = [*starts[1:], len(rendering.text)]
+        for turn, start, next_start in zip(turns, starts, next_starts, strict=True):
+            result.spans[turn.number] = (start, self._find_end(rendering, turn, start, next_start))
+        self._note_losses(result, rendering, marked, turns)
+        return result
+
+    def _assistant_turns(self, messages: list[Message], marked: MarkedMessages, rendering: Rendering) -> list[_Turn]:
+        turns = []
         for number, message in enumerate(messages):
-            missing = kinds[number] - seen.places[number].keys()
             if message["role"] == "assistant":
-                self._check_turn(found, seen, message, number, missing, is_final=number == turns[-1])
-            elif missing:
-                found.losses.append(f"the {_NAMES.get(message['role'], 'tool result')} (message {number + 1})")
-        return found
+                shows_calls = "tool_calls" in message and self.style.most_calls != 0
+                turns.append(_Turn(number, message, marked.kinds[number], rendering.places[number], shows_calls))
+        return turns
 
-    def _shows_calls(self, message: Message) -> bool:
-        return "tool_calls" in message and self.style.most_calls != 0
+    # Where a turn starts
 
-    def _start(
-        self, seen: Rendering, message: Message, kinds: set[int], earlier: list[Message], tools: list[Any] | None
-    ) -> int:
-        style, own = self.style, seen.places[len(earlier)]
-        if len(earlier) in seen.repeated:
-            raise _unknown(len(earlier))
-        _, tag, answer = (message["content"] or "").rpartition(THINK_END)
-        is_answer_alone = own.keys() == {OPENING, ENDING} and (not tag or len(kinds) > len(own))
-        if not is_answer_alone or self._shows_calls(message):
-            start = min([self._end_of_header(seen, earlier, tools), *own.values()])
-            is_untrained = not style.filler_is_trained and seen.text.startswith(style.filler, start)
-            return min([start + len(style.filler) * is_untrained, *own.values()])
-        start, spaces = own[OPENING], answer[: len(answer) - len(answer.lstrip())]
-        if spaces and seen.text.endswith(style.spaces[seen.in_order[-1][1].message == len(earlier)] + spaces, 0, start):
-            start -= len(spaces)  # the template didn't trim them
-        return start - len(style.filler) * (style.filler_is_trained and seen.text.endswith(style.filler, 0, start))
+    def _find_start(self, rendering: Rendering, turn: _Turn, marked: MarkedMessages, tools: list[Any] | None) -> int:
+        if turn.number in rendering.repeated:
+            raise _cannot_place(turn.number)
+        _, think_tag, answer = (turn.message["content"] or "").rpartition(THINK_END)
+        # An empty reasoning block has no marks, so it may stand before the answer unseen.
+        may_show_empty_reasoning = think_tag and len(turn.kinds) <= len(turn.places)
+        if turn.places.keys() == _ANSWER_MARKS and not may_show_empty_reasoning and not turn.shows_calls:
+            return self._start_of_plain_answer(rendering, turn, answer)
 
-    def _end_of_header(self, seen: Rendering, earlier: list[Message], tools: list[Any] | None) -> int:
-        """Where generating would begin. Earlier turns may be written otherwise there, so this goes by the last mark."""
-        if self.style.has_prompt:
-            prompt = Rendering(self._template.render(earlier, tools, generation_prompt=True))
-        else:
-            answer = with_marks([*earlier, {"role": "assistant", "content": "x"}])[0][-1]
-            prompt = Rendering(self._template.render([*earlier, answer], tools))
-            if (end := prompt.places[len(earlier)].get(OPENING)) is None:
-                raise _unknown(len(earlier))
-            prompt.text = prompt.text[:end]
-        shared = (
-            (seen.places[mark.message][mark.kind], at)
-            for at, mark in reversed(prompt.in_order)
-            if mark.message < len(earlier) and mark.kind in seen.places[mark.message]
-        )
-        here, there = next(shared, (0, 0))
-        header = prompt.text[there:]
-        length = common_opening(seen.text[here : here + len(header)], header)
-        if self._stop.search(header, length):  # they part within an earlier turn
-            raise _unknown(len(earlier))
-        return here + length
+        # Any other turn may start with text that has no mark. That takes a further rendering to find.
+        header_end = self._end_of_header(rendering, marked.messages[: turn.number], tools)
+        start = min([header_end, *turn.places.values()])
+        if not self.style.filler_is_trained and rendering.text.startswith(self.style.filler, start):
+            start = min([start + len(self.style.filler), *turn.places.values()])
+        return start
 
-    def _end(self, seen: Rendering, message: Message, turn: int, start: int, following: int) -> int:
-        text, own, has_calls = seen.text, seen.places[turn], self._shows_calls(message)
-        after = max([start, *own.values()])
-        marks = islice(seen.in_order, bisect_left(seen.in_order, (start,)), None)
-        limit = min(following, next((at for at, mark in marks if mark.message != turn and at > start), following))
-        if after > limit:
+    def _start_of_plain_answer(self, rendering: Rendering, turn: _Turn, answer: str) -> int:
+        """Go back from the answer's opening mark, over the answer's own white space and any filler to train on."""
+        style = self.style
+        start = turn.places[OPENING]
+        own_space = answer[: len(answer) - len(answer.lstrip())]
+        if own_space:
+            _, last_mark = rendering.in_order[-1]
+            is_last = last_mark.message == turn.number
+            template_space = style.space_before_last_answer if is_last else style.space_before_earlier_answer
+            if rendering.text.endswith(template_space + own_space, 0, start):  # The template didn't trim it.
+                start -= len(own_space)
+        if style.filler_is_trained and rendering.text.endswith(style.filler, 0, start):
+            start -= len(style.filler)
+        return start
+
+    def _end_of_header(self, rendering: Rendering, earlier: list[Message], tools: list[Any] | None) -> int:
+        """Return the place at which a model would begin to generate, after the `earlier` messages.
+
+        A template may write earlier turns differently when nothing follows them. So the prompt is compared with the
+        whole conversation only from the last mark that both have.
+        """
+        prompt = self._render_prompt(earlier, tools)
+        place, place_in_prompt = _last_shared_mark(rendering, prompt, message_count=len(earlier))
+        header = prompt.text[place_in_prompt:]
+        length = common_opening(rendering.text[place : place + len(header)], header)
+        if self._any_stop.search(header, length):  # The two already differ within an earlier turn.
+            raise _cannot_place(len(earlier))
+        return place + length
+
+    def _render_prompt(self, earlier: list[Message], tools: list[Any] | None) -> Rendering:
+        """Render marked messages, and then the header of an assistant's turn."""
+        if self.style.has_generation_prompt:
+            return Rendering(self._template.render(earlier, tools, generation_prompt=True))
+        # With no generation prompt to ask for, render a made-up answer and cut the text where that starts.
+        answer = with_marks([{"role": "assistant", "content": "x"}], first_number=len(earlier))
+        prompt = Rendering(self._template.render(earlier + answer.messages, tools))
+        answer_start = prompt.places[len(earlier)].get(OPENING)
+        if answer_start is None:
+            raise _cannot_place(len(earlier))
+        prompt.text = prompt.text[:answer_start]
+        return prompt
+
+    # Where a turn ends
+
+    def _find_end(self, rendering: Rendering, turn: _Turn, start: int, next_start: int) -> int:
+        text = rendering.text
+        last_own_mark = max([start, *turn.places.values()])
+        limit = min(next_start, _next_mark_of_another(rendering, turn.number, start))
+        if last_own_mark > limit:
             raise BadConversation("the chat template mixes the assistant's turns with others, so no mask can be found")
-        closer = (self._after_calls if has_calls else self._after_text).search(text, after, limit)
-        if ENDING not in own:  # a token may close the reasoning too
-            closer = self._stop.search(text, after, limit) or closer
-        if closer is None:
-            if has_calls or (own and ENDING not in own):
-                raise _unknown(turn)
-            return after
-        at, token = closer.end(), closer[0]
+
+        any_closer = self._end_of_calls if turn.shows_calls else self._end_of_answer
+        closer = any_closer.search(text, last_own_mark, limit)
+        has_answer = ENDING in turn.places
+        if not has_answer:  # The first closer may close only the reasoning, so a stop token is preferred.
+            closer = self._any_stop.search(text, last_own_mark, limit) or closer
+        if closer is not None:
+            return self._extend_to_stop(text, closer, limit)
+
+        # Without a closer, only an answer's ending mark can say where the turn ends, unless the turn is empty.
+        if turn.shows_calls or (turn.places and not has_answer):
+            raise _cannot_place(turn.number)
+        return last_own_mark
+
+    def _extend_to_stop(self, text: str, closer: re.Match[str], limit: int) -> int:
+        """Return the end of a stop token that follows the closer among added tokens alone, or else the closer's."""
+        token = closer[0]
+        end = closer.end()
         while token not in self.style.stops:
-            if not (found := self._next_token.match(text, at, limit)):
+            following = self._next_added_token.match(text, end, limit)
+            if following is None:
                 return closer.end()
-            at, token = found.end(), found[1]
-        return at
+            token = following[1]
+            end = following.end()
+        return end
 
-    def _check_turn(
-        self, found: Rendered, seen: Rendering, message: Message, turn: int, missing: set[int], *, is_final: bool
+    # What the template left out
+
+    def _note_losses(
+        self, result: RenderedConversation, rendering: Rendering, marked: MarkedMessages, turns: list[_Turn]
     ) -> None:
-        own, calls, style = seen.places[turn], message.get("tool_calls", []), self.style
-        # Some templates take the text beside a call for reasoning, and some drop reasoning that has tags of their own.
-        is_reasoning = ENDING in own or (calls and style.shows_text_with_calls)
-        if missing & {OPENING, ENDING} and not is_reasoning:
-            found.losses.append(f"the assistant's text (message {turn + 1})")
-        elif missing and is_final:
-            found.losses.append(f"the final turn's reasoning (message {turn + 1})")
-        elif missing:
-            found.lacks_reasoning = True
-        if calls:
-            start, end = found.spans[turn]
-            shown = found.text[start : own.get(OPENING, end)] + " " + found.text[own.get(ENDING, end) : end]
-            is_too_many = style.most_calls is not None and len(calls) > style.most_calls
-            if is_too_many or any(shown.count(name) < count for name, count in Counter(map(name_of, calls)).items()):
-                found.losses.append(f"a tool call (message {turn + 1})")
-            elif not style.shows_arguments:
-                found.losses.append(f"a tool call's arguments (message {turn + 1})")
+        turns_by_number = {turn.number: turn for turn in turns}
+        for number, message in enumerate(marked.messages):
+            missing = marked.kinds[number] - rendering.places[number].keys()
+            turn = turns_by_number.get(number)
+            if turn is not None:
+                if missing:
+                    self._note_lost_text(result, turn, missing, is_final=turn is turns[-1])
+                if message.get("tool_calls"):
+                    self._note_lost_calls(result, turn)
+            elif missing:
+                name = _TEXT_NAMES.get(message["role"], "tool result")
+                result.losses.append(f"the {name} (message {number + 1})")
+
+    def _note_lost_text(self, result: RenderedConversation, turn: _Turn, missing: set[int], *, is_final: bool) -> None:
+        # Some templates drop reasoning that has tags of their own, and so keep only the end of the text.
+        # Others take the text beside a call for reasoning.
+        keeps_end_of_text = ENDING in turn.places
+        takes_text_for_reasoning = turn.message.get("tool_calls") and self.style.shows_text_with_calls
+        if missing & _ANSWER_MARKS and not keeps_end_of_text and not takes_text_for_reasoning:
+            result.losses.append(f"the assistant's text (message {turn.number + 1})")
+        elif is_final:
+            result.losses.append(f"the final turn's reasoning (message {turn.number + 1})")
+        else:
+            result.lacks_reasoning = True
+
+    def _note_lost_calls(self, result: RenderedConversation, turn: _Turn) -> None:
+        """Calls have no marks, so each one's name is looked for in the turn, outside the answer's text."""
+        calls = turn.message["tool_calls"]
+        start, end = result.spans[turn.number]
+        before_answer = result.text[start : turn.places.get(OPENING, end)]
+        after_answer = result.text[turn.places.get(ENDING, end) : end]
+        shown = f"{before_answer} {after_answer}"
+
+        has_too_many = self.style.most_calls is not None and len(calls) > self.style.most_calls
+        lacks_a_name = any(shown.count(name) < count for name, count in Counter(map(name_of, calls)).items())
+        if has_too_many or lacks_a_name:
+            result.losses.append(f"a tool call (message {turn.number + 1})")
+        elif not self.style.shows_arguments:
+            result.losses.append(f"a tool call's arguments (message {turn.number + 1})")
 
 
-def _unknown(turn: int) -> BadConversation:
-    return BadConversation(f"can't tell where the chat template puts message {turn + 1}, so it has no mask")
+def _last_shared_mark(rendering: Rendering, prompt: Rendering, *, message_count: int) -> tuple[int, int]:
+    """Return the places, in each of two renderings, of the last mark of the first messages that both have."""
+    for place_in_prompt, mark in reversed(prompt.in_order):
+        if mark.message < message_count and mark.kind in rendering.places[mark.message]:
+            return rendering.places[mark.message][mark.kind], place_in_prompt
+    return 0, 0
+
+
+def _next_mark_of_another(rendering: Rendering, message: int, start: int) -> int:
+    """Return the place of the first mark after `start` that another message has, or else the end of the text."""
+    first = bisect_left(rendering.in_order, (start,))
+    for place, mark in islice(rendering.in_order, first, None):
+        if place > start and mark.message != message:
+            return place
+    return len(rendering.text)
+
+
+def _cannot_place(number: int) -> BadConversation:
+    return BadConversation(f"can't tell where the chat template puts message {number + 1}, so it has no mask")

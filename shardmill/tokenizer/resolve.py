@@ -9,31 +9,24 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from shardmill.chat.style import ChatStyle, learn_style
+from shardmill.chat.probing import learn_style
+from shardmill.chat.style import ChatStyle
 from shardmill.chat.template import ChatTemplate, choose_template
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
-from shardmill.format.arrays import string_array
 from shardmill.format.manifest import TokenizerInfo
 from shardmill.format.paths import TOKENIZER_FILES, tokenizer_path
 from shardmill.format.receipt import StoredFile
 from shardmill.format.tokenizer import LEGACY
-from shardmill.options import EncodeOptions, is_chat
-from shardmill.tokenizer.fast import fast_engine
-from shardmill.tokenizer.fetch import GENERATION_CONFIG
+from shardmill.options import EncodeOptions
+from shardmill.options.shape import ShapeKind, shape_of
+from shardmill.tokenizer.fetch import DEFINITION, GENERATION_CONFIG
 from shardmill.tokenizer.pair_template import PairTemplate, read_pair_template
 from shardmill.tokenizer.reference import Reference
+from shardmill.tokenizer.trials import find_wrapping, why_no_fast_engine
 
-_PROBES = [
-    "The miller's wheel didn't turn; WE'LL wait 12345 days, or 3.14159.",
-    "  two leading spaces,   runs of them,\ttabs\t\tand trailing ones   ",
-    "\n\nline one\r\nline two\r\n\r\n\n    indented\n",
-    "Größe, naïve, cafe\u0301, ﬁn, Ｆｕｌｌ, İstanbul, ΣΊΣΥΦΟΣ",
-    "Привет, мир. 你好，世界。こんにちは 안녕 مرحبا नमस्ते ๑๒๓",
-    "👩‍👩‍👧 🇺🇳 \u00a0\u2003\u2028\u0085\u200b\ufeff\ufffd\x00\x1f\x7f ▁ Ġ",
-    "x" * 300 + "-" * 70 + " " * 40 + "9" * 20,
-    "a",
-]
+_EOS_KEYWORDS = ("auto", "none")  # Any other value of --eos is a token.
+_HASH_DIGITS = 32
 
 
 @dataclass(frozen=True)
@@ -42,21 +35,31 @@ class TokenizerSpec:
 
     info: TokenizerInfo
     parse_special: bool
+    """Whether a special token that a text spells out becomes that token."""
     prefix: tuple[int, ...]
-    suffix: tuple[int, ...]  # what the post-processor puts after a document, then the end token if one is appended
+    """The ids that the post-processor puts before a document."""
+    suffix: tuple[int, ...]
+    """The ids that it puts after a document, and then the end token if one is appended."""
     chat: ChatTemplate | None
-    why_slow: str | None  # why no faster engine can be used
-    style: ChatStyle | None = None  # of `chat`
+    why_slow: str | None
+    """Why no fast engine can be used, or None if one can."""
+    style: ChatStyle | None = None
+    """The habits of the `chat` template."""
     pair: PairTemplate | None = None
 
     def slow_path_note(self) -> str | None:
+        """Return a note for the user if no fast engine is used."""
         if self.why_slow is None:
             return None
         upgrade = " tokenizers 1.x is far faster than this version." if LEGACY else ""
         return f"Slow path: tokenizers {tokenizers.__version__} does the work, since {self.why_slow}.{upgrade}"
 
     def stop_warning(self) -> str | None:
-        if self.style is None or self.style.stops_answers or len(closers := self.style.text.closers) != 1:
+        """Return a warning if the chat template ends answers with one token, and the model doesn't stop at it."""
+        if self.style is None or self.style.stops_answers:
+            return None
+        closers = self.style.answer_ending.closers
+        if len(closers) != 1:
             return None
         return (
             f"The chat template ends an answer with {closers[0]}, which is trained, but {self.info.name} doesn't stop "
@@ -64,128 +67,201 @@ class TokenizerSpec:
         )
 
 
+@dataclass(frozen=True)
+class _LoadedTokenizer:
+    """A tokenizer, with the settings in its companion files. A file that it lacks has no settings."""
+
+    name: str
+    files: dict[str, bytes]
+    reference: Reference
+    tokenizer_config: dict[str, Any]
+    special_tokens_map: dict[str, Any]
+    model_config: dict[str, Any]
+    generation_config: dict[str, Any]
+
+    def declared_id(self, role: str) -> int | None:
+        """Return the id of the "bos", "eos" or "pad" token, from the first file that names one of the vocabulary."""
+        vocabulary = self.reference.tokenizer
+        for settings in (self.tokenizer_config, self.special_tokens_map, self.model_config):
+            token = settings.get(f"{role}_token")
+            if isinstance(token, dict):
+                token = token.get("content")
+            if isinstance(token, str) and vocabulary.token_to_id(token) is not None:
+                return int(vocabulary.token_to_id(token))
+
+            token_id = settings.get(f"{role}_token_id")
+            if isinstance(token_id, list) and token_id:
+                token_id = token_id[0]
+            if isinstance(token_id, int) and token_id >= 0 and vocabulary.id_to_token(token_id) is not None:
+                return token_id
+        return None
+
+    def declared_stop_ids(self) -> list[Any]:
+        """Return the ids at which the model stops generating. The generation config decides, if it names any."""
+        return _eos_ids(self.generation_config) or [self.declared_id("eos"), *_eos_ids(self.model_config)]
+
+
 def resolve_tokenizer(
     name: str, files: dict[str, bytes], options: EncodeOptions, *, try_fast: bool
 ) -> tuple[TokenizerSpec, Reference]:
-    """The spec, and the tokenizer that was loaded to find it."""
-    definition = files["tokenizer.json"]
-    parse_special = options.parse_special_tokens or is_chat(options)
+    """Return the spec of the tokenizer in `files`, and the engine that was loaded to find it.
+
+    Raise `UsageError` if the tokenizer can't be used with these options.
+    """
+    shape = shape_of(options)
+    parse_special = options.parse_special_tokens or shape.is_chat
+    tokenizer = _load(name, files, parse_special=parse_special)
+    reference = tokenizer.reference
+
+    prefix, suffix = find_wrapping(name, reference)
+    eos_id = _choose_eos_id(tokenizer, options.eos, suffix)
+    suffix = _with_end_token(name, suffix, eos_id, eos_option=options.eos, is_chat=shape.is_chat)
+
+    pair = None
+    if shape.kind is ShapeKind.PAIR:
+        pair = read_pair_template(name, reference.outline.post_processor)
+    _check_room_for_text(name, options, special_tokens=pair.special_tokens if pair else len(prefix) + len(suffix))
+
+    template = None
+    style = None
+    if shape.is_chat:
+        date = options.template_date or datetime.date.today()
+        template = choose_template(name, files, path=options.chat_template, date=date)
+        style = _learn_chat_style(tokenizer, template, eos_id, eos_option=options.eos)
+
+    spec = TokenizerSpec(
+        info=_describe(tokenizer, prefix, eos_id),
+        parse_special=parse_special,
+        prefix=prefix,
+        suffix=suffix,
+        chat=template,
+        why_slow=why_no_fast_engine(reference) if try_fast else "no faster engine was tried",
+        style=style,
+        pair=pair,
+    )
+    return spec, reference
+
+
+def _load(name: str, files: dict[str, bytes], *, parse_special: bool) -> _LoadedTokenizer:
+    def settings_in(file: str) -> Any:
+        return json.loads(files.get(file, b"{}"))
+
     try:
-        reference = Reference(definition, parse_special)
-        dropout = reference.outline.model.dropout
-        settings = [
-            json.loads(files.get(f"{n}.json", b"{}")) for n in ("tokenizer_config", "special_tokens_map", "config")
-        ]
-        generation = json.loads(files.get(GENERATION_CONFIG, b"{}"))
-    except Exception as error:  # tokenizers 0.x raises plain Exception
+        tokenizer = _LoadedTokenizer(
+            name=name,
+            files=files,
+            reference=Reference(files[DEFINITION], parse_special=parse_special),
+            tokenizer_config=settings_in("tokenizer_config.json"),
+            special_tokens_map=settings_in("special_tokens_map.json"),
+            model_config=settings_in("config.json"),
+            generation_config=settings_in(GENERATION_CONFIG),
+        )
+        dropout = tokenizer.reference.outline.model.dropout
+    except Exception as error:  # tokenizers 0.x raises plain Exception.
         raise UsageError(f"the tokenizer {name} can't be loaded: {error}. Check its JSON files.") from error
     if dropout:
         raise UsageError(f"the tokenizer {name} has BPE dropout, so its ids are random. Set dropout to null.")
-
-    prefix, suffix = _wrapping(reference, name)
-    found = {role: _special_id(role, reference, settings) for role in ("bos", "eos", "pad")}
-    eos = found["eos"] if found["eos"] is not None or not suffix else suffix[-1]
-    if options.eos not in ("auto", "none"):
-        if (eos := reference.tokenizer.token_to_id(options.eos)) is None:
-            raise UsageError(f"--eos {options.eos} is not one token of {name}. Pass a token of it, or none.")
-        suffix += () if suffix[-1:] == (eos,) else (eos,)
-    elif options.eos == "auto" and not suffix and not is_chat(options):
-        if eos is None:
-            raise UsageError(
-                f"the tokenizer {name} doesn't say which token ends a document. Pass --eos TOKEN or --eos none."
-            )
-        suffix = (eos,)
-    pair = read_pair_template(name, reference.outline.post_processor) if options.pair_column else None
-    special = pair.special_tokens if pair else len(prefix) + len(suffix)
-    shortest = min(options.max_length or 2**31, options.pack or 2**31, options.max_target_length or 2**31)
-    if shortest <= special:
-        raise UsageError(f"{shortest} tokens leave no room for text beside the special tokens of {name}. Allow more.")
-    if options.stride and options.max_length and options.stride >= (room := options.max_length - special):
-        raise UsageError(f"--stride {options.stride} is the overlap of windows that hold {room} tokens. Pass less.")
-
-    chat = style = None
-    if is_chat(options):
-        chat = choose_template(name, files, options.chat_template, options.template_date or datetime.date.today())
-        asked = [] if options.eos in ("auto", "none") else [eos]
-        stop_ids = asked + (_end_ids(generation) or [found["eos"], *_end_ids(settings[-1])])
-        style = _learn_style(name, chat, reference, stop_ids, must_stop=options.eos != "none")
-    bos = found["bos"] if found["bos"] is not None or not prefix else prefix[0]
-    pad = next((token for token in (found["pad"], eos) if token is not None), 0)
-    info = _describe(name, files, reference, bos, eos, pad)
-    why_slow = _why_slow(reference) if try_fast else "no faster engine was tried"
-    return TokenizerSpec(info, parse_special, prefix, suffix, chat, why_slow, style, pair), reference
+    return tokenizer
 
 
-def _end_ids(config: dict[str, Any]) -> list[Any]:
+def _eos_ids(config: dict[str, Any]) -> list[Any]:
+    """Return a config's eos_token_id as a list. The config may have one id, several or none."""
     ids = config.get("eos_token_id")
-    return ids if isinstance(ids, list) else [] if ids is None else [ids]
+    if ids is None:
+        return []
+    return ids if isinstance(ids, list) else [ids]
 
 
-def _learn_style(
-    name: str, chat: ChatTemplate, reference: Reference, stop_ids: list[Any], must_stop: bool
-) -> ChatStyle:
-    added = {token["id"]: str(token["content"]) for token in reference.outline.added_tokens}
-    stops = list(dict.fromkeys(added[number] for number in stop_ids if number in added))
-    style = learn_style(chat, list(added.values()), stops)
-    if must_stop and not (style.stops_answers or style.text.closers):
+def _choose_eos_id(tokenizer: _LoadedTokenizer, eos_option: str, suffix: tuple[int, ...]) -> int | None:
+    """Return the end token: that of --eos, or else the declared one, or else the last that the post-processor adds."""
+    if eos_option not in _EOS_KEYWORDS:
+        named_id = tokenizer.reference.tokenizer.token_to_id(eos_option)
+        if named_id is None:
+            raise UsageError(f"--eos {eos_option} is not one token of {tokenizer.name}. Pass a token of it, or none.")
+        return int(named_id)
+    declared_id = tokenizer.declared_id("eos")
+    if declared_id is None and suffix:
+        return suffix[-1]
+    return declared_id
+
+
+def _with_end_token(
+    name: str, suffix: tuple[int, ...], eos_id: int | None, *, eos_option: str, is_chat: bool
+) -> tuple[int, ...]:
+    """Return the post-processor's `suffix`, with the end token after it if --eos calls for that."""
+    if eos_option == "none":
+        return suffix
+    if eos_option == "auto" and (suffix or is_chat):  # The post-processor or the chat template ends the document.
+        return suffix
+    if eos_id is None:
         raise UsageError(
-            f"no token that makes {name} stop ({listed(stops) or 'it names none'}) follows an answer in the chat "
-            f"template, so the model would never learn to stop. Put the model's {GENERATION_CONFIG} beside the "
+            f"the tokenizer {name} doesn't say which token ends a document. Pass --eos TOKEN or --eos none."
+        )
+    if suffix and suffix[-1] == eos_id:
+        return suffix
+    return (*suffix, eos_id)
+
+
+def _check_room_for_text(name: str, options: EncodeOptions, *, special_tokens: int) -> None:
+    limits = [limit for limit in (options.max_length, options.pack, options.max_target_length) if limit]
+    if limits and min(limits) <= special_tokens:
+        raise UsageError(
+            f"{min(limits)} tokens leave no room for text beside the special tokens of {name}. Allow more."
+        )
+    if options.stride and options.max_length:
+        room = options.max_length - special_tokens
+        if options.stride >= room:
+            raise UsageError(f"--stride {options.stride} is the overlap of windows that hold {room} tokens. Pass less.")
+
+
+def _learn_chat_style(
+    tokenizer: _LoadedTokenizer, template: ChatTemplate, eos_id: int | None, *, eos_option: str
+) -> ChatStyle:
+    """Return the template's style. Unless --eos is none, refuse a template that would never teach a model to stop."""
+    stop_ids = tokenizer.declared_stop_ids()
+    if eos_option not in _EOS_KEYWORDS:
+        stop_ids = [eos_id, *stop_ids]
+    added_tokens = {token["id"]: str(token["content"]) for token in tokenizer.reference.outline.added_tokens}
+    stops = list(dict.fromkeys(added_tokens[stop_id] for stop_id in stop_ids if stop_id in added_tokens))
+
+    style = learn_style(template, list(added_tokens.values()), stops)
+    if eos_option != "none" and not style.stops_answers and not style.answer_ending.closers:
+        raise UsageError(
+            f"no token that makes {tokenizer.name} stop ({listed(stops) or 'it names none'}) follows an answer in the "
+            f"chat template, so the model would never learn to stop. Put the model's {GENERATION_CONFIG} beside the "
             "tokenizer, name the stop token with --eos TOKEN, or end each answer with {{ eos_token }} in a "
             "--chat-template. To do without, pass --eos none."
         )
     return style
 
 
-def _describe(
-    name: str, files: dict[str, bytes], reference: Reference, bos: int | None, eos: int | None, pad: int
-) -> TokenizerInfo:
-    sums = {file: hashlib.sha256(files[file]).hexdigest() for file in sorted(files) if file in TOKENIZER_FILES}
-    folder = hashlib.sha256(json.dumps(sums).encode()).hexdigest()[:32]
-    stored = [StoredFile(tokenizer_path(folder, file), len(files[file]), sums[file]) for file in sums]
-    vocabulary = reference.tokenizer.get_vocab(with_added_tokens=True)
-    vocabulary_hash = hashlib.sha256(msgspec.json.encode(vocabulary, order="sorted")).hexdigest()[:32]
-    return TokenizerInfo(name, folder, vocabulary_hash, max(vocabulary.values()) + 1, bos, eos, pad, stored)
+def _describe(tokenizer: _LoadedTokenizer, prefix: tuple[int, ...], eos_id: int | None) -> TokenizerInfo:
+    """Return what the manifest records of the tokenizer."""
+    bos_id = tokenizer.declared_id("bos")
+    if bos_id is None and prefix:
+        bos_id = prefix[0]
+    pad_id = tokenizer.declared_id("pad")
+    if pad_id is None:
+        pad_id = eos_id or 0
+
+    stored = {file: tokenizer.files[file] for file in sorted(tokenizer.files) if file in TOKENIZER_FILES}
+    digests = {file: hashlib.sha256(content).hexdigest() for file, content in stored.items()}
+    files_hash = _short_hash(json.dumps(digests).encode())
+    vocabulary = tokenizer.reference.tokenizer.get_vocab(with_added_tokens=True)
+    return TokenizerInfo(
+        name=tokenizer.name,
+        hash=files_hash,
+        vocabulary_hash=_short_hash(msgspec.json.encode(vocabulary, order="sorted")),
+        vocab_size=max(vocabulary.values()) + 1,
+        bos_id=bos_id,
+        eos_id=eos_id,
+        pad_id=pad_id,
+        files=[
+            StoredFile(path=tokenizer_path(files_hash, file), size=len(content), sha256=digests[file])
+            for file, content in stored.items()
+        ],
+    )
 
 
-def _wrapping(reference: Reference, name: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The ids that the post-processor puts before and after any text."""
-    added = tuple(reference.encode_one("", post_process=True).tolist())
-    pairs = [(reference.encode_one(text).tolist(), reference.encode_one(text, True).tolist()) for text in _PROBES]
-    for cut in range(len(added) + 1):
-        if all(whole == [*added[:cut], *body, *added[cut:]] for body, whole in pairs):
-            return added[:cut], added[cut:]
-    raise UsageError(f"the post-processor of {name} does more than wrap a text in special tokens. Simplify it.")
-
-
-def _special_id(role: str, reference: Reference, settings: list[dict[str, Any]]) -> int | None:
-    for values in settings:
-        token, number = values.get(f"{role}_token"), values.get(f"{role}_token_id")
-        token = token.get("content") if isinstance(token, dict) else token
-        if isinstance(token, str) and (found := reference.tokenizer.token_to_id(token)) is not None:
-            return int(found)
-        number = number[0] if isinstance(number, list) and number else number
-        if isinstance(number, int) and number >= 0 and reference.tokenizer.id_to_token(number) is not None:
-            return number
-    return None
-
-
-def _why_slow(reference: Reference) -> str | None:
-    if (engine := fast_engine(reference.outline)) is None:
-        return "no faster engine knows this kind of tokenizer"
-    added = [token["content"] for token in reference.outline.added_tokens]
-    probes = _PROBES + [f"{token}a {token} b\n{token}{token}  {token}" for token in added[:300]]
-    try:
-        fast = engine(reference)
-        # One odd character must not keep the rest of its probe from being tried.
-        odd = sorted(set("".join(probes)))
-        left_out = {ord(odd[row]): None for row in fast.doubtful(string_array(odd))}
-        texts = string_array([probe.translate(left_out) for probe in probes])
-        tokens = fast.encode(texts)
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # a Rust panic is no Exception
-        return f"{engine.name} can't load this tokenizer ({str(error).partition(chr(10))[0][:120]})"
-    if len(left_out) > len(odd) // 10 or not tokens.equals(reference.encode(texts)):
-        return f"{engine.name} gives other ids for this tokenizer"
-    return None
+def _short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:_HASH_DIGITS]

@@ -12,17 +12,25 @@ from shardmill.tokenizer.reference import Outline
 
 
 class FastEngine(Protocol):
+    """A library that gives the ids of `tokenizers` in less time, for every text that it doesn't call doubtful."""
+
     name: str
-    memory_per_byte: int  # of the text that is being encoded, at most
+    memory_per_byte: int  # The most memory that it takes for each byte of the text that it is encoding.
 
     def doubtful(self, texts: pa.Array) -> Array:
-        """The numbers of the texts that must go to `tokenizers`."""
+        """Return the row numbers, in order, of the texts that must go to `tokenizers`."""
 
-    def encode(self, texts: pa.Array) -> Tokens: ...
+    def encode(self, texts: pa.Array) -> Tokens:
+        """Return the ids of the texts, without adding special tokens."""
 
     def reload(self) -> None:
-        """Empty its word cache."""
+        """Empty the engine's cache of words."""
 
 
 def fast_engine(outline: Outline) -> type[Gigatoken | Tokie] | None:
-    return Gigatoken if outline.model.merges else Tokie if is_known_to_tokie(outline) else None
+    """Return the class of the engine for this kind of tokenizer, if there is one."""
+    if outline.model.is_bpe:
+        return Gigatoken
+    if is_known_to_tokie(outline):
+        return Tokie
+    return None

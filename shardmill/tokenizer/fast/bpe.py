@@ -1,4 +1,4 @@
-"""gigatoken, for BPE tokenizers. Two kinds that it can't load are rewritten as ones that it can."""
+"""gigatoken, the fast engine for BPE tokenizers."""
 
 from itertools import count, pairwise
 from typing import Any
@@ -12,65 +12,94 @@ from shardmill.records.tokens import Tokens
 from shardmill.tokenizer.fast.doubtful import doubtful_rows
 from shardmill.tokenizer.reference import Outline, Reference
 
-_MANY_TEXTS = 1000  # gigatoken's batch call costs about as much as this many single calls, and imports awkward
-_SHOWN = [*range(33, 127), *range(161, 173), *range(174, 256)]
-BYTE_LETTERS = {byte: chr(byte) for byte in _SHOWN} | {
-    byte: chr(256 + number) for number, byte in enumerate(sorted({*range(256)} - {*_SHOWN}))
-}
+_MANY_TEXTS = 1000  # gigatoken's batch call costs about as much as this many single calls, and imports awkward.
+
+
+def _byte_letters() -> dict[int, str]:
+    """Spell each printable byte as itself, and the others as the letters from U+0100 on, as GPT-2 does."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    unprintable = [byte for byte in range(256) if byte not in printable]
+    letters = {byte: chr(byte) for byte in printable}
+    return letters | {byte: chr(256 + number) for number, byte in enumerate(unprintable)}
+
+
+BYTE_LETTERS = _byte_letters()
 """How a byte-level vocabulary spells each byte."""
 
 
 class Gigatoken:
-    name, memory_per_byte = "gigatoken", 20
+    """Runs a BPE tokenizer with gigatoken. See `FastEngine` for the methods.
+
+    Two kinds of byte-level tokenizer that gigatoken can't load are rewritten as ones that it can:
+
+    - It wants a token for every byte. Any that the vocabulary lacks are added, and texts with such a byte are doubtful.
+    - It can't cut out each numeral first, but it does cut out added tokens. So each numeral becomes an added token.
+      A numeral past ASCII may be several ids, so it gets a stand-in id, which is exchanged for them after encoding.
+    """
+
+    name = "gigatoken"
+    memory_per_byte = 20
 
     def __init__(self, reference: Reference) -> None:
-        fields, outline = reference.fields(), reference.outline
-        self._symbols = outline.cuts_at_symbols
-        self._lacking: list[int] = []
-        self._numerals, self._first_numeral = Tokens.of([]), 0
-        if "ByteLevel" in str(outline.pre_tokenizer):
+        self._cuts_at_symbols = reference.outline.cuts_at_symbols
+        self._lacking_bytes: list[int] = []
+        self._first_stand_in: int | None = None
+        self._numeral_ids = Tokens.of([])  # Document i is what the id `_first_stand_in + i` stands for.
+
+        fields = reference.fields()
+        if "ByteLevel" in str(reference.outline.pre_tokenizer):
             self._rewrite(fields, reference)
         self._definition = msgspec.json.encode(fields)
         self._backend: Any = None
         self.reload()
 
     def _rewrite(self, fields: dict[str, Any], reference: Reference) -> None:
+        """Change the `fields` of a byte-level tokenizer.json in place, where gigatoken needs that."""
         model: dict[str, Any] = msgspec.json.decode(fields["model"], type=dict[str, msgspec.Raw])
         vocabulary = msgspec.json.decode(model["vocab"], type=dict[str, int])
-        unused = count(max([*vocabulary.values(), *(token["id"] for token in reference.outline.added_tokens)]) + 1)
-        # It wants a token for every byte. Texts with one that the vocabulary lacks go to `tokenizers`.
-        if lacking := [byte for byte, letter in BYTE_LETTERS.items() if letter not in vocabulary]:
-            vocabulary |= {BYTE_LETTERS[byte]: next(unused) for byte in lacking}
+        added_ids = [token["id"] for token in reference.outline.added_tokens]
+        unused_ids = count(max([*vocabulary.values(), *added_ids]) + 1)
+
+        lacking_bytes = [byte for byte, letter in BYTE_LETTERS.items() if letter not in vocabulary]
+        if lacking_bytes:
+            vocabulary |= {BYTE_LETTERS[byte]: next(unused_ids) for byte in lacking_bytes}
             fields["model"] = model | {"vocab": vocabulary}
-            self._lacking = [byte for byte in lacking if byte < 0xC0 or 0xC2 <= byte <= 0xF4]  # UTF-8 has no others
-        # It can't cut out each numeral first, but it does cut out added tokens. Those past ASCII may be several ids.
+            self._lacking_bytes = [byte for byte in lacking_bytes if _occurs_in_utf8(byte)]
+
         if _cuts_out_numerals(reference.outline):
-            others = _numerals_past_ascii()
-            self._numerals, self._first_numeral = reference.encode(string_array(others)), next(unused)
-            ids = {digit: vocabulary[digit] for digit in "0123456789"} | dict(zip(others, count(self._first_numeral)))
+            numerals = _numerals_past_ascii()
+            self._numeral_ids = reference.encode(string_array(numerals))
+            self._first_stand_in = next(unused_ids)
+            ids = {digit: vocabulary[digit] for digit in "0123456789"}
+            ids |= {numeral: stand_in for stand_in, numeral in enumerate(numerals, start=self._first_stand_in)}
             flags = dict.fromkeys(("special", "single_word", "lstrip", "rstrip", "normalized"), False)
-            fields["added_tokens"] += [{"id": number, "content": text, **flags} for text, number in ids.items()]
-            fields["pre_tokenizer"] = reference.outline.pre_tokenizer["pretokenizers"][1]
+            fields["added_tokens"] += [{"id": ids[numeral], "content": numeral, **flags} for numeral in ids]
+            _digits, byte_level = reference.outline.pre_tokenizer["pretokenizers"]
+            fields["pre_tokenizer"] = byte_level
 
     def reload(self) -> None:
         import gigatoken
 
-        self._backend = None
+        self._backend = None  # The old one is freed first, so that the two are never in memory together.
         self._backend = gigatoken.Tokenizer.from_json(self._definition).backend
 
     def doubtful(self, texts: pa.Array) -> Array:
-        return doubtful_rows(texts, symbols=self._symbols, also=self._lacking)
+        return doubtful_rows(texts, symbols=self._cuts_at_symbols, also=self._lacking_bytes)
 
     def encode(self, texts: pa.Array) -> Tokens:
         tokens = self._encode_many(texts) if len(texts) > _MANY_TEXTS else self._encode_each(texts)
-        return self._with_numerals(tokens) if self._first_numeral else tokens
+        if self._first_stand_in is None:
+            return tokens
+        return self._without_stand_ins(tokens, self._first_stand_in)
 
     def _encode_each(self, texts: pa.Array) -> Tokens:
-        data, edges = byte_values(texts).data, offsets(texts)
+        data = byte_values(texts).data
+        edges = offsets(texts)
         spans = pairwise((edges - edges[0]).tolist())
         return Tokens.of([self._backend.encode(bytes(data[start:end])) for start, end in spans])
 
     def _encode_many(self, texts: pa.Array) -> Tokens:
+        """Encode with the batch call, which takes and returns Awkward arrays. Neither way needs a copy of the data."""
         import awkward as ak
 
         edges = offsets(texts).astype(np.int64)
@@ -78,27 +107,43 @@ class Gigatoken:
         strings = ak.contents.ListOffsetArray(
             ak.index.Index64(edges - edges[0]), characters, parameters={"__array__": "string"}
         )
-        layout = self._backend.encode_batch(ak.Array(strings), parallel=False).layout
-        return Tokens(layout.content.data.view(np.int32), layout.offsets.data)
+        encoded = self._backend.encode_batch(ak.Array(strings), parallel=False).layout
+        return Tokens(ids=encoded.content.data.view(np.int32), edges=encoded.offsets.data)
 
-    def _with_numerals(self, tokens: Tokens) -> Tokens:
-        """Each added token that stands in for a numeral gives way to that numeral's ids."""
-        if not len(places := np.flatnonzero(tokens.ids >= self._first_numeral)):
+    def _without_stand_ins(self, tokens: Tokens, first_stand_in: int) -> Tokens:
+        """Exchange each stand-in for the ids of its numeral."""
+        positions = np.flatnonzero(tokens.ids >= first_stand_in)
+        if len(positions) == 0:
             return tokens
-        numerals = self._numerals[tokens.ids[places] - self._first_numeral]
-        more = numerals.lengths - 1
-        ids = np.insert(tokens.ids, np.repeat(places, more), self._first_numeral)
-        ids[ids >= self._first_numeral] = numerals.ids
-        return Tokens(ids, tokens.edges + running_total(more)[places.searchsorted(tokens.edges)])
+        numerals = self._numeral_ids[tokens.ids[positions] - first_stand_in]
+        # Insert stand-ins until there is one for each id of each numeral, and then overwrite them all.
+        insertions = numerals.lengths - 1
+        ids = np.insert(tokens.ids, np.repeat(positions, insertions), first_stand_in)
+        ids[ids >= first_stand_in] = numerals.ids
+        inserted_before_edge = running_total(insertions)[positions.searchsorted(tokens.edges)]
+        return Tokens(ids, tokens.edges + inserted_before_edge)
+
+
+def _occurs_in_utf8(byte: int) -> bool:
+    return byte < 0xC0 or 0xC2 <= byte <= 0xF4
 
 
 def _numerals_past_ascii() -> list[str]:
-    """By the Unicode of `tokenizers`, which may be newer than Python's. Only the first two planes have any."""
-    model = {"type": "WordLevel", "vocab": {"0": 0, "?": 1}, "unk_token": "?"}
+    """Ask `tokenizers` which characters past ASCII are numerals, since its Unicode may be newer than Python's.
+
+    It gets a text in which each character is tried as "0a" and the character. A numeral is cut from the "a", so its
+    trial gives three tokens, and any other gives two.
+    """
+    zero_id = 0
+    model = {"type": "WordLevel", "vocab": {"0": zero_id, "?": 1}, "unk_token": "?"}
     definition = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "Digits", "individual_digits": True}}
+    tokenizer = Reference(msgspec.json.encode(definition), parse_special=False)
+
+    # Only the first two planes have numerals. The gap is that of the surrogates.
     characters = list(map(chr, [*range(128, 0xD800), *range(0xE000, 0x20000)]))
-    ids = Reference(msgspec.json.encode(definition), False).encode_one(f"0a{'0a'.join(characters)}0")
-    return [characters[at] for at in np.flatnonzero(np.diff(np.flatnonzero(ids == 0)) > 2)]
+    ids = tokenizer.encode_one("0a" + "0a".join(characters) + "0")
+    tokens_per_trial = np.diff(np.flatnonzero(ids == zero_id))
+    return [characters[trial] for trial in np.flatnonzero(tokens_per_trial > 2)]
 
 
 def _cuts_out_numerals(outline: Outline) -> bool:

@@ -24,34 +24,64 @@ _RANGES += """
     11A47 11A99 11D42-11D45 11D97 11F41-11F42 1611E-1612F 16D63-16D6A 16FF0-16FF1 1E08F 1E130-1E136 1E2AE 1E2EC-1E2EF
     1E4EC-1E4EF 1E5EE-1E5EF
 """
-_EDGES = [[int(edge, 16) for edge in span.split("-")] for span in _RANGES.split()]
-DOUBTFUL = [point for edges in _EDGES for point in range(edges[0], edges[-1] + 1)]
 
-_UTF8 = np.sort([int.from_bytes(chr(point).encode().ljust(4, b"\0")) for point in DOUBTFUL])
-_STARTS = np.zeros(1 << 16, np.bool_)
-_STARTS[_UTF8 >> 16] = True
-_LEADS = sorted(set((_UTF8 >> 24).tolist()))
-_SYMBOL_LEADS = (0xE2, 0xE3, 0xEF)
+
+def _code_points(ranges: str) -> list[int]:
+    points: list[int] = []
+    for item in ranges.split():
+        first, _, last = item.partition("-")
+        points += range(int(first, 16), int(last or first, 16) + 1)
+    return points
+
+
+DOUBTFUL = _code_points(_RANGES)
+
+# Texts are searched as UTF-8, in three steps of which each is slower and sees fewer places: by a character's first
+# byte, by its first two, and by its whole code. A *code* is a character's bytes, padded to four, as one number.
+_CODES = np.sort([int.from_bytes(chr(point).encode().ljust(4, b"\0")) for point in DOUBTFUL])
+_FIRST_BYTES = sorted(set((_CODES >> 24).tolist()))
+_IS_FIRST_TWO_BYTES = np.zeros(1 << 16, np.bool_)
+_IS_FIRST_TWO_BYTES[_CODES >> 16] = True
+
+_SYMBOL_FIRST_BYTES = (0xE2, 0xE3, 0xEF)
 """Common punctuation starts with these bytes too, so they are slow to check. The listed characters that do are symbols
 and kana, on which the engines differ only if the tokenizer's pattern names symbols, as DeepSeek's does."""
-_STEP = 1 << 17  # what stays in the processor's cache
+_BLOCK_BYTES = 1 << 17  # This much stays in the processor's cache.
 
 
 def doubtful_rows(texts: pa.Array, *, symbols: bool, also: Sequence[int] = ()) -> Array:
-    """The numbers of the texts that hold such a character, or one of the bytes `also`."""
-    data, found = byte_values(texts), [np.empty(0, np.int64)]
-    leads = [lead for lead in _LEADS if symbols or lead not in _SYMBOL_LEADS]
-    for start in range(0, len(data), _STEP):
-        part = data[start : start + _STEP]
-        searchable = part.tobytes()  # bytes are searched several times as fast, and most texts have no such byte
-        found += [np.flatnonzero(part == byte) + start for byte in also if byte in searchable]
-        if not (present := [lead for lead in leads if lead in searchable]):
-            continue
-        at = np.concatenate([np.flatnonzero(part == lead) for lead in present]) + start
-        at = at[_STARTS[data[at].astype(np.int32) << 8 | data[at + 1]]]
-        if len(at):
-            code = data.take(at[:, None] + np.arange(4), mode="clip").view(">u4")[:, 0].astype(np.int64)
-            code &= np.where(data[at] < 0xE0, 0xFFFF0000, np.where(data[at] < 0xF0, 0xFFFFFF00, 0xFFFFFFFF))
-            found.append(at[_UTF8.take(np.searchsorted(_UTF8, code), mode="clip") == code])
+    """Return the row numbers of the texts that hold a doubtful character, or one of the bytes in `also`.
+
+    `symbols` says whether the tokenizer's pattern names symbols.
+    """
+    data = byte_values(texts)
+    first_bytes = [byte for byte in _FIRST_BYTES if symbols or byte not in _SYMBOL_FIRST_BYTES]
+    found = [np.empty(0, np.int64)]
+    for start in range(0, len(data), _BLOCK_BYTES):
+        block = data[start : start + _BLOCK_BYTES]
+        block_bytes = block.tobytes()  # `bytes` is searched several times as fast, and most texts have no such byte.
+        found += [start + np.flatnonzero(block == byte) for byte in also if byte in block_bytes]
+        candidates = [np.flatnonzero(block == byte) for byte in first_bytes if byte in block_bytes]
+        if candidates:
+            found.append(_doubtful_positions(data, start + np.concatenate(candidates)))
+
     edges = offsets(texts)
-    return np.unique(np.searchsorted(edges, np.concatenate(found) + edges[0], side="right") - 1)
+    rows: Array = np.searchsorted(edges, np.concatenate(found) + edges[0], side="right") - 1
+    return np.unique(rows)
+
+
+def _doubtful_positions(data: Array, positions: Array) -> Array:
+    """Return those of the `positions` in the UTF-8 `data` at which a doubtful character starts."""
+    first_two_bytes = data[positions].astype(np.int32) << 8 | data[positions + 1]
+    positions = positions[_IS_FIRST_TWO_BYTES[first_two_bytes]]
+    if len(positions) == 0:
+        return positions
+
+    four_bytes = data.take(positions[:, None] + np.arange(4), mode="clip")
+    codes = four_bytes.view(">u4")[:, 0].astype(np.int64)
+    # The first byte tells whether the character has two, three or four. What follows it is blanked.
+    first_bytes = data[positions]
+    codes &= np.where(first_bytes < 0xE0, 0xFFFF0000, np.where(first_bytes < 0xF0, 0xFFFFFF00, 0xFFFFFFFF))
+    nearest_listed = _CODES.take(np.searchsorted(_CODES, codes), mode="clip")
+    doubtful: Array = positions[nearest_listed == codes]
+    return doubtful
