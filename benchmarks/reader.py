@@ -9,11 +9,10 @@ import numpy as np
 
 from benchmarks.bench import SCRIPTS
 from benchmarks.measure import MIB, folder_size, in_turn, mib, reported, table, verdict
-from shardmill.format.index import read_receipts
+from shardmill.format.index import read_receipts, store_index
 from shardmill.format.manifest import encode_manifest, read_manifest, summarize_splits
 from shardmill.reader.order.epoch import EpochOrder, OrderSettings
 from shardmill.storage import Location
-from shardmill.tasks.build.publish import store_index
 from tests.support.proxy import proxy
 
 

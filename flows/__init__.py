@@ -12,7 +12,7 @@ from shardmill.errors import check_whole_install
 if TYPE_CHECKING:
     from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
     from shardmill.options import CurateOptions, EncodeOptions, ReadOptions, RunOptions, WriteOptions
-    from shardmill.tasks.build.summary import BuildResult
+    from shardmill.report.summary import BuildResult
     from shardmill.tasks.export.protocol import ExportResult
     from shardmill.tasks.verify import VerifyResult
 
@@ -32,7 +32,7 @@ __all__ = [
 
 # Each public name is imported on first use: Dask's workers import this package too, and have no use for Prefect.
 _MODULES = {
-    "BuildResult": "shardmill.tasks.build.summary",
+    "BuildResult": "shardmill.report.summary",
     "CurateOptions": "shardmill.options",
     "EncodeOptions": "shardmill.options",
     "ExportResult": "shardmill.tasks.export.protocol",

@@ -18,9 +18,9 @@ from shardmill.flows.runs import is_deployed, reported, shardmill_flow
 from shardmill.options import CurateOptions, EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job
 from shardmill.options.job_file import refuse_relative_paths
 from shardmill.options.secrets import refuse_secrets
+from shardmill.report.summary import BuildResult, Summary
 from shardmill.storage import Location
 from shardmill.tasks.build.protocol import build
-from shardmill.tasks.build.summary import BuildResult, Summary
 from shardmill.tasks.export.plan import ExportPlan, plan_export
 from shardmill.tasks.export.protocol import ExportResult, export
 from shardmill.tasks.plan.planner import Plan

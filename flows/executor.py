@@ -25,13 +25,14 @@ from prefect.runtime import task_run
 from prefect.states import Cancelled, Failed
 
 from shardmill.common.text import inert
-from shardmill.errors import Abandoned, ShardmillError, TransientError, WorkerDied
+from shardmill.errors import Abandoned, ShardmillError, Stalled, TransientError, WorkerDied
 from shardmill.flows import cluster, local_cluster, worker
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.options import RunOptions
 from shardmill.options.budget import Budget
 from shardmill.tasks.build.publish import PlanAgain
-from shardmill.tasks.run.executor import Executor, Outcome, Pool, Requirements, Task, stalled
+from shardmill.tasks.run.executor import Executor, Pool, Requirements
+from shardmill.tasks.run.task import Outcome, Task
 
 T = TypeVar("T")
 
@@ -335,7 +336,7 @@ class _DaskTries:
                 self._restart_waiting_clocks()
             else:
                 self._avoided_workers.add(worker_address)
-        raise stalled(current.task.unit.label, self._stall_timeout)
+        raise Stalled(inert(current.task.unit.label), self._stall_timeout)
 
     def _restart_waiting_clocks(self) -> None:
         """Give the tries that have not begun their full time again. They may have waited behind a stalled one."""

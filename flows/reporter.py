@@ -12,7 +12,7 @@ from prefect.runtime import flow_run
 
 from shardmill.common.text import format_size, listed
 from shardmill.flows.sender import Sender, api_request
-from shardmill.tasks.build.summary import BuildResult, Summary
+from shardmill.report.summary import BuildResult, Summary
 from shardmill.tasks.run.reporter import Progress, Reporter
 
 PUBLISHED_EVENT = "shardmill.dataset.published"

@@ -27,7 +27,8 @@ from shardmill.common.text import inert
 from shardmill.common.watchdog import around_write, on_beat
 from shardmill.errors import Abandoned, ShardmillError, WorkerDied
 from shardmill.options.budget import Budget
-from shardmill.tasks.run.executor import Outcome, Requirements, Work
+from shardmill.tasks.run.executor import Requirements
+from shardmill.tasks.run.task import Outcome, Work
 from shardmill.tokenizer.reference import use_one_thread
 
 T = TypeVar("T")

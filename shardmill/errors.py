@@ -14,7 +14,7 @@ class UsageError(ShardmillError, ValueError):
 
 
 class SourceError(ShardmillError):
-    """Source files that can't be read. The build could publish without them."""
+    """Some source files can't be read. `causes` says why, by URL. The build could publish without those files."""
 
     def __init__(self, causes: dict[str, str]) -> None:
         super().__init__(causes)
@@ -49,7 +49,18 @@ class WorkerDied(TransientError):
 
 
 class Stalled(TransientError):
-    """Work made no progress for --stall-timeout."""
+    """Work made no progress for --stall-timeout, and was given up."""
+
+    def __init__(self, what: str, seconds: float) -> None:
+        super().__init__(what, seconds)
+        self.what = what
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        return (
+            f"{self.what} made no progress for {self.seconds:g} s. A store, a worker, or any transform or chat "
+            "template may be stuck. If it is only slow, raise --stall-timeout."
+        )
 
 
 class Abandoned(StorageError):
@@ -69,7 +80,7 @@ class DiskFullError(StorageError):
 
 
 def import_extra(module: str, extra: str, need: str) -> Any:
-    """A library that few users need. `need` is the start of the sentence that says so if it is absent."""
+    """Import a library that is in an extra. `need` says what needs it, as the start of the error's sentence."""
     try:
         return import_module(module)
     except ImportError:
@@ -81,5 +92,6 @@ def missing_extra(extra: str, need: str) -> UsageError:
 
 
 def check_whole_install() -> None:
+    """Raise if this install lacks the packages for building, as one on a training node may."""
     if find_spec("prefect") is None:
         raise UsageError("this install of shardmill only reads. For its commands and flows, run: pip install shardmill")

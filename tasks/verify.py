@@ -1,31 +1,28 @@
 """Check a version's files against its manifest and index."""
 
-import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardmill.common.text import MIB, format_size, plural
 from shardmill.common.threads import map_ahead
 from shardmill.errors import DatasetError
 from shardmill.format.funnel import add_funnels
 from shardmill.format.index import REPAIR, read_receipts
-from shardmill.format.manifest import read_manifest, summarize_splits
-from shardmill.format.paths import inside, manifest_path
-from shardmill.format.receipt import Counts, DataFile, StoredFile
-from shardmill.format.sidecar import curation_files
+from shardmill.format.inventory import files_of_version, find_damage
+from shardmill.format.manifest import Manifest, read_manifest, summarize_splits
+from shardmill.format.paths import manifest_path
+from shardmill.format.receipt import Counts, Receipt, StoredFile
 from shardmill.options import RunOptions
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from shardmill.tasks.run.executor import Executor, OnProgress, Outcome, Requirements, Work
+from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Stats, Step, run_step
+from shardmill.tasks.run.task import OnProgress, Outcome, Work
 
 _BYTES_PER_UNIT = 256 * MIB
 _FILES_PER_UNIT = 64
+_FILES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -42,95 +39,102 @@ class VerifyResult:
         return f"Version {self.version} of {self.output} is whole: {checked}."
 
 
-def check_file(root: Location, file: StoredFile) -> str | None:
-    """What is wrong with a file, if anything."""
-    location = inside(root, file.path)
-    if (entry := location.stat()) is None:
-        return f"{location} is missing"
-    if entry.size != file.size:
-        return f"{location} has {entry.size:,} bytes, not {file.size:,}"
-    sha256 = hashlib.sha256()
-    for block in location.blocks(file.size):
-        sha256.update(block)
-    if sha256.hexdigest() != file.sha256:
-        return f"{location} has the wrong checksum"
-    if isinstance(file, DataFile):
-        footer = pq.read_metadata(pa.BufferReader(location.read_range(file.size - file.footer_size, file.size)))
-        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-        # The ids are in the first column, or in the first two.
-        leaves = range(min(2, groups[0].num_columns) if groups and any(file.group_tokens) else 0)
-        tokens = np.cumsum([[0, *(group.column(leaf).num_values for leaf in leaves)] for group in groups], axis=1)
-        if [group.num_rows for group in groups] != file.group_rows or file.group_tokens not in tokens.T.tolist():
-            return f"{location} has other row or token counts than the index"
-    return None
+def verify(
+    root: Location, version: int | None = None, executor: Executor | None = None, reporter: Reporter | None = None
+) -> VerifyResult:
+    """Read every file of a version. If any is bad, raise a DatasetError that names them all."""
+    executor = executor or Executor(RunOptions())
+    manifest = executor.watch("reading the manifest", partial(read_manifest, root, version))
+    receipts = executor.watch("reading the index", lambda: list(read_receipts(root, manifest)))
+    files = executor.watch("reading the duplicates", lambda: list(files_of_version(root, manifest, receipts)))
+    problems = []
+    try:
+        run_step(_VerifyFiles(root, manifest.version, files, reporter or Reporter()), executor, Stats())
+    except _BadFiles as error:
+        problems += error.problems
+    if not _totals_agree(manifest, receipts):
+        problems.append(f"{root / manifest_path(manifest.version)} has other totals than its index")
+    if problems:
+        heading = f"version {manifest.version} of {root} has {plural(len(problems), 'bad file')}:"
+        raise DatasetError("\n".join([heading, *(f"  {problem}" for problem in problems), REPAIR]))
+    return VerifyResult(root.url, manifest.version, files=len(files), size=sum(file.size for file in files))
+
+
+def _totals_agree(manifest: Manifest, receipts: list[Receipt]) -> bool:
+    return (
+        manifest.splits == summarize_splits(file for receipt in receipts for file in receipt.files)
+        and manifest.counts == sum((receipt.counts for receipt in receipts), Counts())
+        and manifest.funnel == add_funnels(receipt.funnel for receipt in receipts)
+    )
+
+
+class _BadFiles(DatasetError):
+    """Some files are missing or damaged. It is an error, so that Prefect shows their task as failed."""
+
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__(problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
 
 
 @dataclass
 class _FileGroup:
+    """The files that one task checks. It is named for the first."""
+
     key: str
     label: str
-    files: list[StoredFile]
+    files: list[StoredFile] = field(default_factory=list)
     size: int = 0
 
-
-class _BadFiles(DatasetError):
-    """Its message has a line for each."""
+    @property
+    def is_full(self) -> bool:
+        return len(self.files) >= _FILES_PER_UNIT or self.size >= _BYTES_PER_UNIT
 
 
 class _VerifyFiles(Step[_FileGroup, None]):
-    """No receipt is stored, since a later run must look for itself."""
+    """It stores no receipts, since a file that was whole yesterday may not be today."""
 
-    name, progress_name, own_faults = "verify-files", "Stored bytes checked", (_BadFiles,)
+    name = "verify-files"
+    progress_name = "Stored bytes checked"
+    own_faults = (_BadFiles,)
 
     def __init__(self, root: Location, version: int, files: list[StoredFile], reporter: Reporter) -> None:
-        groups: list[_FileGroup] = []
-        for file in files:
-            if not groups or len(groups[-1].files) >= _FILES_PER_UNIT or groups[-1].size >= _BYTES_PER_UNIT:
-                groups.append(_FileGroup(file.path, file.path.rpartition("/")[2], []))
-            groups[-1].files.append(file)
-            groups[-1].size += file.size
-        super().__init__(groups, Requirements([root / manifest_path(version)]), reporter)
+        super().__init__(_in_groups(files), Requirements(reads=[root / manifest_path(version)]), reporter)
         self._root = root
 
     def work(self, unit: _FileGroup) -> Work:
         return partial(_check_files, self._root, unit.files)
 
     def explain(self, failures: list[tuple[_FileGroup, BaseException]]) -> BaseException:
-        errors = [error for _, error in failures]
-        return next((e for e in errors if not isinstance(e, _BadFiles)), _BadFiles("\n".join(map(str, errors))))
+        problems = []
+        for _, error in failures:
+            if not isinstance(error, _BadFiles):
+                return error
+            problems += error.problems
+        return _BadFiles(problems)
+
+
+def _in_groups(files: list[StoredFile]) -> list[_FileGroup]:
+    groups: list[_FileGroup] = []
+    for file in files:
+        if not groups or groups[-1].is_full:
+            groups.append(_FileGroup(key=file.path, label=file.path.rpartition("/")[2]))
+        groups[-1].files.append(file)
+        groups[-1].size += file.size
+    return groups
 
 
 def _check_files(root: Location, files: list[StoredFile], _: Budget, on_progress: OnProgress) -> Outcome[None]:
-    problems, size = [], 0
-    for file, problem in zip(files, map_ahead(partial(check_file, root), files, 8), strict=True):
-        problems += [problem] if problem else []
-        on_progress(size := size + file.size, 0)
+    problems = []
+    checked_bytes = 0
+    findings = map_ahead(partial(find_damage, root), files, _FILES_AT_ONCE)
+    for file, problem in zip(files, findings, strict=True):
+        if problem:
+            problems.append(problem)
+        checked_bytes += file.size
+        on_progress(checked_bytes, 0)
     if problems:
-        raise _BadFiles("\n".join(problems))
+        raise _BadFiles(problems)
     return Outcome(None)
-
-
-def verify(
-    root: Location, version: int | None = None, executor: Executor | None = None, reporter: Reporter | None = None
-) -> VerifyResult:
-    """Raises a DatasetError that names every bad file."""
-    executor = executor or Executor(RunOptions())
-    manifest = executor.watch("reading the manifest", partial(read_manifest, root, version))
-    receipts = executor.watch("reading the index", lambda: list(read_receipts(root, manifest)))
-    files = [file for receipt in receipts for file in receipt.stored]
-    files += manifest.tokenizer.files if manifest.tokenizer else []
-    files += executor.watch("reading the duplicates", partial(curation_files, root, manifest))[0]
-    step = _VerifyFiles(root, manifest.version, files, reporter or Reporter())
-    try:
-        run_step(step, executor, Stats())
-        problems = []
-    except _BadFiles as error:
-        problems = str(error).split("\n")
-    splits = summarize_splits(file for receipt in receipts for file in receipt.files)
-    counts, funnel = sum((r.counts for r in receipts), Counts()), add_funnels(r.funnel for r in receipts)
-    if (splits, counts, funnel) != (manifest.splits, manifest.counts, manifest.funnel):
-        problems.append(f"{root / manifest_path(manifest.version)} has other totals than its index")
-    if problems:
-        heading = f"version {manifest.version} of {root} has {plural(len(problems), 'bad file')}:"
-        raise DatasetError("\n  ".join([heading, *problems]) + f"\n{REPAIR}")
-    return VerifyResult(root.url, manifest.version, len(files), sum(file.size for file in files))

@@ -10,7 +10,7 @@ from hypothesis import settings
 
 import shardmill
 from shardmill.storage import Location, faults
-from shardmill.tasks.run import executor
+from shardmill.tasks.run import task
 from tests.support import chats, environment, servers, stores, tokenizers
 from tests.support.building import build, counting, write
 
@@ -108,7 +108,7 @@ def small_smol(tmp_path_factory):
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr(faults, "FIRST_DELAY", 0.001)
-    monkeypatch.setattr(executor, "FIRST_DELAY", 0.001)
+    monkeypatch.setattr(task, "FIRST_DELAY", 0.001)
 
 
 @pytest.fixture

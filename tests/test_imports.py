@@ -9,8 +9,8 @@ import pytest
 from tests.support.building import ROOT
 
 LAYERS = [
-    *("errors", "common", "options", "storage", "format", "reader", "export"),
-    *("chat", "records", "sources", "tokenizer", "curate", "dedup", "pipeline", "tasks", "flows"),
+    *("errors", "common", "storage", "format", "options", "reader", "export"),
+    *("chat", "records", "sources", "tokenizer", "curate", "dedup", "report", "pipeline", "tasks", "flows"),
     *("integrations", "torch", "tensorflow", "transformers", "__init__", "cli", "__main__"),
 ]
 """Each may import only those before it."""

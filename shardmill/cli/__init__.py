@@ -11,11 +11,12 @@ import sys
 import click
 
 import shardmill
-from shardmill.cli.build import build, preview
+from shardmill.cli.build import build
 from shardmill.cli.export import export
 from shardmill.cli.inspect import inspect
 from shardmill.cli.maintain import gc, verify
 from shardmill.cli.operate import deploy, serve
+from shardmill.cli.preview import preview
 from shardmill.cli.trace import trace
 from shardmill.common.text import inert
 from shardmill.errors import ShardmillError, UsageError

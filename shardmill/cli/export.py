@@ -54,7 +54,7 @@ def export(
     from shardmill.cli.launch import terminal_run
     from shardmill.storage import Location
     from shardmill.tasks.export.plan import plan_export
-    from shardmill.tasks.run.executor import watch
+    from shardmill.tasks.run.executor import Executor
 
     run = _run_options(run_flags)
     dataset = Location(url, store_options(storage))
@@ -73,7 +73,7 @@ def export(
     refuse_secrets(list(parameters.values()))
     # The plan is made before Prefect is loaded, so that a mistake shows at once.
     make_plan = partial(plan_export, dataset, target, to, version, tokens_only=tokens_only, replace=replace)
-    plan = watch("the plan step", make_plan, run.stall_timeout)
+    plan = Executor(run).call("plan", make_plan)
     with terminal_run() as terminal:
         from shardmill.flows.definitions import export_dataset, run_export
         from shardmill.flows.runs import run_as

@@ -1,4 +1,8 @@
-"""Run a flow from this terminal. Its server, its workers and this process start at once, as each takes seconds."""
+"""Run a flow from this terminal.
+
+Prefect's server, Dask's workers and this process's own imports each take seconds to start. So they are started side by
+side, and each import waits until the function that needs it.
+"""
 
 import logging
 import os
@@ -11,13 +15,13 @@ from shardmill.options import Job
 
 if TYPE_CHECKING:
     from shardmill.cli.terminal import Terminal
-    from shardmill.tasks.build.summary import Summary
+    from shardmill.report.summary import Summary
     from shardmill.tasks.plan.planner import Plan
 
 
 @contextmanager
 def terminal_run(server: ServerProcess | None = None) -> Iterator["Terminal"]:
-    """The terminal shows the flow's messages, in place of Prefect's log."""
+    """Provide a Prefect server for the block. The terminal that it yields replaces Prefect's console log."""
     _silence_prefect()
     from shardmill.cli.terminal import Terminal
     from shardmill.flows.api import prefect_server
@@ -27,30 +31,19 @@ def terminal_run(server: ServerProcess | None = None) -> Iterator["Terminal"]:
 
 
 def launch_build(job: Job) -> "Summary":
+    """Plan a job, and run it as a flow unless its dataset is up to date."""
     _silence_prefect()
     with ExitStack() as stack:
-
-        def launch_server() -> ServerProcess | None:
-            """Only Prefect knows of a server that a profile names. This one is then never let go on."""
-            return None if os.environ.get("PREFECT_API_URL") else stack.enter_context(closing(ServerProcess()))
-
-        is_first = "://" not in job.output and not os.path.exists(os.path.join(job.output, "manifests"))
-        # Loading Prefect would create its folder, and a mistake should leave nothing behind.
-        has_home = os.path.isdir(os.path.expanduser(os.environ.get("PREFECT_HOME", "~/.prefect")))
-        server = launch_server() if is_first and has_home else None
-        from shardmill.tasks.build.disk_space import check_writable
-        from shardmill.tasks.plan.planner import make_plan
-        from shardmill.tasks.run.executor import watch
-
-        plan = watch("the plan step", lambda: make_plan(job), job.run.stall_timeout)
-        watch("taking a lease", lambda: check_writable(plan), job.run.stall_timeout)
-        if summary := _answer_at_once(plan):
+        server = _start_server_process(stack) if _is_sure_to_need_server(job) else None
+        plan = _make_plan(job)
+        if summary := _summary_without_flow(plan):
             return summary
-        server = server or launch_server()
-        if server and _is_server_configured():
+
+        server = server or _start_server_process(stack)
+        if server and _is_server_configured():  # A Prefect profile names one, which wasn't known before.
             server.close()
         elif server:
-            server.go_on()  # now, so that it opens its database while the workers start
+            server.go_on()  # It then opens its database while the workers start.
         from shardmill.flows.definitions import build_dataset, run_build
         from shardmill.flows.local_cluster import started_early
         from shardmill.flows.runs import run_as
@@ -59,14 +52,41 @@ def launch_build(job: Job) -> "Summary":
             return run_as(build_dataset, dict(job), terminal, lambda reporter: run_build(job, reporter, plan, client))
 
 
-def _answer_at_once(plan: "Plan") -> "Summary | None":
-    """If there is nothing to do, and no server that should be told so."""
-    if plan.new_shards or plan.latest is None or plan.job.write.repair:
+def _is_sure_to_need_server(job: Job) -> bool:
+    """Return whether to start the server before planning: for a first build, if that leaves no trace of a mistake."""
+    is_first_build = "://" not in job.output and not os.path.exists(os.path.join(job.output, "manifests"))
+    # Loading Prefect would create its folder.
+    has_prefect_home = os.path.isdir(os.path.expanduser(os.environ.get("PREFECT_HOME", "~/.prefect")))
+    return is_first_build and has_prefect_home
+
+
+def _start_server_process(stack: ExitStack) -> ServerProcess | None:
+    """Start an embedded server's process, which loads Prefect and then waits to be told to go on."""
+    if os.environ.get("PREFECT_API_URL"):
+        return None
+    return stack.enter_context(closing(ServerProcess()))
+
+
+def _make_plan(job: Job) -> "Plan":
+    from shardmill.tasks.build.disk_space import check_writable
+    from shardmill.tasks.plan.planner import make_plan
+    from shardmill.tasks.run.executor import Executor
+
+    executor = Executor(job.run)
+    plan = executor.call("plan", lambda: make_plan(job))
+    executor.watch("taking a lease", lambda: check_writable(plan))
+    return plan
+
+
+def _summary_without_flow(plan: "Plan") -> "Summary | None":
+    """Return the build's summary if it has nothing to do, and there is no server that should be told so."""
+    if plan.new_shards or plan.latest is None or _is_server_configured():
         return None
     from shardmill.cli.terminal import Terminal
-    from shardmill.tasks.build.protocol import build_if_idle
+    from shardmill.tasks.build.up_to_date import summary_if_up_to_date
+    from shardmill.tasks.run.executor import Executor
 
-    return None if _is_server_configured() else build_if_idle(plan, Terminal())
+    return Executor(plan.job.run).watch("looking for receipts", lambda: summary_if_up_to_date(plan, Terminal()))
 
 
 def _is_server_configured() -> bool:
@@ -78,4 +98,4 @@ def _is_server_configured() -> bool:
 def _silence_prefect() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
-    logging.raiseExceptions = False  # or each line that a lost server didn't take would be printed
+    logging.raiseExceptions = False  # Otherwise each line that a lost server didn't take would be printed.

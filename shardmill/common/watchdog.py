@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
+from shardmill.common.text import inert
 from shardmill.errors import Abandoned, Stalled
 
 R = TypeVar("R")
@@ -39,7 +40,8 @@ def writing() -> AbstractContextManager[object]:
 class Watchdog:
     """Runs one function on a thread, and gives it up if it goes too long without a beat."""
 
-    def __init__(self, stall_timeout: float) -> None:
+    def __init__(self, stall_timeout: float, what: str = "the work") -> None:
+        self._what = what
         self._stall_timeout = stall_timeout
         self._last_beat = time.monotonic()
         self._changed = threading.Condition()
@@ -63,7 +65,7 @@ class Watchdog:
             thread.start()
             while not wait([result], timeout=min(self._stall_timeout, 1)).done:
                 if time.monotonic() - self._last_beat > self._stall_timeout:
-                    raise Stalled
+                    raise Stalled(inert(self._what), self._stall_timeout)
         except BaseException:
             with self._changed:
                 self._is_abandoned = True

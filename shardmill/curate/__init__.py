@@ -1,1 +1,1 @@
-"""What decides whether a document is wanted. Only the modules in `compiled/` load numba."""
+"""The methods by which curation judges documents. The stages that apply them are in `pipeline/stages/`."""

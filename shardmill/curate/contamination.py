@@ -1,57 +1,91 @@
-"""The rule of --decontaminate."""
+"""Index the runs of words in test sets, and find them in documents.
 
-from collections.abc import Callable
+The index is an array of uint64: a Bloom filter of the runs' opening words, and then the sorted hashes of the runs. Each
+hash carries the number of its test set. Importing `compiled/` loads numba, so that waits until it is needed.
+"""
+
 from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.curate.documents import Documents
-from shardmill.curate.rule import Rule
-from shardmill.format.arrays import Array, byte_values
-from shardmill.format.receipt import StoredFile
+from shardmill.format.arrays import Array
 
-LEAST_WORDS, RUN_WORDS = 8, 13
+RUN_WORDS = 13
+"""A document is contaminated if it shares this many words in a row with a test item, or all of a shorter item."""
+LEAST_WORDS = 8
+"""An item with fewer words is not indexed, since it would match by chance."""
+MOST_TEST_SETS = 255
+
+_BYTES_PER_RUN = 12
+
+
+class EvalIndexBuilder:
+    """Takes the texts of test sets, a batch at a time, and makes their index."""
+
+    def __init__(self) -> None:
+        self._openings: list[Array] = []
+        self._runs: list[Array] = []
+        self.size = 0
+        """About how many bytes the index has so far."""
+
+    def add(self, texts: pa.Array, test_set: int) -> tuple[int, int]:
+        """Index texts of the test set with this number, from 1. Return how many were used, and were too short."""
+        from shardmill.curate.compiled.overlap import hash_runs
+        from shardmill.curate.compiled.shingles import PUNCTUATIONS, hash_words
+
+        # Each way with punctuation is indexed, so that a copy is found however it was stripped.
+        variants = [hash_words(texts, punctuation) for punctuation in PUNCTUATIONS]
+        lengths = np.diff(variants[0].edges)
+        is_used = lengths >= LEAST_WORDS
+        hashed = [hash_runs(words.hashes, words.edges, is_used, LEAST_WORDS, RUN_WORDS, test_set) for words in variants]
+        self._openings.append(_distinct([openings for openings, _ in hashed]))
+        self._runs.append(_distinct([runs for _, runs in hashed]))
+        self.size += _BYTES_PER_RUN * len(self._runs[-1])
+        return int(is_used.sum()), int(np.count_nonzero(lengths[~is_used]))
+
+    def finish(self) -> "EvalIndex":
+        from shardmill.curate.compiled.overlap import make_bloom
+
+        return EvalIndex(bloom=make_bloom(_distinct(self._openings)), runs=_distinct(self._runs))
+
+
+class Matches(NamedTuple):
+    test_sets: Array  # for each text, the number of the test set that it matches, or 0
+    starts: Array  # for each text that matches, the byte at which the shared run starts
 
 
 @dataclass(frozen=True)
 class EvalIndex:
-    """The runs of words in the files of --decontaminate. It is stored with the dataset, where workers find it."""
+    """The runs of words in the test sets."""
 
-    file: StoredFile
-    bloom_size: int
-    names: tuple[str, ...]  # of each --decontaminate
-    own_files: tuple[str, ...]  # those that are also the sources of a held-out split, and are not dropped from that
+    bloom: Array
+    runs: Array
 
+    @classmethod
+    def from_bytes(cls, data: bytes, bloom_size: int) -> "EvalIndex":
+        numbers = np.frombuffer(data, "<u8")
+        return cls(bloom=numbers[:bloom_size], runs=numbers[bloom_size:])
 
-_loaded: dict[str, Array] = {}  # the last that this process used
+    def to_bytes(self) -> bytes:
+        return self.bloom.tobytes() + self.runs.tobytes()
 
-
-class Contamination(Rule):
-    def __init__(self, index: EvalIndex, read: Callable[[], bytes]) -> None:
-        super().__init__("decontaminate", index.names)
-        self._index, self._read = index, read
-
-    @cached_property
-    def _numbers(self) -> Array:
-        if (numbers := _loaded.get(self._index.file.sha256)) is None:
-            _loaded.clear()
-            numbers = _loaded[self._index.file.sha256] = np.frombuffer(self._read(), "<u8")
-        return numbers
-
-    def judge(self, documents: Documents) -> tuple[Array, Documents]:
-        return self._find(documents.wholes)[0], documents
-
-    def excerpt(self, documents: Documents, place: int) -> str:
-        start = self._find(text := documents.wholes[place : place + 1])[1][0]
-        return "…" * bool(start) + byte_values(text)[start:].tobytes().decode()
-
-    def _find(self, texts: pa.Array) -> tuple[Array, Array]:
-        """The reasons, and for each text that has one the byte at which its run starts."""
+    def find(self, texts: pa.Array) -> Matches:
         from shardmill.curate.compiled.overlap import find_runs
         from shardmill.curate.compiled.shingles import hash_words
 
-        words, (bloom, runs) = hash_words(texts), np.split(self._numbers, [self._index.bloom_size])
-        reasons, firsts = find_runs(words.hashes, words.edges, LEAST_WORDS, RUN_WORDS, bloom, runs)
-        return reasons, words.places[firsts[reasons > 0]]
+        words = hash_words(texts)
+        test_sets, first_words = find_runs(words.hashes, words.edges, LEAST_WORDS, RUN_WORDS, self.bloom, self.runs)
+        return Matches(test_sets, starts=words.places[first_words[test_sets > 0]])
+
+
+def _distinct(arrays: list[Array]) -> Array:
+    """Return the values of all the arrays, sorted and without repeats."""
+    values = np.concatenate(arrays)
+    if not len(values):
+        return values
+    values.sort()
+    is_last_of_its_kind = np.append(values[1:] != values[:-1], True)
+    distinct: Array = values[is_last_of_its_kind]
+    return distinct

@@ -1,55 +1,82 @@
 """What curation sees of a record: one text, however many columns or turns hold it."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.chat.conversation import as_messages, as_turns, parse_cell, strings_in, without_nulls
+from shardmill.chat.conversation import strings_in
 from shardmill.chat.template import BadConversation
 from shardmill.format.arrays import Array, byte_values, from_numpy, offsets, string_array, to_numpy
+from shardmill.options.shape import ColumnRole
 from shardmill.records.batch import Values, as_list
+from shardmill.records.identity import SPEAKERS, canonical_record, exact_identity
 
-_ROLES = {"prompt": "user", "completion": "assistant", "chosen": "assistant", "rejected": "assistant"}
-_ROLES |= {"text": "user", "target": "assistant", "pair": "assistant"}
 _SHORT = 200  # characters
+_SETTING_SPEAKERS = ("system", "developer")
 
 
 @dataclass(frozen=True)
 class Documents:
-    rows: Array  # of their records in the batch
-    bodies: pa.Array  # without system messages and tools, which a whole source may share
-    wholes: pa.Array  # with them
-    identities: pa.Array  # equal for exact duplicates, and null where there is no text
-    salts: Array  # equal for near-duplicates
-    answers: pa.Array | None = None  # of records with several texts; alike for near-duplicates
+    """The documents of a batch. Each array has one item for each, and the texts are Arrow strings.
+
+    For records of a single text, `bodies`, `wholes` and `identities` are all that text.
+    """
+
+    rows: Array
+    """The number of each one's record, in the batch as it came to curation."""
+    bodies: pa.Array
+    """The text to judge. It lacks system messages and tools, which a whole source may share."""
+    wholes: pa.Array
+    """The text with the system messages and tools."""
+    identities: pa.Array
+    """These are equal for exact duplicates, and null where there is no text."""
+    salts: Array
+    """Two documents can be near-duplicates only if these hashes are equal."""
+    answers: pa.Array | None = None
+    """The assistant's side of records with several texts. Near-duplicates must be alike in this too."""
 
     @classmethod
     def of_texts(cls, texts: pa.Array, rows: Array | None = None) -> "Documents":
         filled = texts.fill_null("") if texts.null_count else texts
-        rows = np.arange(len(texts)) if rows is None else rows
-        return cls(rows, filled, filled, texts, np.zeros(len(texts), np.uint64))
+        return cls(
+            rows=np.arange(len(texts)) if rows is None else rows,
+            bodies=filled,
+            wholes=filled,
+            identities=texts,
+            salts=np.zeros(len(texts), np.uint64),
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def where(self, mask: Array) -> "Documents":
+        """Return the documents for which the mask is true."""
         if mask.all():
             return self
-        chosen, fields = from_numpy(mask), ["bodies", "wholes", "identities", *["answers"] * (self.answers is not None)]
-        distinct = {id(getattr(self, name)): getattr(self, name) for name in fields}  # mostly they are one array
-        taken = {key: texts.filter(chosen) for key, texts in distinct.items()}
-        arrays = {name: taken[id(getattr(self, name))] for name in fields}
-        return replace(self, rows=self.rows[mask], salts=self.salts[mask], **arrays)
+        chosen = from_numpy(mask)
+        bodies = self.bodies.filter(chosen)
+
+        def filtered(texts: pa.Array) -> pa.Array:
+            return bodies if texts is self.bodies else texts.filter(chosen)  # The same array is not copied twice.
+
+        return Documents(
+            rows=self.rows[mask],
+            bodies=bodies,
+            wholes=filtered(self.wholes),
+            identities=filtered(self.identities),
+            salts=self.salts[mask],
+            answers=None if self.answers is None else filtered(self.answers),
+        )
 
     @property
     def sizes(self) -> Array:
+        """The bytes of each whole text."""
         return np.diff(offsets(self.wholes))
 
     @property
@@ -58,53 +85,77 @@ class Documents:
 
     @cached_property
     def hashes(self) -> Array:
-        """128 bits of each identity, as two numbers."""
-        data, edges = byte_values(self.identities).tobytes(), offsets(self.identities)
-        digests = [xxhash.xxh3_128_digest(data[start:end]) for start, end in pairwise((edges - edges[0]).tolist())]
+        """A hash of 128 bits for each identity, as a row of two uint64."""
+        data = byte_values(self.identities).tobytes()
+        edges = offsets(self.identities)
+        spans = pairwise((edges - edges[0]).tolist())
+        digests = [xxhash.xxh3_128_digest(data[start:end]) for start, end in spans]
         return np.frombuffer(b"".join(digests), "<u8").reshape(-1, 2)
 
 
-def read_documents(columns: Mapping[str, Values], *, is_chat: bool) -> tuple[Documents, dict[int, str]]:
-    """`columns` are named for what they hold. A record that is no conversation gets a reason in place of a document."""
-    if set(columns) == {"text"}:
-        return Documents.of_texts(columns["text"]), {}
-    found, reasons = [], {}
+class _Document(NamedTuple):
+    body: str
+    whole: str
+    identity: str
+    answers: str
+    salt: str
+
+
+def read_documents(columns: Mapping[ColumnRole, Values], *, is_chat: bool) -> tuple[Documents, dict[int, str]]:
+    """Return the documents of a batch's columns, and a reason for each row that is no conversation and so has none."""
+    if set(columns) == {ColumnRole.TEXT}:
+        return Documents.of_texts(columns[ColumnRole.TEXT]), {}
+    found: list[_Document] = []
+    reasons = {}
     for row, values in enumerate(zip(*map(as_list, columns.values()), strict=True)):
         try:
-            found.append(_read_parts(dict(zip(columns, values, strict=True)), is_chat))
+            canonical = canonical_record(dict(zip(columns, values, strict=True)), is_chat=is_chat)
         except BadConversation as error:
             reasons[row] = str(error)
-    *texts, salts = (_encodable([parts[field] for parts in found]) for field in range(5))
-    hashes = np.array([xxhash.xxh3_64_intdigest(salt.encode()) for salt in salts], np.uint64)
-    bodies, wholes, identities, answers = map(string_array, texts)
-    return Documents(np.arange(len(found)), bodies, wholes, identities, hashes, answers), reasons
+        else:
+            found.append(_Document(*map(_encodable, _as_document(canonical))))
+    documents = Documents(
+        rows=np.arange(len(found)),
+        bodies=string_array([document.body for document in found]),
+        wholes=string_array([document.whole for document in found]),
+        identities=string_array([document.identity for document in found]),
+        salts=np.array([xxhash.xxh3_64_intdigest(document.salt.encode()) for document in found], np.uint64),
+        answers=string_array([document.answers for document in found]),
+    )
+    return documents, reasons
 
 
-def _encodable(texts: list[str]) -> list[str]:
-    """JSON within a cell can spell half of a surrogate pair."""
-    return [text if text.isascii() else text.encode(errors="backslashreplace").decode() for text in texts]
-
-
-def _read_parts(record: dict[str, Any], is_chat: bool) -> tuple[str, str, str, str, str]:
-    parts: dict[str, Any] = {}
-    said: list[tuple[str, str]] = []  # by role
-    for name, value in record.items():
-        if name == "messages" or name in _ROLES:
-            if not is_chat:
-                turns = [{"role": _ROLES[name], "content": value or ""}]
-            else:
-                turns = as_messages(value) if name == "messages" else as_turns(value, name, _ROLES[name])
-            parts[name] = turns = without_nulls(turns)
-            said += [(turn["role"], text) for turn in turns for text in strings_in(turn | {"role": None}, keys=False)]
-        elif value is not None and value != "":
-            parts[name] = without_nulls(parse_cell(value))
-            role = "user" if name in ("input", "history") else "system"
-            said += [(role, text) for text in strings_in(parts[name], keys=False)]
-    setting = "\n\n".join(text for role, text in said if role in ("system", "developer"))
-    body = "\n\n".join(text for role, text in said if text and role not in ("system", "developer"))
-    answers = "\n\n".join(text for role, text in said if role == "assistant")
+def _as_document(canonical: Mapping[ColumnRole, Any]) -> _Document:
+    said = list(_texts_by_speaker(canonical))
+    setting = "\n\n".join(text for speaker, text in said if speaker in _SETTING_SPEAKERS)
+    body = "\n\n".join(text for speaker, text in said if text and speaker not in _SETTING_SPEAKERS)
+    answers = "\n\n".join(text for speaker, text in said if speaker == "assistant")
     # A short exchange may be about what its system message holds. And with a short answer, such as a label, a few words
     # of a long prompt may be all that sets two records apart. So those must be equal, and not just alike.
-    salt = f"{setting if len(body) < _SHORT else ''}\0{body if len(answers) < _SHORT else ''}"
-    whole = f"{setting}\n\n{body}" if setting else body
-    return body, whole, json.dumps(parts, sort_keys=True, ensure_ascii=False, default=str), answers, salt
+    exact_setting = setting if len(body) < _SHORT else ""
+    exact_body = body if len(answers) < _SHORT else ""
+    return _Document(
+        body=body,
+        whole=f"{setting}\n\n{body}" if setting else body,
+        identity=exact_identity(canonical),
+        answers=answers,
+        salt=f"{exact_setting}\0{exact_body}",
+    )
+
+
+def _texts_by_speaker(canonical: Mapping[ColumnRole, Any]) -> Iterator[tuple[str, str]]:
+    """Yield every text of a record, with the role of the message that holds it."""
+    for column, value in canonical.items():
+        if column is ColumnRole.MESSAGES or column in SPEAKERS:
+            for message in value:
+                for text in strings_in(message | {"role": None}, keys=False):
+                    yield message["role"], text
+        else:
+            speaker = "user" if column in (ColumnRole.INPUT, ColumnRole.HISTORY) else "system"
+            for text in strings_in(value, keys=False):
+                yield speaker, text
+
+
+def _encodable(text: str) -> str:
+    """Spell out half of a surrogate pair, which JSON within a cell can hold and UTF-8 can't."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,73 +1,88 @@
-"""The rule of --language, on CLD2."""
+"""Detect the language of texts, with CLD2."""
 
 import difflib
 import re
+from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
+import pyarrow as pa
 
-from shardmill.curate.documents import Documents
-from shardmill.curate.rule import Rule
 from shardmill.errors import UsageError, import_extra
-from shardmill.format.arrays import Array, byte_values, offsets
+from shardmill.format.arrays import byte_values, offsets
 
-_PIECE, _PIECES = 400, 3  # bytes, from the middle of each third of a longer text, since pages open and end with menus
 _UNKNOWN = "unknown"
-_USUAL_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh", "un": _UNKNOWN, "xxx": _UNKNOWN}  # for CLD2's own
+
+# A long text is judged by the middle of each of its thirds, since pages open and end with menus.
+_EXCERPTS = 3
+_EXCERPT_BYTES = 400
+
+_USUAL_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh", "un": _UNKNOWN, "xxx": _UNKNOWN}
+"""The codes that we use in place of CLD2's own."""
 _OTHER_CODES = {"nb": "no", "fil": "tl", "iw": "he", "jw": "jv"}
-_REFUSED = re.compile(
-    "[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef"
-    + "".join(chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
-    + "]"
-)
+"""The codes that we use in place of others that a user may give."""
+
+_NONCHARACTERS = "".join(chr(plane * 0x10000 + last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
+_REFUSED_BY_CLD2 = re.compile(f"[\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ufdd0-\ufdef{_NONCHARACTERS}]")
 
 
-def _detector() -> Any:
+def language_code(given: str) -> str:
+    """Return our code for a language that a user gave as a code, such as en or pt-BR, or by its English name."""
+    detectable = {name.lower() for name in _cld2().DETECTED_LANGUAGES}
+    codes = {name: code for name, code in _codes_by_name().items() if name in detectable}
+    codes[_UNKNOWN] = _UNKNOWN
+    without_region = re.split("[-_]", given.lower())[0]
+    code = codes.get(given.lower()) or _OTHER_CODES.get(without_region, without_region)
+    if code in codes.values():
+        return code
+    close = difflib.get_close_matches(without_region, codes, 1)
+    hint = f" {close[0].title()} is {codes[close[0]]}." if close else ""
+    raise UsageError(
+        f'--language "{given}" is none that the detector knows. Give ISO 639-1 codes, such as en,de,ja,zh.{hint}'
+    )
+
+
+def all_codes() -> list[str]:
+    """Return every code that `detect_languages` can give, in order."""
+    return sorted({_UNKNOWN, *_codes_by_name().values()})
+
+
+def detect_languages(texts: pa.Array) -> Iterator[str]:
+    """Yield the code of each text's language."""
+    cld2 = _cld2()
+    data = byte_values(texts).data
+    edges = offsets(texts)
+    for start, end in pairwise((edges - edges[0]).tolist()):
+        sample = _sample(data[start:end])
+        try:
+            code = _likeliest(cld2, sample)
+        except cld2.error:  # Searching every sample for refused characters would take longer than detecting does.
+            code = _likeliest(cld2, _REFUSED_BY_CLD2.sub(" ", sample))
+        yield _USUAL_CODES.get(code, code)
+
+
+def _likeliest(cld2: Any, sample: str) -> str:
+    _, _, languages = cld2.detect(sample, isPlainText=True, bestEffort=True)
+    _name, code, _percent, _score = languages[0]
+    return str(code)
+
+
+def _sample(text: memoryview) -> str:
+    if len(text) <= _EXCERPT_BYTES * _EXCERPTS:
+        return str(text, "utf-8", "ignore")
+    excerpts = []
+    for number in range(_EXCERPTS):
+        middle = len(text) * (2 * number + 1) // (2 * _EXCERPTS)
+        start = middle - _EXCERPT_BYTES // 2
+        excerpts.append(str(text[start : start + _EXCERPT_BYTES], "utf-8", "ignore"))
+    return " ".join(excerpts)
+
+
+def _cld2() -> Any:
     return import_extra("pycld2", "curate", "--language uses CLD2")
 
 
 @cache
 def _codes_by_name() -> dict[str, str]:
-    return {name.lower(): _USUAL_CODES.get(code, code) for name, code in _detector().LANGUAGES}
-
-
-def language_code(given: str) -> str:
-    """For a code such as en or pt-BR, or an English name."""
-    detected = {name.lower() for name in _detector().DETECTED_LANGUAGES}
-    codes = {name: code for name, code in _codes_by_name().items() if name in detected} | {_UNKNOWN: _UNKNOWN}
-    first = re.split("[-_]", given.lower())[0]
-    if (code := codes.get(given.lower(), _OTHER_CODES.get(first, first))) in codes.values():
-        return code
-    close = "".join(f" {name.title()} is {codes[name]}." for name in difflib.get_close_matches(first, codes, 1))
-    raise UsageError(
-        f'--language "{given}" is none that the detector knows. Give ISO 639-1 codes, such as en,de,ja,zh.{close}'
-    )
-
-
-class Language(Rule):
-    def __init__(self, wanted: list[str]) -> None:
-        super().__init__("language", sorted({_UNKNOWN, *_codes_by_name().values()}))
-        self._numbers = {code: 0 if code in wanted else number for number, code in enumerate(self.reasons, 1)}
-
-    def judge(self, documents: Documents) -> tuple[Array, Documents]:
-        data, edges = byte_values(documents.bodies).data, offsets(documents.bodies)
-        detect, spans = _detector().detect, pairwise((edges - edges[0]).tolist())
-        codes = (_identify(detect, _sample(data[start:end])) for start, end in spans)
-        return np.fromiter((self._numbers[code] for code in codes), np.uint16, len(documents)), documents
-
-
-def _sample(text: memoryview) -> str:
-    if len(text) <= _PIECE * _PIECES:
-        return str(text, "utf-8", "ignore")
-    starts = (len(text) * (2 * piece + 1) // (2 * _PIECES) - _PIECE // 2 for piece in range(_PIECES))
-    return " ".join(str(text[start : start + _PIECE], "utf-8", "ignore") for start in starts)
-
-
-def _identify(detect: Any, sample: str) -> str:
-    try:
-        code: str = detect(sample, isPlainText=True, bestEffort=True)[2][0][1]
-    except _detector().error:  # searching every sample for these takes longer than detecting
-        code = detect(_REFUSED.sub(" ", sample), isPlainText=True, bestEffort=True)[2][0][1]
-    return _USUAL_CODES.get(code, code)
+    return {name.lower(): _USUAL_CODES.get(code, code) for name, code in _cld2().LANGUAGES}

@@ -11,13 +11,15 @@ import pyarrow.parquet as pq
 
 from shardmill.errors import DatasetError, MissingError
 from shardmill.format.manifest import Manifest
-from shardmill.format.paths import inside
+from shardmill.format.paths import index_path, inside
 from shardmill.format.receipt import Counts, Receipt, StoredFile
 from shardmill.storage import Location
 
 REPAIR = "Restore it, or run the build again with --repair."
 
-_TEXT, _NUMBER, _NUMBERS = pa.string(), pa.int64(), pa.list_(pa.int64())
+_TEXT = pa.string()
+_NUMBER = pa.int64()
+_NUMBERS = pa.list_(_NUMBER)
 _STORED = {"path": _TEXT, "size": _NUMBER, "sha256": _TEXT}
 _SOURCE = {"url": _TEXT, "size": _NUMBER, "identity": _TEXT, "start": _NUMBER, "end": _NUMBER}
 _DATA = _STORED | {
@@ -31,7 +33,10 @@ _DATA = _STORED | {
 }
 _FUNNEL = {
     "stage": _TEXT,
-    **dict.fromkeys(("documents_in", "bytes_in", "documents_out", "bytes_out"), _NUMBER),
+    "documents_in": _NUMBER,
+    "bytes_in": _NUMBER,
+    "documents_out": _NUMBER,
+    "bytes_out": _NUMBER,
     "dropped": pa.list_(pa.struct({"reason": _TEXT, "documents": _NUMBER, "bytes": _NUMBER})),
 }
 _SCHEMA = pa.schema(
@@ -54,20 +59,27 @@ _ROWS_AT_ONCE = 256
 
 
 def encode_index(receipts: Iterable[Receipt]) -> bytes:
-    sink, rest = io.BytesIO(), iter(receipts)
+    sink = io.BytesIO()
+    rest = iter(receipts)
     with pq.ParquetWriter(sink, _SCHEMA, compression="zstd", write_statistics=False) as writer:
         while rows := msgspec.to_builtins(list(islice(rest, _ROWS_AT_ONCE))):
             writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
     return sink.getvalue()
 
 
+def store_index(root: Location, receipts: Iterable[Receipt]) -> StoredFile:
+    data = encode_index(receipts)
+    return store(root, index_path(hashlib.sha256(data).hexdigest()), data)
+
+
 def store(root: Location, path: str, data: bytes) -> StoredFile:
+    """Write a small file in one request."""
     (root / path).write(data)
     return StoredFile(path, len(data), hashlib.sha256(data).hexdigest())
 
 
 def read_checked(root: Location, file: StoredFile) -> bytes:
-    """A small stored file, which must match its checksum."""
+    """Return the content of a small stored file, or raise if it is missing or doesn't match its checksum."""
     location = inside(root, file.path)
     try:
         data = location.read()

@@ -1,4 +1,4 @@
-"""Leases keep garbage collection and builds apart: each writes its own, then looks for the other's."""
+"""Leases keep garbage collection and builds apart: each writes its own lease, and then looks for the other's."""
 
 import os
 import secrets
@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from contextvars import Context
 from pathlib import Path
 from typing import Literal, Self
 
@@ -18,73 +19,90 @@ from shardmill.storage import Location
 
 Kind = Literal["build", "gc"]
 
-LIFETIME = 120.0  # Seconds that a lease counts after its last renewal. Clocks must agree to within half of this.
+LIFETIME = 120.0
+"""The seconds that a lease counts for after its last renewal. Clocks must agree to within half of this."""
+_RENEWALS_IN_A_LIFETIME = 8
 
 
 class Holder(msgspec.Struct):
+    """The content of a lease's file."""
+
     host: str
     pid: int
     process_space: str | None
     expires: float
 
     def is_alive(self) -> bool:
-        here = self.process_space is not None and self.process_space == _process_space()
-        return self.expires > time.time() and (not here or psutil.pid_exists(self.pid))
+        if self.expires <= time.time():
+            return False
+        # A process that was killed on this machine need not be waited for.
+        is_on_this_machine = self.process_space is not None and self.process_space == _process_space()
+        return psutil.pid_exists(self.pid) if is_on_this_machine else True
 
 
 class Lease:
-    """Held, and renewed on a thread, for the length of a `with` block."""
+    """A file that says that this process is at work on a dataset. A thread renews it from `take` until `release`."""
 
     def __init__(self, root: Location, kind: Kind) -> None:
         self.path = f"leases/{kind}-{secrets.token_hex(6)}.json"
-        self._root = root
+        self._location = root / self.path
         self._renewed = time.time()
-        self._lapsed = False
+        self._has_lapsed = False
         self._released = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="shardmill-lease", daemon=True)
+        self._renewing = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._renew()
-        self._thread.start()
+        self.take()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def take(self) -> None:
+        self._renew()
+        # In an empty context, the renewals don't count as progress of the work that took the lease.
+        threading.Thread(target=Context().run, args=(self._keep,), name="shardmill-lease", daemon=True).start()
+
+    def release(self) -> None:
         self._released.set()
-        self._thread.join()
-        with suppress(StorageError):  # it expires by itself
-            (self._root / self.path).delete()
+        with self._renewing, suppress(StorageError):  # A file that can't be deleted expires by itself.
+            self._location.delete()
 
     @property
     def unbroken(self) -> bool:
         """Whether others have had to respect this lease ever since it was taken."""
-        return not self._lapsed and time.time() - self._renewed < LIFETIME / 2
+        return not self._has_lapsed and time.time() - self._renewed < LIFETIME / 2
 
     def _renew(self) -> None:
         now = time.time()
-        holder = Holder(socket.gethostname(), os.getpid(), _process_space(), now + LIFETIME)
-        (self._root / self.path).write(msgspec.json.encode(holder))
-        self._lapsed, self._renewed = not self.unbroken, now
+        holder = Holder(socket.gethostname(), os.getpid(), _process_space(), expires=now + LIFETIME)
+        self._location.write(msgspec.json.encode(holder))
+        self._has_lapsed = not self.unbroken
+        self._renewed = now
 
     def _keep(self) -> None:
-        while not self._released.wait(LIFETIME / 8):
-            with suppress(StorageError):
-                self._renew()
+        while not self._released.wait(LIFETIME / _RENEWALS_IN_A_LIFETIME):
+            with self._renewing, suppress(StorageError):
+                if not self._released.is_set():
+                    self._renew()
 
 
 def live_leases(root: Location, kind: Kind) -> dict[str, Holder]:
-    """The leases of one kind that still count, by path."""
+    """Return the leases of one kind that still count, by path."""
     found = {}
     for name in (root / "leases").walk(kind):
-        if is_ours(path := f"leases/{name}"):
-            with suppress(MissingError, msgspec.DecodeError):
-                holder = msgspec.json.decode((root / path).read(), type=Holder)
-                if holder.is_alive():
-                    found[path] = holder
+        path = f"leases/{name}"
+        if not is_ours(path):
+            continue
+        with suppress(MissingError, msgspec.DecodeError):
+            holder = msgspec.json.decode((root / path).read(), type=Holder)
+            if holder.is_alive():
+                found[path] = holder
     return found
 
 
 def _process_space() -> str | None:
-    """Equal for two processes only if they can see each other's ids. Known on Linux."""
+    """Return a text that two processes share only if they can see each other's ids. It is known on Linux alone."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return None

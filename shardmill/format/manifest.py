@@ -24,6 +24,8 @@ class Tensor(msgspec.Struct, frozen=True):
 
 
 class StoredColumn(msgspec.Struct, omit_defaults=True):
+    """A column of a dataset. Its type is a name such as "string" or "list<int32>"."""
+
     name: str
     type: str
     tensor: Tensor | None = None
@@ -31,16 +33,18 @@ class StoredColumn(msgspec.Struct, omit_defaults=True):
 
 
 def id_columns(schema: Iterable[StoredColumn]) -> list[str]:
-    """Of a tokenized dataset."""
+    """Return the names of the columns that hold token ids, in a tokenized dataset."""
     return [column.name for column in schema if column.ids or column.name == INPUT_IDS]
 
 
 def format_for(schema: Iterable[StoredColumn]) -> int:
-    """The oldest format that holds these columns. Readers of format 1 would pad further ids with 0."""
+    """Return the oldest format that holds these columns. Readers of format 1 would pad further ids with 0."""
     return 2 if any(column.ids for column in schema) else 1
 
 
 class TokenizerInfo(msgspec.Struct, frozen=True):
+    """The tokenizer that a version was built with. Its files are stored with the dataset."""
+
     name: str
     hash: str  # of all its stored files; it names their folder
     vocabulary_hash: str  # of what maps tokens to ids, so two copies of a tokenizer compare equal
@@ -52,10 +56,13 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
 
     @property
     def definition(self) -> StoredFile:
+        """Its tokenizer.json."""
         return next(file for file in self.files if file.path.endswith("/tokenizer.json"))
 
 
 class Split(msgspec.Struct):
+    """The totals of one split."""
+
     rows: int
     tokens: int
     files: int
@@ -64,38 +71,47 @@ class Split(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """One version of a dataset. A version is published by creating its manifest, which never changes afterwards."""
+
     format_version: int = 1
     version: int
     parent: int | None
     created: str
     written_by: str
-    fingerprint: str  # Of the attempts that it publishes, in order. Equal fingerprints mean the very same files.
+    fingerprint: str  # A hash of the attempts that it publishes. Equal fingerprints mean the very same files.
     index: StoredFile
     schema: list[StoredColumn]
-    recipe: dict[str, Any]
+    recipe: dict[str, Any]  # the options and assets that decided its rows
     tokenizer: TokenizerInfo | None
     pack: int | None
     splits: dict[str, Split]
     counts: Counts
-    lengths: list[int]
+    lengths: list[int]  # as in a receipt
     source_bytes: int
     exclude: list[str]
-    passed_over: list[str]
+    passed_over: list[str]  # the first of the sources' files that are not data
     funnel: list[FunnelStage] = []
     duplicates: StoredFile | None = None
-    eval_index: StoredFile | None = None
+    eval_index: StoredFile | None = None  # the test sets of --decontaminate
+    assets: list[StoredFile] = []  # any other files that stages used, such as a model
 
 
 def summarize_splits(files: Iterable[DataFile]) -> dict[str, Split]:
-    by_split: dict[str, list[tuple[int, int, int, str]]] = {}
+    """Return each split's totals, from a version's data files in row order."""
+    splits: dict[str, Split] = {}
+    digests = {}
     for file in files:
-        totals = (sum(file.group_rows), sum(file.group_tokens), file.size, file.digest)
-        by_split.setdefault(file.split, []).append(totals)
-    splits = {}
-    for name, members in by_split.items():
-        rows, tokens, sizes, digests = zip(*members, strict=True)
-        digest = hashlib.sha256("".join(digests).encode()).hexdigest()
-        splits[name] = Split(rows=sum(rows), tokens=sum(tokens), files=len(members), size=sum(sizes), digest=digest)
+        if file.split not in splits:
+            splits[file.split] = Split(rows=0, tokens=0, files=0, size=0, digest="")
+            digests[file.split] = hashlib.sha256()
+        split = splits[file.split]
+        split.rows += sum(file.group_rows)
+        split.tokens += sum(file.group_tokens)
+        split.files += 1
+        split.size += file.size
+        digests[file.split].update(file.digest.encode())
+    for name, digest in digests.items():
+        splits[name].digest = digest.hexdigest()
     return splits
 
 
@@ -110,7 +126,7 @@ def latest_manifest(root: Location) -> Manifest | None:
 
 
 def read_manifest(root: Location, version: int | None = None) -> Manifest:
-    """The given version, or the latest."""
+    """Return the manifest of the given version, or of the latest."""
     if version is None:
         if manifest := latest_manifest(root):
             return manifest

@@ -1,4 +1,4 @@
-"""The names of a dataset's files."""
+"""The paths of a dataset's files, relative to its folder. docs/format.md says what each holds."""
 
 import re
 
@@ -22,10 +22,11 @@ _OURS = re.compile(
     r"|origins/[0-9a-f]{32}-[0-9a-f]{12}\.parquet"
     r"|curation/([0-9a-f]{32}(-[0-9a-f]{12}\.(jsonl|scan|run)|\.json)|[0-9a-f]{64}\.(json\.gz|evals))"
     r"|receipts/([0-9a-f]{32}\.json|[0-9a-f]{64}\.jsonl\.gz)"
+    r"|assets/[0-9a-f]{64}"
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
     rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"
 )
-_STAGED = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.tmp")
+_HALF_WRITTEN = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.tmp")
 
 
 def manifest_path(version: int) -> str:
@@ -64,20 +65,32 @@ def tokenizer_path(tokenizer_hash: str, name: str) -> str:
     return f"tokenizers/{tokenizer_hash}/{name}"
 
 
+def eval_index_path(sha256: str) -> str:
+    return curation_path(sha256, "evals")
+
+
+def asset_path(sha256: str) -> str:
+    return f"assets/{sha256}"
+
+
 def is_ours(path: str) -> bool:
-    """Whether shardmill writes files of this name, finished or half-written."""
+    """Return whether shardmill writes files of this name, finished or half-written. `gc` touches no other."""
     return bool(_OURS.fullmatch(final_name(path)))
 
 
 def final_name(path: str) -> str:
-    """The name that a half-written file is to get."""
-    staged = _STAGED.fullmatch(path)
-    return "".join(staged.groups("")) if staged else path
+    """Return the path that a half-written file is to get, or any other path as it is."""
+    half_written = _HALF_WRITTEN.fullmatch(path)
+    if half_written is None:
+        return path
+    folder, name = half_written.groups(default="")
+    return folder + name
 
 
 def inside(root: Location, path: str) -> Location:
-    """A path that was read from stored data, which must stay within the dataset."""
-    if any(part in ("", ".", "..") for part in path.split("/")) or re.search(r"[\\:?\x00]", path):
+    """Return the location of a path that was read from stored data, or raise if it would leave the dataset."""
+    has_odd_step = any(step in ("", ".", "..") for step in path.split("/"))
+    if has_odd_step or re.search(r"[\\:?\x00]", path):
         raise DatasetError(
             f'{root} refers to "{inert(path)}", which is outside the dataset. '
             "Its manifest or index was altered: restore it, or build it again."

@@ -8,7 +8,7 @@ from shardmill.format.funnel import FunnelStage
 
 
 class SourceRange(msgspec.Struct, frozen=True, gc=False):
-    """The part of a source file that a shard read: the records that start in [start, end)."""
+    """The range of a source file that a shard read: the records that start in [start, end)."""
 
     url: str
     size: int
@@ -18,12 +18,16 @@ class SourceRange(msgspec.Struct, frozen=True, gc=False):
 
 
 class StoredFile(msgspec.Struct, gc=False):
+    """A file of a dataset. Its path is relative to the dataset's folder."""
+
     path: str
     size: int
     sha256: str
 
 
 class DataFile(StoredFile):
+    """A Parquet file of rows. The lists have an item for each of its row groups."""
+
     split: str
     digest: str  # of the decoded content, so it doesn't change with the Parquet encoding or library
     footer_size: int
@@ -52,13 +56,13 @@ class Counts(msgspec.Struct, gc=False):
     rows: int = 0
     tokens: int = 0
     truncated: int = 0
-    divided: int = 0  # documents that packing cut into several parts
+    divided: int = 0  # documents that packing cut up
     surrogates: int = 0  # lone surrogates that became U+FFFD
     read_bytes: int = 0
     rejected_bytes: int = 0
     dropped: int = 0  # sound records that curation, --sample or --max-tokens left out
     without_reasoning: int = 0  # conversations of which the chat template left out an earlier turn's reasoning
-    with_losses: int = 0  # those of which it left out the list of tools, or what --allow-template-loss allows
+    with_losses: int = 0  # conversations of which it left out the list of tools, or what --allow-template-loss allows
 
     @property
     def all_skipped(self) -> int:
@@ -70,22 +74,11 @@ class Counts(msgspec.Struct, gc=False):
 
     @property
     def rejected_share(self) -> float:
-        """Of the records or of their bytes, whichever is greater."""
-        records = self.rejected / max(self.read, 1) + self.transform_rejected / max(self.transform_out, 1)
-        return min(1.0, max(records, self.rejected_bytes / max(self.read_bytes, 1)))
-
-    def describe(self) -> str:
-        extras = {
-            "dropped": self.dropped,
-            "truncated": self.truncated,
-            "divided": self.divided,
-            "lone surrogates replaced": self.surrogates,
-            "without earlier turns' reasoning": self.without_reasoning,
-            "with tools or messages that the chat template leaves out": self.with_losses,
-        }
-        parts = [f"{self.read:,} read", f"{self.all_skipped:,} skipped as blank", f"{self.all_rejected:,} rejected"]
-        parts += [f"{self.transform_in:,} transformed into {self.transform_out:,}"] if self.transform_in else []
-        return ", ".join(parts + [f"{count:,} {what}" for what, count in extras.items() if count])
+        """The share of the records that were rejected, or the share of their bytes if that is greater."""
+        before_transform = self.rejected / max(self.read, 1)
+        after_transform = self.transform_rejected / max(self.transform_out, 1)
+        of_bytes = self.rejected_bytes / max(self.read_bytes, 1)
+        return min(1.0, max(before_transform + after_transform, of_bytes))
 
     def __add__(self, other: "Counts") -> "Counts":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
@@ -93,7 +86,7 @@ class Counts(msgspec.Struct, gc=False):
 
 
 class Reject(msgspec.Struct):
-    """One line of a rejects file."""
+    """A bad record. It is one line of a rejects file."""
 
     file: str
     position: str
@@ -103,49 +96,52 @@ class Reject(msgspec.Struct):
 
 
 class Slice(msgspec.Struct, frozen=True, gc=False, array_like=True):
-    """Pieces that follow each other in a sidecar."""
+    """Some arrays that follow each other in a sidecar, which is a file of deduplication. Each is called a piece."""
 
     path: str
     offset: int
-    sizes: bytes  # of each, as little-endian uint32
+    sizes: bytes  # the size of each piece, as little-endian uint32
 
 
 class Scan(msgspec.Struct, gc=False):
     """What reading a shard for --dedup leaves, in place of data files."""
 
     file: StoredFile
-    documents: int  # that came to curation
-    marks: list[Slice]  # the rules' verdict on each
-    runs: list[Slice]  # the keys of those that the rules kept
+    documents: int  # how many came to curation
+    marks: list[Slice]  # the earlier stages' verdict on each document
+    runs: list[Slice]  # the keys of the documents that those stages kept
 
 
 class Receipt(msgspec.Struct, gc=False):
+    """The proof that a shard is done. `inventory.py` lists the files that it owns."""
+
     key: str
-    attempt: str
+    attempt: str  # the random id in the names of its files
     sources: list[SourceRange]
     files: list[DataFile]
     rejects: StoredFile | None
     counts: Counts
-    lengths: list[int]  # entry i counts the documents of 2**i to 2**(i+1) - 1 tokens
+    lengths: list[int]  # Entry i counts the documents of 2**i to 2**(i+1) - 1 tokens.
     origins: StoredFile | None = None
-    lines: int | None = None  # in the last of `sources`, if that is read by line
+    lines: int | None = None  # how many the last of `sources` has, if that is read by line
     funnel: list[FunnelStage] = []
-    dropped: StoredFile | None = None  # examples
-    scan_key: str | None = None  # with --dedup
-    # The index leaves out the rest.
-    scan: Scan | None = None
+    dropped: StoredFile | None = None  # the examples of what curation dropped
+    scan_key: str | None = None  # with --dedup, the key of the shard's scan
+
+    # The index leaves out the fields from here on. Only builds need them.
+    scan: Scan | None = None  # set in a scan's receipt, which has no data files
     revision: int = 1  # of the code that built the shard, or found that it would build the same
-    read_as: dict[str, int] = msgspec.field(default_factory=dict)  # files, by how they were read
-    is_cut_short: bool = False  # by --max-tokens
-    source_digest: str | None = None  # of the bytes in `sources`, if they are local
-    basis: str | None = None  # a hash of all that decides the shard but for its files' places and bytes
+    read_as: dict[str, int] = msgspec.field(default_factory=dict)  # the number of files that were read in each way
+    has_held_out: bool = False  # whether any record that was read is of a held-out split
+    is_cut_short: bool = False  # whether --max-tokens left out some of its records
+    held_out_tokens: int = 0  # those of its tokens that were read from held-out splits, which --max-tokens ignores
+    source_digest: str | None = None  # a hash of the bytes in `sources`, if they are local
+    basis: str | None = None  # a hash of all that decides the shard, except its files' places and bytes
 
     @property
-    def stored(self) -> list[StoredFile]:
-        return [
-            *self.files,
-            *filter(None, [self.rejects, self.origins, self.dropped, self.scan.file if self.scan else None]),
-        ]
+    def training_tokens(self) -> int:
+        """The tokens that count towards --max-tokens. They include those that --validation-fraction moved."""
+        return self.counts.tokens - self.held_out_tokens
 
 
 class Receipts(MutableMapping[str, Receipt]):
@@ -175,7 +171,7 @@ class Receipts(MutableMapping[str, Receipt]):
         return len(self.encoded)
 
     def only(self, keys: Iterable[str]) -> "Receipts":
-        """Those of these keys, in their order. The two share their memory."""
+        """Return the receipts of these keys, in the keys' order. The two mappings share their memory."""
         chosen = Receipts()
         chosen.encoded = {key: self.encoded[key] for key in keys}
         return chosen

@@ -1,4 +1,8 @@
-"""The files of deduplication. Each is a row of pieces: arrays that are read by range, each with a checksum."""
+"""Sidecars: the files of deduplication.
+
+A sidecar is a row of *pieces*. Each piece is an array followed by its checksum, so it can be read alone, by range.
+A *run* holds entries of two uint64 each, in 64 pieces: one for each value of a 6-bit digit of their first number.
+"""
 
 import gzip
 import hashlib
@@ -13,88 +17,99 @@ from shardmill.errors import DatasetError, MissingError
 from shardmill.format import paths
 from shardmill.format.arrays import Array
 from shardmill.format.index import REPAIR, read_checked, store
-from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Slice, StoredFile
 from shardmill.format.writer import HashedUpload
 from shardmill.storage import Location
 
-DIGIT_BITS = 6  # a run has a piece for each value of one such digit of its entries' first number
-_CHECKSUM = 8
+DIGIT_BITS = 6
+ENTRY_BYTES = 16
+_CHECKSUM_BYTES = 8
+
+
+class MissingSidecar(DatasetError):
+    """A sidecar is gone. Another build may have finished with it and removed it."""
 
 
 class SidecarWriter:
+    """Streams pieces to a new sidecar, and says where each one went."""
+
     def __init__(self, root: Location, path: str) -> None:
-        self._path, self._upload = path, HashedUpload(root, path)
-        self.commit, self.discard = self._upload.commit, self._upload.discard
+        self._path = path
+        self._upload = HashedUpload(root, path)
 
     def write(self, pieces: Iterable[Array]) -> Slice:
         edges = [self._upload.size]
         for piece in pieces:
-            if data := piece.tobytes():
+            data = piece.tobytes()
+            if data:  # An empty piece takes no room, not even a checksum's.
                 self._upload.write(data + xxhash.xxh3_64_digest(data))
             edges.append(self._upload.size)
-        return Slice(self._path, edges[0], np.diff(edges).astype("<u4").tobytes())
+        return Slice(self._path, offset=edges[0], sizes=np.diff(edges).astype("<u4").tobytes())
 
     def write_run(self, entries: Array, depth: int) -> Slice:
-        """`depth` is the number of the digit, from the highest."""
-        digits = (entries[:, 0] << DIGIT_BITS * depth >> 64 - DIGIT_BITS).astype(np.uint8)
-        order, ends = np.argsort(digits, kind="stable"), np.bincount(digits, minlength=1 << DIGIT_BITS).cumsum()
+        """Write entries as a run. `depth` chooses the digit that divides them, counting from the highest."""
+        without_higher_digits = entries[:, 0] << (DIGIT_BITS * depth)
+        digits = (without_higher_digits >> (64 - DIGIT_BITS)).astype(np.uint8)
+        order = np.argsort(digits, kind="stable")
+        ends = np.bincount(digits, minlength=2**DIGIT_BITS).cumsum()
         return self.write(entries.take(rows, axis=0) for rows in np.split(order, ends[:-1]))
 
+    def commit(self) -> StoredFile:
+        return self._upload.commit()
 
-def piece_sizes(part: Slice) -> Array:
-    return np.frombuffer(part.sizes, "<u4")
-
-
-def narrowed(part: Slice, start: int, stop: int) -> Slice:
-    """Only these of its pieces."""
-    sizes = piece_sizes(part)
-    return Slice(part.path, part.offset + int(sizes[:start].sum()), sizes[start:stop].tobytes())
+    def discard(self) -> None:
+        self._upload.discard()
 
 
-def read_slice(root: Location, part: Slice, dtype: str) -> Array:
-    """Its pieces end to end, from one request."""
-    location, edges = (
-        paths.inside(root, part.path),
-        list(accumulate(filter(None, piece_sizes(part).tolist()), initial=0)),
-    )
+def piece_sizes(pieces: Slice) -> Array:
+    return np.frombuffer(pieces.sizes, "<u4")
+
+
+def narrowed(pieces: Slice, start: int, stop: int) -> Slice:
+    """Return the slice that has only the pieces from `start` up to `stop`."""
+    sizes = piece_sizes(pieces)
+    return Slice(pieces.path, offset=pieces.offset + int(sizes[:start].sum()), sizes=sizes[start:stop].tobytes())
+
+
+def read_slice(root: Location, pieces: Slice, dtype: str) -> Array:
+    """Return the pieces as one array. They are fetched in one request, and each is checked."""
+    location = paths.inside(root, pieces.path)
+    sizes = [size for size in piece_sizes(pieces).tolist() if size]
     try:
-        data = memoryview(location.read_range(part.offset, part.offset + edges[-1]))
+        data = memoryview(location.read_range(pieces.offset, pieces.offset + sum(sizes)))
     except MissingError:
         raise MissingSidecar(f"{location} is missing. {REPAIR}") from None
-    pieces = [data[start : end - _CHECKSUM] for start, end in pairwise(edges)]
-    if [xxhash.xxh3_64_digest(piece) for piece in pieces] != [data[end - _CHECKSUM : end] for end in edges[1:]]:
-        raise DatasetError(f"{location} is damaged: a checksum differs. {REPAIR}")
-    return np.frombuffer(bytearray().join(pieces), dtype)
+    values = bytearray()
+    for start, end in pairwise(accumulate(sizes, initial=0)):
+        piece = data[start : end - _CHECKSUM_BYTES]
+        if xxhash.xxh3_64_digest(piece) != data[end - _CHECKSUM_BYTES : end]:
+            raise DatasetError(f"{location} is damaged: a checksum differs. {REPAIR}")
+        values += piece
+    return np.frombuffer(values, dtype)
 
 
-class MissingSidecar(DatasetError):
-    """Another build may have finished with it."""
-
-
-class Verdicts(msgspec.Struct, frozen=True, gc=False):
-    """What a build needs to know of one shard's scan."""
-
-    scan_key: str
-    marks: list[Slice]
-    drops: list[Slice]
+def read_entries(root: Location, pieces: Slice) -> Array:
+    """Return the pieces of a run, or of a list of drops, with one row of two numbers for each entry."""
+    return read_slice(root, pieces, "<u8").reshape(-1, 2)
 
 
 class ScannedShard(msgspec.Struct, gc=False):
-    key: str  # of its scan
+    """One shard's share of a version's duplicates."""
+
+    key: str  # its scan's key
     documents: int
-    files: list[StoredFile]  # its scan's
+    files: list[StoredFile]  # the files of its scan
     origins: StoredFile | None
-    drops: list[Slice]  # In order. A drop is twice its document's number, plus 1 if near, and then what it repeats.
-    digest: int  # of the drops' first numbers
+    drops: list[Slice]  # In the order of the documents. `dedup/drops.py` says how a drop is packed.
+    digest: int  # a hash of which documents are dropped, and as which kind of duplicate
 
 
 class Duplicates(msgspec.Struct):
     """The outcome of comparing a version's scans."""
 
-    key: str  # of the scans
+    key: str  # a hash of the scans that were compared
     shards: list[ScannedShard]
-    files: list[StoredFile]  # that hold the drops
+    files: list[StoredFile]  # the sidecars that hold the drops
 
 
 def store_duplicates(root: Location, duplicates: Duplicates) -> StoredFile:
@@ -104,13 +119,3 @@ def store_duplicates(root: Location, duplicates: Duplicates) -> StoredFile:
 
 def read_duplicates(root: Location, file: StoredFile) -> Duplicates:
     return msgspec.json.decode(gzip.decompress(read_checked(root, file)), type=Duplicates)
-
-
-def curation_files(root: Location, manifest: Manifest) -> tuple[list[StoredFile], list[str]]:
-    """The files of a version that no row of its index names, and the keys of its scans."""
-    files = list(filter(None, [manifest.eval_index, manifest.duplicates]))
-    if manifest.duplicates is None:
-        return files, []
-    duplicates = read_duplicates(root, manifest.duplicates)
-    files += [*duplicates.files, *(file for shard in duplicates.shards for file in shard.files)]
-    return files, [shard.key for shard in duplicates.shards]

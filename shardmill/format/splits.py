@@ -1,7 +1,7 @@
 """A split's role: its records are either trained on or held out. The split's name alone decides which."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 TRAIN = "train"
 VALIDATION = "validation"
@@ -33,3 +33,8 @@ def testing_splits(splits: Iterable[str]) -> list[str]:
     held_out = [split for split in splits if not is_training(split)]
     named = [split for split in held_out if _TEST_NAME.search(split) and not _VALIDATION_NAME.search(split)]
     return sorted(named, key=lambda split: split != TEST)
+
+
+def default_split(splits: Collection[str]) -> str:
+    """Return the split to show when the user names none: a training split if there is one, or else the first."""
+    return next(iter(training_splits(splits) or splits))

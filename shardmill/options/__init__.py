@@ -27,25 +27,3 @@ __all__ = [
     "make_job",
     "with_field_names",
 ]
-
-
-from shardmill.options.curate import is_curated  # noqa
-from shardmill.options.encode import counts_tokens, first_chat_flag as chat_flag  # noqa
-from shardmill.options.read import PASSED_FUNCTIONS as FUNCTIONS  # noqa
-from shardmill.options.shape import shape_of  # noqa
-
-
-def is_chat(options: EncodeOptions) -> bool:
-    return shape_of(options).is_chat
-
-
-def has_loss_mask(options: EncodeOptions) -> bool:
-    return shape_of(options).has_loss_mask
-
-
-def needs_compiler(options: CurateOptions) -> bool:
-    return bool(options.filter or options.decontaminate or options.dedup == "near")
-
-
-def needs_tokens(options: EncodeOptions, *, is_curated: bool = False) -> bool:
-    return counts_tokens(options) or not (shape_of(options).is_single_text or is_curated)

@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from shardmill.errors import UsageError
-from shardmill.options.declare import holds_paths
+from shardmill.options.declare import Options, holds_paths
 from shardmill.options.job import GROUPS, Job
 
 
@@ -80,7 +80,8 @@ class _PathRewriter:
 
     def rewrite(self, parameters: dict[str, Any]) -> dict[str, Any]:
         rewritten = copy.deepcopy(parameters)
-        groups = [(Job, rewritten), *((model, rewritten.get(group)) for group, model in GROUPS.items())]
+        groups: list[tuple[type[Options], Any]] = [(Job, rewritten)]
+        groups += [(model, rewritten.get(group)) for group, model in GROUPS.items()]
         for model, values in groups:
             if not isinstance(values, dict):
                 continue

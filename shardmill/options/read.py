@@ -56,8 +56,7 @@ class ReadOptions(Options):
         """Prefect stores parameters as JSON, so a function is kept in this process and a name takes its place."""
         if not callable(value):
             return value
-        own_name = getattr(value, "__name__", type(value).__name__)
-        name = f"<function {own_name} at {id(value):#x}>"
+        name = f"<function {name_of_function(value)} at {id(value):#x}>"
         PASSED_FUNCTIONS[name] = value
         return name
 
@@ -73,6 +72,11 @@ class ReadOptions(Options):
         if self.transform_batch_size and not self.transform:
             raise UsageError("--transform-batch-size applies to a transform. Add --transform, or drop it.")
         return self
+
+
+def name_of_function(function: Callable[..., Any]) -> str:
+    """Return a function's name, or that of its class if it is a callable object."""
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def cell_delimiter(options: ReadOptions) -> str | None:

@@ -1,1 +1,1 @@
-"""A record's way from a source file to a Parquet row. `stages/__init__.py` lists the stages in order."""
+"""A record's way from its source to Parquet, as a row of stages. `stages/__init__.py` lists them in order."""

@@ -1,4 +1,4 @@
-"""Where every record of a shard went, stage by stage."""
+"""The ledger: where every record of a shard went, stage by stage. A shard fails unless its numbers add up."""
 
 import copy
 import time
@@ -32,18 +32,27 @@ class Account:
     dropped: int = 0
     seconds: float = 0.0
 
+    @property
+    def is_balanced(self) -> bool:
+        came_in = self.received + self.added
+        went_out = self.passed + self.replaced + self.skipped + self.rejected + self.dropped
+        return came_in == went_out
+
     def skip(self, records: Records, empty: ArrayLike) -> Records:
-        """The records that aren't empty."""
+        """Count the empty records, and return the others."""
         self.skipped += int(np.count_nonzero(empty))
         return records.where(np.logical_not(empty))
 
     def drop(self, records: Records, unwanted: ArrayLike) -> Records:
-        """The records that are wanted. The others are sound, and are left out because the user asked for that."""
+        """Count the records that are sound, but that the user asked to leave out. Return the others."""
         self.dropped += int(np.count_nonzero(unwanted))
         return records.where(np.logical_not(unwanted))
 
     def reject(self, records: Records, reasons: Mapping[int, str]) -> Records:
-        """The records that have no reason against them. The others are stored, and count towards --max-rejected."""
+        """Store the bad records, whose reasons are given by row, and return the others.
+
+        Rejects count towards --max-rejected.
+        """
         records, rejects = records.without(reasons)
         for reject in rejects:
             self.enter_reject(reject)
@@ -55,47 +64,63 @@ class Account:
 
 
 class Ledger:
+    """The accounts of one run of the stages, and all else that they note for the shard's receipt."""
+
     def __init__(self, on_reject: Callable[[Reject], None]) -> None:
+        self._on_reject = on_reject
         self.accounts: dict[str, Account] = {}
         self.tallies = Counts()  # what stages count beside records: bytes, tokens, truncations and the like
-        self.lengths = np.zeros(LENGTH_BINS, np.int64)
+        self.lengths = np.zeros(LENGTH_BINS, np.int64)  # Entry i counts the documents of 2**i to 2**(i+1) - 1 tokens.
+
+        # Reading
         self.source_bytes = 0  # read so far, as they are stored
         self.lines = 0  # in the last range
-        self.read_as: Counter[str] = Counter()  # files, by how they were read
-        self.warning: str | None = None  # the first
-        self.is_cut_short = False  # by a limit on tokens
+        self.read_as: Counter[str] = Counter()  # the number of files that were read in each way
+        self.warning: str | None = None  # the first that a file gave
+        self.has_held_out = False  # whether any record that was read is of a held-out split
+
+        # Curation
         self.funnel: dict[str, FunnelStage] = {}
         self.examples: list[Dropped] = []
-        self._on_reject = on_reject
+
+        # --max-tokens
+        self.is_cut_short = False
+        self.held_out_tokens = 0
 
     def track(
         self, name: str, stage: Callable[[Batches, Account], Batches], batches: Batches
     ) -> Generator[Records, None, None]:
-        """A stage's output, counted and timed, with no empty batch."""
-        account = self.accounts[name] = Account(self._reject)
-        return _passed(stage(_received(batches, account), account), account)
+        """Open an account for a stage. Return its output, which is counted and timed, and has no empty batch."""
+        account = Account(self._reject)
+        self.accounts[name] = account
+        return _count_output(stage(_count_input(batches, account), account), account)
 
     def check(self) -> None:
-        for name, a in self.accounts.items():
-            if a.received + a.added != a.passed + a.replaced + a.skipped + a.rejected + a.dropped:
+        for name, account in self.accounts.items():
+            if not account.is_balanced:
                 raise ShardmillError(
-                    f"the records of the {name} stage don't add up: {a}. This is a bug in shardmill; please report it."
+                    f"the records of the {name} stage don't add up: {account}. This is a bug in shardmill; please "
+                    "report it."
                 )
 
     def counts(self) -> Counts:
-        """The accounts as receipts store them: totals before the transform, and totals from it on."""
-        counts, transform = copy.copy(self.tallies), self.accounts.get("transform")
+        """Return the accounts as receipts store them: totals before the transform, and totals from it on."""
         accounts = list(self.accounts.values())
-        cut = list(self.accounts).index("transform") if transform else len(accounts)
+        transform = self.accounts.get("transform")
+        boundary = list(self.accounts).index("transform") if transform else len(accounts)
+        before, after = accounts[:boundary], accounts[boundary:]
+
+        counts = copy.copy(self.tallies)
         counts.read = accounts[0].added
-        counts.skipped = sum(account.skipped for account in accounts[:cut])
-        counts.rejected = sum(account.rejected for account in accounts[:cut])
-        counts.transform_skipped = sum(account.skipped for account in accounts[cut:])
-        counts.transform_rejected = sum(account.rejected for account in accounts[cut:])
+        counts.skipped = sum(account.skipped for account in before)
+        counts.rejected = sum(account.rejected for account in before)
         counts.accepted = counts.read - counts.skipped - counts.rejected
+        counts.transform_skipped = sum(account.skipped for account in after)
+        counts.transform_rejected = sum(account.rejected for account in after)
         counts.dropped = sum(account.dropped for account in accounts)
         if transform:
-            counts.transform_in, counts.transform_out = transform.received, transform.passed
+            counts.transform_in = transform.received
+            counts.transform_out = transform.passed
         return counts
 
     def _reject(self, reject: Reject) -> None:
@@ -103,24 +128,29 @@ class Ledger:
         self._on_reject(reject)
 
 
-def _timed(batches: Batches, account: Account, sign: int) -> Batches:
+def _count_input(batches: Batches, account: Account) -> Batches:
     while True:
-        start = time.perf_counter()
-        records = next(batches, None)
-        account.seconds += sign * (time.perf_counter() - start)
+        records, seconds = _next_and_time(batches)
+        account.seconds -= seconds  # Waiting for the stages before is none of this one's time.
         if records is None:
             return
-        yield records
-
-
-def _received(batches: Batches, account: Account) -> Batches:
-    for records in _timed(batches, account, -1):  # waiting for the stages before is none of this one's time
         account.received += len(records)
         yield records
 
 
-def _passed(batches: Batches, account: Account) -> Generator[Records, None, None]:
-    for records in filter(len, _timed(batches, account, 1)):
-        account.passed += len(records)
-        beat()
-        yield records
+def _count_output(batches: Batches, account: Account) -> Generator[Records, None, None]:
+    while True:
+        records, seconds = _next_and_time(batches)
+        account.seconds += seconds
+        if records is None:
+            return
+        if len(records):
+            account.passed += len(records)
+            beat()
+            yield records
+
+
+def _next_and_time(batches: Batches) -> tuple[Records | None, float]:
+    start = time.perf_counter()
+    records = next(batches, None)
+    return records, time.perf_counter() - start

@@ -3,9 +3,7 @@
 import hashlib
 import inspect
 import io
-import site
 import sys
-import sysconfig
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -15,21 +13,27 @@ from typing import Any
 import cloudpickle
 
 from shardmill.errors import UsageError
+from shardmill.pipeline.transform_imports import is_library_file
 
-LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_SIGNATURE_FLAGS = 0xFF  # The higher flags of a code object depend on how its cell was compiled.
 
 
 class _Fingerprinter(cloudpickle.Pickler):  # type: ignore[misc]
-    """It leaves out what differs from one process to the next: a cell's name and place, and the order of a set."""
+    """A pickler whose output is the same in every process, so that it can be hashed.
+
+    It leaves out the name and place of a notebook's cell, and the order of a set.
+    """
 
     def persistent_id(self, value: Any) -> str | None:
         if isinstance(value, CodeType):
             names = (value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars)
-            arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_flags & 0xFF)
+            arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_flags & _SIGNATURE_FLAGS)
             return _digest((value.co_code, value.co_exceptiontable, value.co_consts, names, arguments))
         if type(value) in (set, frozenset):
             return _digest([type(value).__name__, *sorted(map(_digest, value))])
-        return ascii(value) if type(value) is str else None  # pickle would note which equal texts are one object
+        if type(value) is str:  # pickle would note which equal texts are one object.
+            return ascii(value)
+        return None  # Anything else is pickled as usual.
 
 
 def _digest(value: Any) -> str:
@@ -39,13 +43,17 @@ def _digest(value: Any) -> str:
 
 
 def pickle_function(function: Callable[..., Any]) -> tuple[bytes, str]:
-    """Both cover the values and functions that it uses, as they are now, but of other modules only the names."""
+    """Return a function's pickle and its digest.
+
+    Both cover the values and functions that it uses, as they are now. Of other modules they cover only the names.
+    """
     inner = function.func if isinstance(function, partial) else function
     module = inspect.getmodule(inner) or sys.modules["__main__"]
-    is_own = not str(getattr(module, "__file__", None) or LIBRARIES[0]).startswith(LIBRARIES)
+    file = getattr(module, "__file__", None)
+    is_users_own = bool(file) and not is_library_file(str(file))
     with ExitStack() as stack:
-        if is_own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-            cloudpickle.register_pickle_by_value(module)  # by name, an edit would rebuild nothing
+        if is_users_own and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(module)  # Pickled by name, an edit would rebuild nothing.
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
             return cloudpickle.dumps(function), _digest(function)

@@ -1,87 +1,108 @@
 """A recipe: everything but the sources that decides what a shard holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from shardmill.curate.contamination import EvalIndex
+from shardmill.common.cache import Slot
 from shardmill.format.columns import LOSS_MASK
 from shardmill.format.manifest import StoredColumn, id_columns
-from shardmill.options import CurateOptions, EncodeOptions, ReadOptions, comma_separated, has_loss_mask, is_chat
+from shardmill.options import CurateOptions, EncodeOptions, Job, ReadOptions, comma_separated
+from shardmill.options.shape import ColumnRole, RecordShape, shape_of
+from shardmill.pipeline.assets import Asset
 from shardmill.pipeline.user_function import UserFunction
 from shardmill.sources.columns import ColumnRequest, ReadRequest
 from shardmill.sources.types import TypedColumn
 from shardmill.tokenizer.resolve import TokenizerSpec
 
-_TEXTS = ("prompt", "completion", "chosen", "rejected", "target", "pair")
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """A job's options, with all that planning has settled. It is sent to the workers with each shard.
+
+    It starts with the options alone. `tasks/plan/prepare.py` fills in the other fields, in the order below.
+    """
+
     read: ReadOptions
     encode: EncodeOptions
-    parquet_encoding: str
-    transform: UserFunction | None
     curate: CurateOptions = field(default_factory=CurateOptions)
-    eval_index: EvalIndex | None = None
-    kept: tuple[TypedColumn, ...] = ()
+    parquet_encoding: str
+    transform: UserFunction | None = None
     tokenizer: TokenizerSpec | None = None
-    tokenized: tuple[tuple[str, bool], ...] = ()  # the token columns of sources that have them, and whether all do
-    inputs: tuple[ColumnRequest, ...] = ()  # the columns that the stages need
-    schema: tuple[StoredColumn, ...] = ()  # the columns that they add, and then the kept ones
+    tokenized: Mapping[str, bool] = field(default_factory=dict)
+    """The token columns of sources that are tokenized already, and whether every source has each."""
+    kept: tuple[TypedColumn, ...] = ()
+    """The sources' columns that are stored."""
+    assets: Mapping[Slot, Asset] = field(default_factory=dict)
+    inputs: tuple[ColumnRequest, ...] = ()
+    """The sources' columns that the stages need."""
+    schema: tuple[StoredColumn, ...] = ()
+    """The columns that the stages add, and then the kept ones."""
+
+    @classmethod
+    def of(cls, job: Job) -> "Recipe":
+        """Return the recipe that has a job's options, and nothing else yet."""
+        return cls(read=job.read, encode=job.encode, curate=job.curate, parquet_encoding=job.write.parquet_encoding)
 
     @property
-    def text_columns(self) -> list[ColumnRequest]:
-        """The columns that become tokens."""
-        return [] if self.encode.no_tokenize or self.tokenized else self._texts
+    def shape(self) -> RecordShape:
+        return shape_of(self.encode, self.read.text_column)
 
     @property
-    def _texts(self) -> list[ColumnRequest]:
-        options = self.encode
-        if options.messages_column:
-            return [ColumnRequest(options.messages_column, "--messages-column", need="record")]
-        kind = None if options.chat else pa.string()
-        names = {"text": None if has_loss_mask(options) else self.read.text_column}
-        names |= {name: getattr(options, f"{name}_column") for name in _TEXTS}
-        return [ColumnRequest(column, f"--{name}-column", kind, "record") for name, column in names.items() if column]
+    def text_columns(self) -> dict[ColumnRole, ColumnRequest]:
+        """The columns that hold a record's texts. Every record must have them."""
+        shape = self.shape
+        text_type = None if shape.is_chat else pa.string()
+        return {role: ColumnRequest(name, role.flag, text_type, need="record") for role, name in shape.texts.items()}
 
     @property
-    def document_columns(self) -> dict[str, ColumnRequest]:
-        """The texts, and all else that a conversation is made of. By what each holds, as in --messages-column."""
-        options, columns = self.encode, self._texts
-        if is_chat(options):
-            columns += [ColumnRequest(options.tools_column, "--tools-column", need="none")]
-            columns += [ColumnRequest(options.system_column, "--system-column", need="none")]
-            columns += [ColumnRequest(options.input_column or "", "--input-column")]
-            columns += [ColumnRequest(options.history_column or "", "--history-column")]
-        named = {column.flag.split("-")[2]: column for column in columns if column.name}
-        if is_chat(options):
-            named["variables"] = ColumnRequest("chat_template_kwargs", "", need="none")
-            if options.tools_column == "tools":
-                named["functions"] = ColumnRequest("functions", "", need="none")
-        return named
+    def shape_columns(self) -> dict[ColumnRole, ColumnRequest]:
+        """The texts' columns, and all others that a conversation is made of."""
+        extras = {
+            role: ColumnRequest(name, role.flag, need="none" if role.is_optional else "file")
+            for role, name in self.shape.extras.items()
+        }
+        return self.text_columns | extras
+
+    @property
+    def encodes_text(self) -> bool:
+        """Whether the texts are tokenized. They aren't with --no-tokenize, or if the sources hold ids."""
+        return not self.encode.no_tokenize and not self.tokenized
 
     @property
     def id_columns(self) -> list[str]:
         return id_columns(self.schema) if self.tokenizer else []
 
     @property
-    def wanted(self) -> tuple[ColumnRequest, ...]:
-        kept = [ColumnRequest(c.name, "--keep", None if c.json or c.tensor else c.type) for c in self.kept]
-        return tuple({column.name: column for column in (*kept, *self.inputs)}.values())
+    def has_mask(self) -> bool:
+        return self.shape.has_loss_mask or LOSS_MASK in self.tokenized
 
     @property
-    def has_mask(self) -> bool:
-        return has_loss_mask(self.encode) or LOSS_MASK in dict(self.tokenized)
+    def kept_names(self) -> list[str]:
+        return [column.name for column in self.kept]
 
     @property
     def keeps_all(self) -> bool:
+        """Whether every column of the sources is stored."""
         return self.encode.no_tokenize and not self.read.keep
 
     @property
+    def wanted(self) -> tuple[ColumnRequest, ...]:
+        """Every column to read, once. Where one is both kept and an input, the input's request counts."""
+        requests = {}
+        for column in self.kept:
+            read_as = None if column.json or column.tensor else column.type
+            requests[column.name] = ColumnRequest(column.name, "--keep", read_as)
+        requests.update((request.name, request) for request in self.inputs)
+        return tuple(requests.values())
+
+    @property
     def request(self) -> ReadRequest:
-        text = self._texts[0].name if self._texts else self.read.text_column
-        hints = (text, *(item.partition(":")[0] for item in comma_separated(self.read.keep)))
-        if self.transform:
-            return ReadRequest(self.read, None, header_hints=hints)
-        return ReadRequest(self.read, self.wanted, self.keeps_all, hints)
+        """What the sources' readers are asked for."""
+        first_text = next(iter(self.shape.texts.values()), self.read.text_column)
+        named_by_keep = [item.partition(":")[0] for item in comma_separated(self.read.keep)]
+        hints = (first_text, *named_by_keep)
+        if self.transform:  # It may use any column.
+            return ReadRequest(self.read, wanted=None, header_hints=hints)
+        return ReadRequest(self.read, wanted=self.wanted, closed=self.keeps_all, header_hints=hints)

@@ -1,65 +1,118 @@
-"""What a stage is, and what it is given."""
+"""What a stage is, and what it is given. docs/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
+from shardmill.common.cache import Slot, worker_cache
 from shardmill.dedup.matchers import Matcher
 from shardmill.format.manifest import StoredColumn
+from shardmill.format.receipt import StoredFile
 from shardmill.options.budget import Budget
+from shardmill.pipeline.assets import Asset, NewAsset, Planning
 from shardmill.pipeline.ledger import Account, Ledger
 from shardmill.pipeline.recipe import Recipe
 from shardmill.records.batch import Batches, Records
 from shardmill.sources.columns import ColumnRequest
 from shardmill.sources.read import FileRange
 
-__all__ = ["Account", "Batches", "Context", "Stage"]
+__all__ = ["Account", "Batches", "Context", "Stage", "StreamingStage"]
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """One run of the stages. Only `ranges`, `token_limit` and `matcher` decide the rows."""
+    """One run of the stages. Of these, only `ranges`, `matcher` and `token_limit` decide the rows."""
 
     ranges: Iterable[FileRange]
     source_options: dict[str, Any]
     budget: Budget
     ledger: Ledger
-    read_tokenizer: Callable[[], bytes]
-    read_eval_index: Callable[[], bytes] = bytes
-    matcher: Matcher | None = None  # with --dedup
-    write: Callable[[pa.RecordBatch, Records], None]  # takes rows, and the records that they hold
+    read_asset: Callable[[StoredFile], bytes]
+    """This returns the content of an asset, or of one of the tokenizer's files."""
+    write: Callable[[pa.RecordBatch, Records], None]
+    """This takes the rows to store, and the records that they hold."""
+    matcher: Matcher | None = None
+    """With --dedup, this knows which documents are duplicates."""
     token_limit: int | None = None
+    """The shard's share of --max-tokens."""
+    may_have_held_out: bool = False
+    """Whether held-out records may follow the training ones, as in an archive. They are read past the limit."""
     on_progress: Callable[[], None] = lambda: None
-    only_curation: bool = False  # whether to leave out the stages after that, as a scan does
-    sampling: bool = False  # whether the caller takes only the first rows
-    fast: bool = False  # Use a faster engine, if there is one. Loading it takes longer than it saves on a sample.
+    sampling: bool = False
+    """Whether the caller takes only the first rows."""
+    fast: bool = False
+    """Whether to use a faster engine to tokenize. Loading it takes longer than it saves on a sample."""
 
 
-class Stage(ABC):
+class Stage:
+    """One step on a record's way. A subclass overrides the methods that concern it.
+
+    These methods tell planning about the stage. The work itself is in `StreamingStage.run` or `CurationStage.judge`.
+    A stage's rows must not depend on where batches end.
+    """
+
+    uses_compiler = False
+    """Whether it loads numba, which is in an extra and takes memory."""
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
+
+    @classmethod
+    def for_recipe(cls, recipe: Recipe) -> list[Self]:
+        """Return the stages of this class that a recipe calls for. Most classes give one or none."""
+        stage = cls(recipe)
+        return [stage] if stage.applies() else []
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
 
     def applies(self) -> bool:
         return True
 
+    def check_options(self) -> None:
+        """Raise a UsageError for a wrong option. This is called before any source is listed."""
+
+    def check_columns(self) -> None:
+        """Raise a UsageError if the stage can't work with the kept columns, which are known by now."""
+
     def needs(self) -> list[ColumnRequest]:
-        """Source columns to find in `Records.inputs`."""
+        """Return the sources' columns that the stage will look for in `Records.inputs`."""
         return []
 
     def adds(self) -> list[StoredColumn]:
+        """Return the columns that the stage adds to the dataset."""
         return []
 
+    def make_assets(self, planning: Planning) -> dict[str, NewAsset]:
+        """Return the files that the stage needs on the workers, under names of its choice."""
+        return {}
+
     def key(self) -> dict[str, Any]:
-        """What decides its output beside the options, such as the content of a file that one names."""
+        """Return whatever decides the stage's output beside its options and assets. It goes into the shards' keys."""
         return {}
 
     def memory(self) -> int:
-        """The bytes that it holds however small the batches are."""
+        """Return the bytes that the stage holds beside its assets, however small the batches are."""
         return 0
+
+    def asset(self, name: str) -> Asset:
+        return self.recipe.assets[Slot(self.name, name)]
+
+    def load_asset(self, name: str, parse: Callable[[bytes], T], context: Context) -> T:
+        """Return what `parse` makes of an asset's content. A worker does that once, and its threads share the value."""
+        file = self.asset(name).file
+        return worker_cache.shared(Slot(self.name, name), file.sha256, lambda: parse(context.read_asset(file)))
+
+
+class StreamingStage(Stage, ABC):
+    """A stage that takes batches of records and gives batches of records."""
 
     @abstractmethod
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        """A generator. It tells `account` of every record that it adds or doesn't pass on."""
+        """Yield the stage's output, and tell `account` of every record that is added or not passed on."""

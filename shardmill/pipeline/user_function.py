@@ -1,154 +1,146 @@
-"""The user's batched function: found once by the flow, shipped as source, and run on the workers."""
+"""The user's --transform. Planning finds it once, its source goes to the workers, and they run it on batches."""
 
 import hashlib
 import importlib.util
+import linecache
 import os
 import pickle
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
-from linecache import cache as source_lines
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import pyarrow as pa
 
+from shardmill.common.cache import Slot, worker_cache
 from shardmill.errors import ShardmillError, UsageError
-from shardmill.options import FUNCTIONS
-from shardmill.pipeline.pickled_function import LIBRARIES, pickle_function
+from shardmill.options.read import PASSED_FUNCTIONS, name_of_function
+from shardmill.pipeline.pickled_function import pickle_function
+from shardmill.pipeline.transform_imports import allow_imports_from, forget_edited_imports, imports_noted
 
-_imported: dict[str, tuple[str, object]] = {}  # the file of each module that a transform imported, and its state then
+Columns = dict[str, list[Any]]
+
+_SLOT = Slot("transform", "function")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class UserFunction:
-    path: str
-    source: bytes
-    function: str
-    module: str | None
-    root: str  # the folder from which its own imports are found
-    version: str
-    digest: str | None = None  # set if `source` is a pickled function
+    """A transform, in a form that can be sent to a worker. Call it with a batch to get the function's result."""
+
+    function: str  # its name
+    source: bytes  # the file that defines it, or else the function as a pickle
+    path: str  # the place of that file
+    module: str | None = None  # the module that the file is, if the user named one
+    import_root: str  # the folder from which its own imports are found
+    version: str  # --transform-version
+    pickle_digest: str | None = None  # set if `source` is a pickle
 
     @property
     def sha256(self) -> str:
-        return self.digest or hashlib.sha256(self.source).hexdigest()
+        return self.pickle_digest or hashlib.sha256(self.source).hexdigest()
 
-    def __call__(self, batch: dict[str, list[Any]], where: str) -> dict[str, list[Any]]:
-        function = _load(self)
+    def __call__(self, batch: Columns, where: str) -> Columns:
+        """Run the function. `where` tells the user which records the batch holds, should it fail."""
+        function = self.load()
         try:
-            with _imports_noted():
+            with imports_noted():
                 result = function(batch)
         except MemoryError:
             raise
         except (Exception, SystemExit) as error:
-            raise ShardmillError(f"the transform failed on {where}:\n{_own_traceback(error)}") from None
+            raise ShardmillError(f"the transform failed on {where}:\n{_users_traceback(error)}") from None
         columns = _as_columns(result)
-        if columns is None or len({len(values) for values in columns.values()}) > 1:
+        if columns is None:
             raise ShardmillError(
                 f"the transform {self.function} didn't return a dict of lists of one length, on {where}."
             )
         return columns
 
+    def load(self) -> Callable[[Columns], Any]:
+        """Return the function. It is made from the very bytes that were hashed, whatever its file holds by now."""
+        return worker_cache.shared(_SLOT, version=self, load=self._load)
+
+    def _load(self) -> Callable[[Columns], Any]:
+        forget_edited_imports()
+        allow_imports_from(self.import_root)
+        with imports_noted():
+            return self._unpickle() if self.pickle_digest else self._run_file()
+
+    def _unpickle(self) -> Callable[[Columns], Any]:
+        try:
+            function: Callable[[Columns], Any] = pickle.loads(self.source)
+        except Exception as error:
+            raise UsageError(
+                f"a worker can't load the transform {self.function}: {error}. Give it the same packages."
+            ) from None
+        return function
+
+    def _run_file(self) -> Callable[[Columns], Any]:
+        module = types.ModuleType(f"shardmill_transform_{self.sha256[:12]}")
+        module.__file__ = self.path
+        module.__package__ = (self.module or "").rpartition(".")[0]
+        sys.modules[module.__name__] = module
+        # Tracebacks then show these lines, also on a worker that doesn't have the file.
+        lines = self.source.decode(errors="replace").splitlines(keepends=True)
+        linecache.cache[self.path] = (len(self.source), None, lines, self.path)
+        try:
+            exec(compile(self.source, self.path, "exec"), module.__dict__)
+        except Exception as error:
+            raise UsageError(f"the transform {self.path} can't be loaded:\n{_users_traceback(error)}") from None
+        function: Callable[[Columns], Any] | None = getattr(module, self.function, None)
+        if not callable(function):
+            raise UsageError(f"{self.path} has no function {self.function}. Check --transform.")
+        return function
+
 
 def find_transform(name: str, version: str) -> UserFunction:
-    if given := FUNCTIONS.get(name):
-        pickled, digest = pickle_function(given)
-        return UserFunction(name, pickled, name.split()[1], None, os.getcwd(), version, digest)
+    """Return the transform that the option names, as MODULE:FN or FILE.py:FN, or that was passed from Python."""
+    if passed := PASSED_FUNCTIONS.get(name):
+        pickled, digest = pickle_function(passed)
+        return UserFunction(
+            function=name_of_function(passed),
+            source=pickled,
+            path=name,
+            import_root=os.getcwd(),
+            version=version,
+            pickle_digest=digest,
+        )
     target, _, function = name.rpartition(":")
     if not target or not function:
         raise UsageError(f"--transform {name} names no function. Write MODULE:FN or FILE.py:FN.")
-    if target.endswith(".py"):
-        path = Path(target).expanduser().absolute()
-        module, root = None, str(path.parent)
-    else:
-        module, root = target, os.getcwd()
-        _allow_imports_from(root)
-        try:
-            with _imports_noted():
-                spec = importlib.util.find_spec(target)
-        except (ImportError, ValueError):
-            spec = None
-        path = Path(spec.origin if spec and spec.origin else target)
-    if path.suffix != ".py" or not path.is_file():
+    is_file = target.endswith(".py")
+    path = Path(target).expanduser().absolute() if is_file else _file_of_module(target)
+    if path is None or path.suffix != ".py" or not path.is_file():
         raise UsageError(f"--transform {name}: can't find {target}. Check the name and the working folder.")
-    transform = UserFunction(str(path), path.read_bytes(), function, module, root, version)
-    _forget_edited_imports()
-    _load(transform)
+    transform = UserFunction(
+        function=function,
+        source=path.read_bytes(),
+        path=str(path),
+        module=None if is_file else target,
+        import_root=str(path.parent) if is_file else os.getcwd(),
+        version=version,
+    )
+    if forget_edited_imports():
+        worker_cache.forget(_SLOT)
+    transform.load()  # So a mistake in the file shows before any worker starts.
     return transform
 
 
-@cache
-def _load(transform: UserFunction) -> Callable[[dict[str, list[Any]]], Any]:
-    """Run the very bytes that were fingerprinted, whatever the file holds by now."""
-    _forget_edited_imports()
-    _allow_imports_from(transform.root)
-    if transform.digest:
-        try:
-            with _imports_noted():
-                return cast(Callable[..., Any], pickle.loads(transform.source))
-        except Exception as error:
-            raise UsageError(
-                f"a worker can't load the transform {transform.function}: {error}. Give it the same packages."
-            ) from None
-    module = types.ModuleType(f"shardmill_transform_{transform.sha256[:12]}")
-    module.__file__, module.__package__ = transform.path, (transform.module or "").rpartition(".")[0]
-    sys.modules[module.__name__] = module
-    lines = transform.source.decode(errors="replace").splitlines(keepends=True)
-    source_lines[transform.path] = (len(transform.source), None, lines, transform.path)
+def _file_of_module(module: str) -> Path | None:
+    allow_imports_from(os.getcwd())
     try:
-        with _imports_noted():
-            exec(compile(transform.source, transform.path, "exec"), module.__dict__)
-    except Exception as error:
-        raise UsageError(f"the transform {transform.path} can't be loaded:\n{_own_traceback(error)}") from None
-    function: Callable[..., Any] | None = getattr(module, transform.function, None)
-    if not callable(function):
-        raise UsageError(f"{transform.path} has no function {transform.function}. Check --transform.")
-    return function
+        with imports_noted():  # Finding a module imports its packages.
+            spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    return Path(spec.origin) if spec and spec.origin else None
 
 
-@contextmanager
-def _imports_noted() -> Iterator[None]:
-    before = set(sys.modules)
-    try:
-        yield
-    finally:
-        for name in set(sys.modules) - before:
-            path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-            if isinstance(path, str) and path.endswith(".py"):
-                _imported[name] = (path, _state(path))
-
-
-def _forget_edited_imports() -> None:
-    """A worker may outlive a build. If a helper was edited since, it goes, with all that may hold parts of it."""
-    noted = dict(_imported)
-    edited = {name: path for name, (path, state) in noted.items() if _state(path) != state}
-    for path in edited.values():
-        with suppress(OSError):  # Python would trust it after an edit of the same size within the same second
-            os.unlink(importlib.util.cache_from_source(path))
-    importlib.invalidate_caches()
-    if not edited:
-        return
-    packages = {name.partition(".")[0] for name in edited}
-    for name, (path, _) in noted.items():
-        if name.partition(".")[0] in packages or not path.startswith(LIBRARIES):
-            sys.modules.pop(name, None)
-            _imported.pop(name, None)
-    _load.cache_clear()
-
-
-def _state(path: str) -> object:
-    with suppress(OSError):
-        status = os.stat(path)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return None
-
-
-def _as_columns(result: Any) -> dict[str, list[Any]] | None:
+def _as_columns(result: Any) -> Columns | None:
+    """Return a function's result as lists, or None unless it is a mapping of sequences of one length."""
     if not isinstance(result, Mapping):
         return None
     columns = {}
@@ -158,15 +150,11 @@ def _as_columns(result: Any) -> dict[str, list[Any]] | None:
         if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
             return None
         columns[str(name)] = list(values)
-    return columns
+    lengths = {len(values) for values in columns.values()}
+    return columns if len(lengths) <= 1 else None
 
 
-def _allow_imports_from(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.append(folder)
-
-
-def _own_traceback(error: BaseException) -> str:
-    """The traceback without shardmill's frame."""
+def _users_traceback(error: BaseException) -> str:
+    """Return the traceback without its first frame, which is shardmill's."""
     below = error.__traceback__.tb_next if error.__traceback__ else None
     return "".join(traceback.format_exception(type(error), error, below)).rstrip()

@@ -1,4 +1,4 @@
-"""The batch of records that every stage takes and gives."""
+"""The batch of records that readers give and that every stage takes and passes on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,38 +9,73 @@ import pyarrow as pa
 
 from shardmill.format.arrays import Array, from_numpy, to_python
 from shardmill.format.receipt import Reject
+from shardmill.format.splits import TRAIN
 from shardmill.records.tokens import Tokens
 
 SHOWN_CONTENT = 1000
-PAIR = "pair"  # the second text of a pair, until it is joined to the first
+"""The characters of a record that are stored when it is rejected or dropped."""
+_SHOWN_LIST_ITEMS = 50
 
-Values = Any  # a column of a batch: an Arrow array, or a Python list where the source has no types
+PAIR = "pair"
+"""The name in `Records.others` of a pair's second text, until it is joined to the first."""
+
+TRANSFORMED = "transformed batch from "
+"""Stored origins have this before their unit, for records that can't be matched to a source's one by one."""
+
+Values = Any
+"""A column of a batch: an Arrow array, or a Python list where the source has no types."""
 Rows = slice | Array
 
 
 @dataclass(frozen=True, eq=False)
 class OriginFile:
+    """The file that records came from."""
+
     url: str
     unit: str  # what positions in it count: line, byte, row or record
+    is_transformed: bool = False  # whether a transform made its records from a batch that starts at their position
+
+    @property
+    def described_unit(self) -> str:
+        return TRANSFORMED + self.unit if self.is_transformed else self.unit
+
+    @property
+    def has_structs(self) -> bool:
+        """Whether it is Parquet or Arrow, where a nested value has every key that any row has."""
+        return self.unit == "row"
 
 
 @dataclass(frozen=True)
 class Origins:
-    """Each record's OriginFile, its position there, and its size in bytes."""
+    """Where each record of a batch was read. Each array has one item for each record."""
 
-    files: Array
+    files: Array  # of OriginFile
     positions: Array
-    sizes: Array
-    numbers: Array  # The positions again, but where those count bytes, the line within the shard's range.
+    sizes: Array  # in bytes
+    numbers: Array  # The positions again, except that where those count bytes, these count lines within the range.
 
     @classmethod
-    def in_file(cls, url: str, unit: str, positions: Array, sizes: Array, numbers: Array | None = None) -> "Origins":
-        files = np.full(len(positions), OriginFile(url, unit), object)
+    def in_file(
+        cls,
+        url: str,
+        unit: str,
+        positions: Array,
+        sizes: Array,
+        numbers: Array | None = None,
+        *,
+        is_transformed: bool = False,
+    ) -> "Origins":
+        files = np.full(len(positions), OriginFile(url, unit, is_transformed), object)
         return cls(files, positions, sizes, positions if numbers is None else numbers)
 
     @classmethod
-    def join(cls, parts: Sequence["Origins"]) -> "Origins":
-        return cls(*(np.concatenate(arrays) for arrays in zip(*(vars(part).values() for part in parts), strict=True)))
+    def join(cls, origins: Sequence["Origins"]) -> "Origins":
+        return cls(
+            files=np.concatenate([one.files for one in origins]),
+            positions=np.concatenate([one.positions for one in origins]),
+            sizes=np.concatenate([one.sizes for one in origins]),
+            numbers=np.concatenate([one.numbers for one in origins]),
+        )
 
     def __getitem__(self, rows: Rows) -> "Origins":
         return Origins(self.files[rows], self.positions[rows], self.sizes[rows], self.numbers[rows])
@@ -49,27 +84,38 @@ class Origins:
         return str(self.files[row].url)
 
     def place(self, row: int) -> str:
-        return f"{self.files[row].unit} {self.positions[row]}"
+        """Return a record's position as people read it, such as "line 7"."""
+        return f"{self.files[row].described_unit} {self.positions[row]}"
 
 
 @dataclass(frozen=True)
 class Records:
+    """Some records of one split, column by column. A stage makes a changed copy with `dataclasses.replace`."""
+
     origins: Origins
-    columns: dict[str, Values]  # As they were read. From the types stage on, only those to be stored.
+    columns: dict[str, Values]
+    """The columns as they were read. From the `Types` stage on, these are only the columns to be stored."""
     inputs: dict[str, Values] = field(default_factory=dict)
-    """From the types stage on, the columns that stages need. One may be stored too, with another type."""
+    """From the `Types` stage on, the columns that stages need. One may be stored too, with another type."""
     tokens: Tokens | None = None
-    others: dict[str, Tokens] = field(default_factory=dict)  # a record's second sequence: by its column, or PAIR
-    split: str = "train"
+    """From the `Encode` stage on, each record's ids."""
+    others: dict[str, Tokens] = field(default_factory=dict)
+    """Any second sequence of ids, by the column that will store it, or under PAIR."""
+    split: str = TRAIN
+    for_validation: Array | None = None
+    """Whether --validation-fraction takes each record. It is noted here if the texts that decide it are let go."""
     row_edges: Array | None = None
     """Once packed, the record at which each row starts, and where the last ends. Until then a record is a row."""
-    surrogates: int = 0  # lone surrogates that the reader replaced
+    surrogates: int = 0
+    """How many lone surrogates the reader replaced."""
+    source_format: str = ""
+    """The name of the format that the reader found, such as "jsonl"."""
 
     def __len__(self) -> int:
         return len(self.origins.positions)
 
     def __getitem__(self, rows: Rows) -> "Records":
-        """A slice of the records, or those that an array numbers."""
+        """Return a slice of the records, or those that an array numbers."""
         return replace(
             self,
             origins=self.origins[rows],
@@ -77,55 +123,78 @@ class Records:
             inputs={name: _take(values, rows) for name, values in self.inputs.items()},
             tokens=None if self.tokens is None else self.tokens[rows],
             others={name: tokens[rows] for name, tokens in self.others.items()},
+            for_validation=None if self.for_validation is None else self.for_validation[rows],
         )
 
     @property
     def token_edges(self) -> Array:
-        """The running total of all of the records' tokens."""
+        """The running total of the records' tokens, over all of their sequences. It starts with 0."""
         assert self.tokens is not None
-        return sum((tokens.edges for tokens in self.others.values()), self.tokens.edges)
+        edges = self.tokens.edges
+        for other in self.others.values():
+            edges = edges + other.edges
+        return edges
 
     def where(self, mask: Array) -> "Records":
+        """Return the records for which the mask is true."""
         return self if mask.all() else self[np.flatnonzero(mask)]
 
     def without(self, reasons: Mapping[int, str]) -> tuple["Records", list[Reject]]:
-        """The other records, and a reject for each row that has a reason."""
+        """Return the records that have no reason against them, and a reject for each row that has one."""
         if not reasons:
             return self, []
-        mask = np.ones(len(self), np.bool_)
-        mask[list(reasons)] = False
-        return self.where(mask), [self._reject(row, reasons[row]) for row in sorted(reasons)]
+        is_kept = np.ones(len(self), np.bool_)
+        is_kept[list(reasons)] = False
+        return self.where(is_kept), [self._reject(row, reasons[row]) for row in sorted(reasons)]
 
     def _reject(self, row: int, reason: str) -> Reject:
+        columns = [*self.inputs.items(), *self.columns.items()]
         # Conversations, which stay Python lists, go last, so that they don't crowd out a kept id.
-        columns = sorted([*self.inputs.items(), *self.columns.items()], key=lambda item: isinstance(item[1], list))
-        cells = (f"{name}: {_shorten(values[row])}" for name, values in columns)
-        origins, content = self.origins, ", ".join(cells)[:SHOWN_CONTENT]
-        return Reject(origins.url(row), origins.place(row), reason, int(origins.sizes[row]), content)
+        columns.sort(key=lambda column: isinstance(column[1], list))
+        content = ", ".join(f"{name}: {_shortened(values[row])}" for name, values in columns)
+        return Reject(
+            file=self.origins.url(row),
+            position=self.origins.place(row),
+            reason=reason,
+            size=int(self.origins.sizes[row]),
+            content=content[:SHOWN_CONTENT],
+        )
 
 
 Batches = Iterator[Records]
 
 
-def _take(values: Values, rows: Rows) -> Values:
-    if isinstance(rows, slice):
-        return values[rows]
-    return [values[row] for row in rows] if isinstance(values, list) else values.take(from_numpy(rows))
-
-
 def as_list(values: Values) -> list[Any]:
+    """Return a column as Python values."""
     if isinstance(values, pa.FixedShapeTensorArray):
         return list(values.to_numpy_ndarray())
     return values if isinstance(values, list) else to_python(values)
 
 
-def _shorten(value: Any) -> str:
+def _take(values: Values, rows: Rows) -> Values:
+    if isinstance(rows, slice):
+        return values[rows]
+    if isinstance(values, list):
+        return [values[row] for row in rows]
+    return values.take(from_numpy(rows))
+
+
+def _shortened(value: Any) -> str:
+    """Return the start of a value as text. The value may be the very one that can't be converted or printed."""
     if isinstance(value, pa.Scalar):
-        try:
-            value = value.values[:50].to_pylist() if isinstance(value, pa.ListScalar) else value.as_py()
-        except (ValueError, AttributeError, OverflowError):
-            value = "?"
+        value = _scalar_to_python(value)
+    if isinstance(value, str | bytes | list):
+        value = value[:SHOWN_CONTENT]
     try:
-        return repr(value[:SHOWN_CONTENT] if isinstance(value, str | bytes | list) else value)
+        return repr(value)
     except RecursionError:
         return "…"
+
+
+def _scalar_to_python(value: pa.Scalar) -> Any:
+    try:
+        if isinstance(value, pa.ListScalar):
+            return value.values[:_SHOWN_LIST_ITEMS].to_pylist()
+        return value.as_py()
+    except (ValueError, AttributeError, OverflowError):
+        return "?"

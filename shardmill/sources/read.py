@@ -1,6 +1,7 @@
 """Read a range of a source file in whatever format it has."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,15 @@ from shardmill.format.receipt import Reject
 from shardmill.records.batch import Records
 from shardmill.sources.archives import open_members
 from shardmill.sources.blocks import unread
-from shardmill.sources.columns import Parsed, ReadRequest, match_name
+from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, match_name
 from shardmill.sources.content import Dialect, SourceBytes
 from shardmill.sources.detect import describe, detect
 from shardmill.sources.even_batches import even_batches
-from shardmill.sources.files import SourceFile, partition_values
+from shardmill.sources.files import ARCHIVES, SourceFile, partition_values, stem_and_suffix
 from shardmill.sources.formats import FORMATS
+
+Items = Generator[Records | Reject, None, None]
+WantsSplit = Callable[[str], bool]
 
 
 class FileRange(msgspec.Struct, frozen=True, gc=False):
@@ -26,60 +30,114 @@ class FileRange(msgspec.Struct, frozen=True, gc=False):
     start: int
     end: int
     needs_cuts: bool = False
-    """Part of a CSV file: it can't be read until `find_cuts` has moved both offsets to record starts."""
+    """Whether it is a range of a CSV file, which can't be read until both offsets are moved to records' starts."""
     cuts: tuple[int, int] | None = None
-    failure: str | None = None  # why no cuts could be found
+    """Those offsets, once `find_cuts` has found them."""
+    failure: str | None = None
+    """Why no cuts could be found."""
 
     @classmethod
     def whole(cls, file: SourceFile) -> "FileRange":
         return cls(file, 0, file.size)
 
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
 
 def can_cut(dialect: Dialect, request: ReadRequest) -> bool:
-    if dialect.format not in FORMATS or (dialect.format == "text" and request.options.text_unit != "line"):
+    """Return whether a file of this dialect can be read in ranges, by several workers."""
+    if dialect.format not in FORMATS:
+        return False
+    if dialect.format == "text" and request.options.text_unit != "line":
         return False
     return FORMATS[dialect.format].in_ranges and not dialect.compression and dialect.charset == "utf-8"
 
 
-def read_range(content: SourceBytes, span: FileRange, request: ReadRequest) -> Generator[Records | Reject, None, None]:
-    """Afterwards, `content.read_as` says how it was read."""
+def may_hold_wanted(file: SourceFile, wants_split: WantsSplit) -> bool:
+    """Return whether a file is of a wanted split, or is an archive whose members may be."""
+    if wants_split(file.split):
+        return True
+    # A member has its archive's `may_hold_splits`, which counts only if it is an archive too.
+    return file.may_hold_splits and stem_and_suffix(file.name)[1] in ARCHIVES
+
+
+def read_range(
+    content: SourceBytes, span: FileRange, request: ReadRequest, wants_split: WantsSplit = lambda _: True
+) -> Items:
+    """Yield the range's records in batches, and a reject for each bad one. `content.read_as` then says how it was read.
+
+    `wants_split` is asked again after each batch. Once it says no, the rest of that split is left unread.
+    """
     if span.failure:
         raise SourceError({content.url: span.failure})
     assert span.cuts or not span.needs_cuts
     start, end = span.cuts or (span.start, span.end)
-    dialect = Dialect("empty") if span.cuts and start == end else detect(content, request)
+    if span.cuts and start == end:
+        return
+    dialect = detect(content, request)
     if dialect.format in ("zip", "tar"):
-        for member, member_request in open_members(content, dialect, request):
-            try:
-                yield from read_range(member, FileRange.whole(member.file), member_request)
-            finally:
-                content.read_as += member.read_as
-                content.warning = content.warning or member.warning
+        yield from _read_members(content, dialect, request, wants_split)
     elif dialect.format != "empty":
         content.describe(describe(dialect, request))
         items = _read_file(content, dialect, request, start, end)
-        options = request.options
-        items = even_batches(items, options.transform_batch_size) if options.transform else items
-        yield from (replace(i, split=content.file.split) if isinstance(i, Records) else i for i in items)
+        if request.options.transform:
+            items = even_batches(items, request.options.transform_batch_size)
+        split = content.file.split
+        for item in items:
+            yield replace(item, split=split, source_format=dialect.format) if isinstance(item, Records) else item
+            if not wants_split(split):
+                return
+
+
+def _read_members(archive: SourceBytes, dialect: Dialect, request: ReadRequest, wants_split: WantsSplit) -> Items:
+    for member, member_request in open_members(archive, dialect, request):
+        if not may_hold_wanted(member.file, wants_split):
+            continue
+        try:
+            with closing(read_range(member, FileRange.whole(member.file), member_request, wants_split)) as items:
+                yield from items
+        finally:
+            archive.read_as += member.read_as
+            archive.warning = archive.warning or member.warning
+        if not may_hold_wanted(archive.file, wants_split):
+            return
 
 
 def _read_file(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
-    constants, wanted = dict(content.file.constants), request.wanted
-    if wanted is not None:  # one that is asked for may also be of a folder above the source
-        known = partition_values(content.url) | constants
-        constants = {c.name: known[name] for c in wanted if known and (name := match_name(c.name, known)) is not None}
-        request = replace(request, wanted=tuple(replace(c, need="none") if c.name in constants else c for c in wanted))
-    found = FORMATS[dialect.format]
-    for item in found.read(content, dialect, request, start, end):
-        yield _with_constants(item, constants) if constants and isinstance(item, Records) else item
-    if content.reached < end and not found.from_footer:
+    constants = dict(content.file.constants)
+    if request.wanted is not None:
+        constants = _wanted_constants(content, request.wanted)
+        wanted = [replace(column, need="none") if column.name in constants else column for column in request.wanted]
+        request = replace(request, wanted=tuple(wanted))
+    source_format = FORMATS[dialect.format]
+    for item in source_format.read(content, dialect, request, start, end):
+        if constants and isinstance(item, Records):
+            item = _with_constants(item, constants)
+        yield item
+    if content.reached < end and not source_format.from_footer:
         raise unread(content.url, content.reached)
 
 
+def _wanted_constants(content: SourceBytes, wanted: tuple[ColumnRequest, ...]) -> dict[str, Any]:
+    """Return the wanted columns that have one value for the whole file, such as a partition's.
+
+    A column that is asked for by name may also come from a folder above the source.
+    """
+    known = partition_values(content.url) | dict(content.file.constants)
+    constants = {}
+    for column in wanted:
+        name = match_name(column.name, known)
+        if name is not None:
+            constants[column.name] = known[name]
+    return constants
+
+
 def _with_constants(records: Records, constants: dict[str, Any]) -> Records:
-    """A file's own values come first."""
+    """Fill in each constant wherever the file has no value of its own."""
     columns = dict(records.columns)
     for name, constant in constants.items():
-        if isinstance(values := columns.get(name, [None] * len(records)), list):
+        values = columns.get(name, [None] * len(records))
+        if isinstance(values, list):
             columns[name] = [constant if value is None else value for value in values]
     return replace(records, columns=columns)

@@ -1,77 +1,85 @@
-"""Find the receipts that count, and commit new ones."""
+"""Find the receipts that still count, and commit new ones.
+
+Each receipt is stored in a file of its own. Those of a published version are also stored together, as its *bundle*, so
+that the next build needs one request for them all.
+"""
 
 import gzip
 import io
 import zlib
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import msgspec
 
 from shardmill.common.threads import map_ahead
 from shardmill.errors import MissingError, TransientError
+from shardmill.format.inventory import RECEIPT_FOLDERS, FolderListing, files_of_receipt, is_there
 from shardmill.format.manifest import Manifest
-from shardmill.format.paths import bundle_path, inside, receipt_path
+from shardmill.format.paths import bundle_path, receipt_path
 from shardmill.format.receipt import Receipt, Receipts, StoredFile
+from shardmill.pipeline.recipe import Recipe
 from shardmill.storage import Location
+from shardmill.tasks.build.revisions import is_current
+from shardmill.tasks.plan.shards import Shard
 
-REVISION = 2
-"""Raise this whenever a fix changes what a shard may hold. Older shards are then built again, and kept if equal."""
-
-
-def stored_sizes(root: Location) -> dict[str, int]:
-    """The size of every file that a receipt may name, by path."""
-    folders = ("data", "rejects", "origins", "curation")
-    listings = zip(folders, map_ahead(lambda folder: (root / folder).walk(), folders), strict=True)
-    return {f"{folder}/{name}": entry.size for folder, entries in listings for name, entry in entries.items()}
+_COMMIT_TRIES = 5
+_FETCHED_AT_ONCE = 32
 
 
 def read_bundle(root: Location, manifest: Manifest) -> Receipts:
-    """A version's receipts by key, in order. Nothing is lost without this file: each is also stored alone."""
+    """Return a version's receipts in order, or none if its bundle is missing or damaged."""
     decoder = msgspec.json.Decoder(Receipt)
-    with suppress(MissingError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
-        lines = gzip.GzipFile(fileobj=io.BytesIO((root / bundle_path(manifest.fingerprint)).read()))
-        return Receipts(map(decoder.decode, lines))
-    return Receipts()
+    try:
+        data = (root / bundle_path(manifest.fingerprint)).read()
+        with gzip.open(io.BytesIO(data)) as lines:
+            return Receipts(decoder.decode(line) for line in lines)
+    except (MissingError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError):
+        return Receipts()
 
 
 def write_bundle(root: Location, fingerprint: str, receipts: Iterable[Receipt]) -> None:
-    with gzip.open(sink := io.BytesIO(), "wb", compresslevel=1) as lines:
+    sink = io.BytesIO()
+    with gzip.open(sink, "wb", compresslevel=1) as lines:
         lines.writelines(msgspec.json.encode(receipt) + b"\n" for receipt in receipts)
     (root / bundle_path(fingerprint)).write(sink.getvalue())
 
 
-def find_receipts(root: Location, keys: list[str], bundle: Receipts) -> Receipts:
-    """The receipts for these keys whose files are all there. Only those that the bundle lacks are fetched."""
-    sizes = stored_sizes(root)
+def find_receipts(root: Location, shards: Sequence[Shard], recipe: Recipe, bundle: Receipts) -> Receipts:
+    """Return the receipts of the shards that need no work: their files are all there, and no fix is newer."""
+    stored = FolderListing(root, RECEIPT_FOLDERS)
 
-    def counts(receipt: Receipt) -> bool:
-        return receipt.revision >= REVISION and all(sizes.get(file.path) == file.size for file in receipt.stored)
+    def counts(receipt: Receipt | None, shard: Shard) -> bool:
+        return receipt is not None and is_current(receipt, shard, recipe) and stored.has_all(files_of_receipt(receipt))
 
-    found = bundle.only(key for key in keys if key in bundle and counts(bundle[key]))
-    if others := [key for key in keys if key not in found]:
-        present = set((root / "receipts").walk())
-        others = [key for key in others if f"{key}.json" in present]
-        fetched = map_ahead(lambda key: _read(root, key), others, 1 if root.is_local else 32)
-        found.update((receipt.key, receipt) for receipt in fetched if receipt and counts(receipt))
+    found = bundle.only(shard.key for shard in shards if counts(bundle.get(shard.key), shard))
+    others = [shard for shard in shards if shard.key not in found]
+    if not others:
+        return found
+    receipt_files = FolderListing(root, ["receipts"]).sizes
+    others = [shard for shard in others if receipt_path(shard.key) in receipt_files]
+    keys = [shard.key for shard in others]
+    fetched = map_ahead(partial(_read, root), keys, ahead=1 if root.is_local else _FETCHED_AT_ONCE)
+    for shard, receipt in zip(others, fetched, strict=True):
+        if receipt and counts(receipt, shard):
+            found[shard.key] = receipt
     return found
 
 
-def whole_receipt(root: Location, key: str, is_sound: Callable[[StoredFile], bool] | None = None) -> Receipt | None:
-    """The receipt for a key, unless a file of it is missing or fails `is_sound`."""
-
-    def is_there(file: StoredFile) -> bool:
-        entry = inside(root, file.path).stat()
-        return entry is not None and entry.size == file.size
-
+def whole_receipt(
+    root: Location, key: str, is_whole: Callable[[Location, StoredFile], bool] = is_there
+) -> Receipt | None:
+    """Return the receipt for a key, if there is one and each of its files passes `is_whole`."""
     receipt = _read(root, key)
-    return receipt if receipt and all(map(is_sound or is_there, receipt.stored)) else None
+    if receipt and all(is_whole(root, file) for file in files_of_receipt(receipt)):
+        return receipt
+    return None
 
 
 def commit_receipt(root: Location, receipt: Receipt) -> Receipt:
-    """Create the receipt if absent. Returns the one that counts, which may be another attempt's."""
+    """Store a receipt, unless another attempt has stored a whole one for the key. Return the one that counts."""
     location = root / receipt_path(receipt.key)
-    for _ in range(5):
+    for _ in range(_COMMIT_TRIES):
         if location.create(msgspec.json.encode(receipt)):
             return receipt
         if winner := whole_receipt(root, receipt.key):
@@ -81,7 +89,8 @@ def commit_receipt(root: Location, receipt: Receipt) -> Receipt:
 
 
 def _read(root: Location, key: str) -> Receipt | None:
-    with suppress(MissingError, msgspec.DecodeError):
+    try:
         receipt = msgspec.json.decode((root / receipt_path(key)).read(), type=Receipt)
-        return receipt if receipt.key == key else None
-    return None
+    except (MissingError, msgspec.DecodeError):
+        return None
+    return receipt if receipt.key == key else None

@@ -2,117 +2,162 @@
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import msgspec
 import numpy as np
 
 from shardmill.common.threads import map_ahead
+from shardmill.dedup.drops import add_digests
 from shardmill.dedup.keys import NUMBER_BITS
+from shardmill.dedup.matchers import Verdicts
 from shardmill.errors import DatasetError, StorageError, UsageError
-from shardmill.format.lease import Lease
+from shardmill.format.inventory import files_of_receipt, is_sound, is_there
 from shardmill.format.paths import curation_path
 from shardmill.format.receipt import Receipt, Receipts, Scan, StoredFile
-from shardmill.format.sidecar import Duplicates, ScannedShard, Verdicts, read_duplicates, store_duplicates
+from shardmill.format.sidecar import Duplicates, ScannedShard, read_duplicates, store_duplicates
 from shardmill.storage import Location
 from shardmill.tasks.build.publish import check_counts
-from shardmill.tasks.build.steps import ScanShards
-from shardmill.tasks.dedup.shuffle import Pile, Shuffle
-from shardmill.tasks.dedup.sort import ShardDrops
+from shardmill.tasks.dedup.scan import ScanShards
+from shardmill.tasks.dedup.shuffle import Shuffle
+from shardmill.tasks.dedup.sort import Run, Sorted
 from shardmill.tasks.plan.planner import Plan
-from shardmill.tasks.plan.shards import Shard
-from shardmill.tasks.run.executor import Executor
+from shardmill.tasks.plan.shards import Shard, derived_key
+from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Stats, run_step
-from shardmill.tasks.verify import check_file
+
+_MOST_DOCUMENTS = 1 << NUMBER_BITS
 
 
-def find_duplicates(plan: Plan, lease: Lease, executor: Executor, reporter: Reporter, stats: Stats) -> "Deduplicated":
-    step, scanning, sorting = ScanShards(plan, lease, reporter), Stats(), Stats()
-    run_step(step, executor, scanning)
+def find_duplicates(
+    plan: Plan, requirements: Requirements, executor: Executor, reporter: Reporter, stats: Stats
+) -> tuple[Plan, list[str]]:
+    """Return the plan with each shard's verdicts, and the paths of files that are of no use after publishing."""
+    step = ScanShards(plan, requirements, reporter)
+    own_stats = Stats()
+    run_step(step, executor, own_stats)
     scans = step.final_receipts()
-    key = hashlib.sha256(msgspec.json.encode([(r.key, r.attempt) for r in scans.values()])).hexdigest()
-    spent: list[str] = []
-    if found := executor.watch("reading the duplicates", partial(_of_latest, plan, key)):
-        duplicates, file = found
-    else:
+    stats.scanned |= own_stats.keys
+    if own_stats.keys:
+        plan = replace(plan, warnings=[])  # The scan has given them.
+
+    spent_paths: list[str] = []
+    deduplicated = executor.watch("reading the duplicates", partial(with_published_duplicates, plan, scans))
+    if deduplicated is None:
         executor.watch("checking the scans", partial(check_counts, plan, scans.values()))
-        documents = sum(_scan(receipt).documents for receipt in scans.values())
-        if documents >> NUMBER_BITS:
-            raise UsageError(f"--dedup takes {1 << NUMBER_BITS:,} documents at most. Divide the sources.")
-        settings = (plan.budget.sort_size, documents, step.requirements, plan.job.write.repair)
-        duplicates, spent = _compare(Shuffle(plan.output, key, *settings, executor, reporter, sorting), scans)
+        shuffle = Shuffle(
+            root=plan.output,
+            key=_key_of_scans(scans),
+            unit_size=plan.budget.sort_size,
+            documents=_count_documents(scans),
+            repair=plan.job.write.repair,
+            requirements=requirements,
+            executor=executor,
+            reporter=reporter,
+            stats=own_stats,
+        )
+        duplicates, spent_paths = _compare(scans, shuffle)
         file = executor.watch("storing the duplicates", partial(store_duplicates, plan.output, duplicates))
-    stats.seconds += scanning.seconds + sorting.seconds
-    stats.peak_memory = max(stats.peak_memory, scanning.peak_memory, sorting.peak_memory)
-    stats.scanned |= scanning.keys
-    shards = list(map(_with_verdicts, plan.shards, scans.values(), duplicates.shards))
-    # The scan has given the plan's warnings, if it had anything to do.
-    warnings = [] if scanning.keys else plan.warnings
-    return Deduplicated(replace(plan, shards=shards, warnings=warnings, scans=scans, duplicates=file), spent)
+        deduplicated = _with_duplicates(plan, scans, duplicates, file)
+    stats.seconds += own_stats.seconds
+    stats.peak_memory = max(stats.peak_memory, own_stats.peak_memory)
+    return deduplicated, spent_paths
 
 
-@dataclass
-class Deduplicated:
-    plan: Plan  # whose shards have their verdicts
-    spent: list[str] = field(default_factory=list)  # files that only an unfinished build has a use for
-
-    def clear_up(self) -> None:
-        with suppress(StorageError):  # gc takes whatever is left
-            list(map_ahead(lambda path: (self.plan.output / path).delete(), self.spent))
-
-
-def _scan(receipt: Receipt) -> Scan:
-    assert receipt.scan
-    return receipt.scan
-
-
-def _of_latest(plan: Plan, key: str) -> tuple[Duplicates, StoredFile] | None:
-    """The latest version's, if they are of these very scans, and whole."""
-    if plan.latest is None or (file := plan.latest.duplicates) is None:
+def with_published_duplicates(plan: Plan, scans: Receipts) -> Plan | None:
+    """Return the plan with the latest version's verdicts, if those came from these very scans and are still whole."""
+    file = plan.latest.duplicates if plan.latest else None
+    if file is None:
         return None
     try:
         duplicates = read_duplicates(plan.output, file)
     except DatasetError:
         return None
-    is_whole = duplicates.key == key and _are_whole(plan.output, duplicates.files, plan.job.write.repair)
-    return (duplicates, file) if is_whole else None
+    if duplicates.key != _key_of_scans(scans):
+        return None
+    is_whole = is_sound if plan.job.write.repair else is_there
+    if not all(map_ahead(partial(is_whole, plan.output), duplicates.files)):
+        return None
+    return _with_duplicates(plan, scans, duplicates, file)
 
 
-def _are_whole(root: Location, files: list[StoredFile], repair: bool) -> bool:
-    def is_whole(file: StoredFile) -> bool:
-        if repair:
-            return check_file(root, file) is None
-        return (entry := (root / file.path).stat()) is not None and entry.size == file.size
-
-    return all(map_ahead(is_whole, files))
+def remove_spent_files(root: Location, paths: list[str]) -> None:
+    with suppress(StorageError):  # gc takes whatever is left.
+        for _ in map_ahead(lambda path: (root / path).delete(), paths):
+            pass
 
 
-def _compare(shuffle: Shuffle, scans: Receipts) -> tuple[Duplicates, list[str]]:
-    keys, drops, starts, shards = Pile(), Pile(), [0], []
-    for receipt in scans.values():
-        keys.runs += [(run, starts[-1]) for run in _scan(receipt).runs]
-        shards.append(ScannedShard(receipt.key, _scan(receipt).documents, receipt.stored, receipt.origins, [], 0))
-        starts.append(starts[-1] + _scan(receipt).documents)
-    written: dict[str, StoredFile] = {}
-    for part in shuffle.sort("keys", keys):
-        written[part.key] = part.file
-        drops.runs += [(part.drops, 0)] if part.drops and any(part.drops.sizes) else []
-    found: list[ShardDrops] = []
-    for part in shuffle.sort("drops", drops, np.array(starts[:-1], np.uint64)):
-        written[part.key] = part.file
-        found += part.by_shard
-    for piece in sorted(found, key=lambda piece: piece.first):
-        shards[piece.shard].drops.append(piece.drops)
-        shards[piece.shard].digest = (shards[piece.shard].digest + piece.digest) % 2**64
-    used = {piece.drops.path for piece in found}
-    spent = [curation_path(key, "json") for key in written]
-    spent += [file.path for file in written.values() if file.path not in used]
-    return Duplicates(shuffle.key, shards, [file for file in written.values() if file.path in used]), spent
+def _scan_of(receipt: Receipt) -> Scan:
+    assert receipt.scan
+    return receipt.scan
+
+
+def _key_of_scans(scans: Receipts) -> str:
+    attempts = [(receipt.key, receipt.attempt) for receipt in scans.values()]
+    return hashlib.sha256(msgspec.json.encode(attempts)).hexdigest()
+
+
+def _count_documents(scans: Receipts) -> int:
+    documents = sum(_scan_of(receipt).documents for receipt in scans.values())
+    if documents >= _MOST_DOCUMENTS:
+        raise UsageError(f"--dedup takes {_MOST_DOCUMENTS:,} documents at most. Divide the sources.")
+    return documents
+
+
+def _compare(scans: Receipts, shuffle: Shuffle) -> tuple[Duplicates, list[str]]:
+    """Sort the scans' keys, and then the drops. Return each shard's drops, and the paths of the other files."""
+    shards = [_scanned_shard(receipt) for receipt in scans.values()]
+    # Documents are numbered over all shards, in order.
+    first_documents = list(accumulate((shard.documents for shard in shards), initial=0))[:-1]
+    key_runs = [
+        Run(pieces, first_document)
+        for receipt, first_document in zip(scans.values(), first_documents, strict=True)
+        for pieces in _scan_of(receipt).runs
+    ]
+    sorted_keys = shuffle.sort_keys(key_runs)
+    drop_runs = [Run(unit.drops) for unit in sorted_keys if unit.drops and any(unit.drops.sizes)]
+    sorted_drops = shuffle.sort_drops(drop_runs, np.array(first_documents, np.uint64))
+
+    pieces = [piece for unit in sorted_drops for piece in unit.by_shard]
+    for piece in sorted(pieces, key=lambda piece: piece.first):
+        shard = shards[piece.shard]
+        shard.drops.append(piece.drops)
+        shard.digest = add_digests(shard.digest, piece.digest)
+
+    units: list[Sorted] = [*sorted_keys, *sorted_drops]
+    paths_in_use = {piece.drops.path for piece in pieces}
+    files_in_use = [unit.file for unit in units if unit.file.path in paths_in_use]
+    spent_paths = [curation_path(unit.key, "json") for unit in units]
+    spent_paths += [unit.file.path for unit in units if unit.file.path not in paths_in_use]
+    return Duplicates(shuffle.key, shards, files_in_use), spent_paths
+
+
+def _scanned_shard(receipt: Receipt) -> ScannedShard:
+    return ScannedShard(
+        key=receipt.key,
+        documents=_scan_of(receipt).documents,
+        files=files_of_receipt(receipt),
+        origins=receipt.origins,
+        drops=[],
+        digest=0,
+    )
+
+
+def _with_duplicates(plan: Plan, scans: Receipts, duplicates: Duplicates, file: StoredFile) -> Plan:
+    each = zip(plan.shards, scans.values(), duplicates.shards, strict=True)
+    shards = [_with_verdicts(shard, receipt, scanned) for shard, receipt, scanned in each]
+    return replace(plan, shards=shards, scans=scans, duplicates=file)
 
 
 def _with_verdicts(shard: Shard, receipt: Receipt, scanned: ScannedShard) -> Shard:
-    """Only a shard whose drops have changed gets a new key."""
-    key = hashlib.sha256(f"{shard.key} without {scanned.digest}".encode()).hexdigest()[:32]
-    return msgspec.structs.replace(shard, key=key, verdicts=Verdicts(shard.key, _scan(receipt).marks, scanned.drops))
+    """Return the shard as it is built. Its key follows its drops, so it is built again only if those change."""
+    verdicts = Verdicts(
+        scan_key=shard.key,
+        marks=_scan_of(receipt).marks,
+        drops=scanned.drops,
+        has_held_out=receipt.has_held_out,
+    )
+    return msgspec.structs.replace(shard, key=derived_key(shard.key, f"without {scanned.digest}"), verdicts=verdicts)

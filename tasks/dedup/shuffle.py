@@ -1,14 +1,18 @@
-"""Bring equal keys together, in bounded memory and with few requests.
+"""Sort entries over many workers, in bounded memory and with few requests.
 
-A run has a piece for each value of one digit of its entries. A part reads the same pieces of all runs. Where those of a
-single digit are too much for that, several parts each take some of the runs, and write what is left after sorting as a
-run by the next digit. So no run is read in more than 64 requests, and each round copes with 64 times the entries.
+Entries are stored in *runs*. A run has 64 pieces, one for each value of a digit of its entries. A unit of work reads
+the pieces of some digits from all runs, and so has all entries with those digits.
+
+The pieces of a single digit may be too much for one unit. Then several units each take some of the runs, and write what
+is left after sorting as a new run, divided by the next digit. Those runs are sorted in a further round. So no run is
+read in more than 64 requests, and each round copes with 64 times the entries.
 """
 
 import hashlib
-from collections.abc import Iterator, MutableMapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -17,125 +21,179 @@ from shardmill.common.text import size_flag
 from shardmill.common.threads import map_ahead
 from shardmill.errors import MissingError, ShardmillError, WorkerDied
 from shardmill.format.arrays import Array
+from shardmill.format.inventory import FolderListing
 from shardmill.format.paths import curation_path
-from shardmill.format.receipt import Slice
 from shardmill.format.sidecar import DIGIT_BITS, narrowed, piece_sizes
 from shardmill.storage import Location
-from shardmill.tasks.dedup.sort import Sorted, SortPart
-from shardmill.tasks.run.executor import Executor, Requirements, Work
+from shardmill.tasks.dedup.sort import Run, SortDrops, Sorted, SortKeys
+from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Stats, Step, run_step
+from shardmill.tasks.run.task import Work
 
 _LAST_DEPTH = 64 // DIGIT_BITS - 1
 
 
-@dataclass
-class Pile:
-    """The runs that hold all entries of one range."""
+@dataclass(eq=False)
+class _Partition:
+    """The runs that hold all entries with certain leading digits. `depth` is the digit that divides those runs."""
 
-    runs: list[tuple[Slice, int]] = field(default_factory=list)  # each with what to add to its documents' numbers
+    runs: list[Run] = field(default_factory=list)
     depth: int = 0
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Share:
+    """What one unit reads of a partition."""
+
+    partition: _Partition
+    runs: slice
+    digits: range
+    size: int
+    deeper: _Partition | None = None  # where what is left goes, if the share lacks some of the runs
+
+
 @dataclass(frozen=True)
-class _Part:
+class _SortUnit:
     key: str
     label: str
-    size: int
-    pile: Pile
-    runs: slice
-    digits: tuple[int, int]
-    deeper: Pile | None  # where what is left goes
+    share: _Share
+
+    @property
+    def size(self) -> int:
+        return self.share.size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Shuffle:
+    """The two sorts of one comparison of scans. Each returns the receipts of its units, of all rounds."""
+
     root: Location
-    key: str  # of all that goes in
-    part_size: int
-    documents: int
-    requirements: Requirements
+    key: str  # a hash of the scans
+    unit_size: int  # the most bytes that one unit should read
+    documents: int  # in all shards
     repair: bool
+    requirements: Requirements
     executor: Executor
     reporter: Reporter
     stats: Stats
 
-    def sort(self, name: str, pile: Pile, shard_starts: Array | None = None) -> Iterator[Sorted]:
-        """The receipts of all rounds' parts."""
-        piles = [pile] if pile.runs else []
-        while piles:
-            parts: list[_Part] = []
-            for pile in piles:
-                for size, runs, digits, deeper in _divide(pile, self.part_size):
-                    place = f"{pile.depth + 1}.{len(parts) + 1}"
-                    key = hashlib.sha256(f"{self.key} {self.part_size} {name} {place}".encode()).hexdigest()[:32]
-                    parts.append(_Part(key, f"{name} {place}", size, pile, runs, digits, deeper))
-            run_step(step := _SortParts(self, name, parts, shard_starts), self.executor, self.stats)
-            for part in parts:
-                yield (receipt := step.receipts[part.key])
-                if part.deeper and receipt.rest:
-                    part.deeper.runs.append((receipt.rest, 0))
-            piles = list({id(part.deeper): part.deeper for part in parts if part.deeper}.values())
+    def sort_keys(self, runs: list[Run]) -> list[Sorted]:
+        """Find the keys that repeat. Each receipt has a run of drops."""
+        return self._sort("keys", runs, SortKeys)
+
+    def sort_drops(self, runs: list[Run], first_documents: Array) -> list[Sorted]:
+        """Gather the drops by shard. `first_documents` has the number of each shard's first document."""
+        return self._sort("drops", runs, partial(SortDrops, first_documents=first_documents))
+
+    def _sort(self, name: str, runs: list[Run], make_work: Callable[..., Work]) -> list[Sorted]:
+        receipts = []
+        partitions = [_Partition(runs)] if runs else []
+        while partitions:
+            units = self._units(name, partitions)
+            step = _SortRound(self, name, units, make_work)
+            run_step(step, self.executor, self.stats)
+            partitions = []
+            for unit in units:
+                receipt = step.receipts[unit.key]
+                receipts.append(receipt)
+                deeper = unit.share.deeper
+                if deeper and receipt.rest:
+                    if not deeper.runs:
+                        partitions.append(deeper)
+                    deeper.runs.append(Run(receipt.rest))
+        return receipts
+
+    def _units(self, name: str, partitions: list[_Partition]) -> list[_SortUnit]:
+        shares = [share for partition in partitions for share in _divide(partition, self.unit_size)]
+        units = []
+        for number, share in enumerate(shares, start=1):
+            label = f"{name} {share.partition.depth + 1}.{number}"
+            key = hashlib.sha256(f"{self.key} {self.unit_size} {label}".encode()).hexdigest()[:32]
+            units.append(_SortUnit(key, label, share))
+        return units
 
 
-def _divide(pile: Pile, most: int) -> Iterator[tuple[int, slice, tuple[int, int], Pile | None]]:
-    sizes = np.stack([piece_sizes(run) for run, _ in pile.runs])
-    for start, stop, size in _stretches(sizes.sum(axis=0), most):
-        groups = list(_stretches(sizes[:, start], most)) if size > most else []
-        if len(groups) < 2 or pile.depth == _LAST_DEPTH:
-            yield size, slice(None), (start, stop), None
+def _divide(partition: _Partition, unit_size: int) -> Iterator[_Share]:
+    sizes = np.stack([piece_sizes(run.pieces) for run in partition.runs])  # a row for each run, a column for each digit
+    for digits in _group(sizes.sum(axis=0), unit_size):
+        digit_range = range(digits.start, digits.stop)
+        is_too_large = digits.size > unit_size  # Then it is a single digit.
+        run_groups = list(_group(sizes[:, digits.start], unit_size)) if is_too_large else []
+        if len(run_groups) < 2 or partition.depth == _LAST_DEPTH:
+            yield _Share(partition=partition, runs=slice(None), digits=digit_range, size=digits.size)
             continue
-        deeper = Pile(depth=pile.depth + 1)
-        yield from ((size, slice(first, end), (start, stop), deeper) for first, end, size in groups)
+        deeper = _Partition(depth=partition.depth + 1)
+        for runs in run_groups:
+            run_slice = slice(runs.start, runs.stop)
+            yield _Share(partition=partition, runs=run_slice, digits=digit_range, size=runs.size, deeper=deeper)
 
 
-def _stretches(sizes: Array, most: int) -> Iterator[tuple[int, int, int]]:
-    """The start, stop and total of neighbours that fit together, or of one that doesn't fit. None is empty."""
-    start = total = 0
-    for at, size in enumerate(sizes.tolist()):
-        if total and total + size > most:
-            yield start, at, total
+class _Group(NamedTuple):
+    start: int
+    stop: int
+    size: int
+
+
+def _group(sizes: Array, limit: int) -> Iterator[_Group]:
+    """Yield groups of neighbours that fit the limit together. One that is over it stands alone. No group is empty."""
+    start = 0
+    total = 0
+    for number, size in enumerate(sizes.tolist()):
+        if total and total + size > limit:
+            yield _Group(start, number, total)
             total = 0
-        start, total = start if total else at, total + size
+        if not total:
+            start = number
+        total += size
     if total:
-        yield start, len(sizes), total
+        yield _Group(start, len(sizes), total)
 
 
-class _SortParts(Step[_Part, Sorted]):
-    def __init__(self, shuffle: Shuffle, name: str, parts: list[_Part], shard_starts: Array | None) -> None:
-        super().__init__(parts, shuffle.requirements, shuffle.reporter)
-        self.name, self.progress_name = f"sort-{name}", f"Duplicates' {name} sorted, round {parts[0].pile.depth + 1}"
-        self._shuffle, self._shard_starts = shuffle, shard_starts
+class _SortRound(Step[_SortUnit, Sorted]):
+    """One round of a sort."""
+
+    def __init__(self, shuffle: Shuffle, name: str, units: list[_SortUnit], make_work: Callable[..., Work]) -> None:
+        super().__init__(units, shuffle.requirements, shuffle.reporter)
+        self.name = f"sort-{name}"
+        self.progress_name = f"Duplicates' {name} sorted, round {units[0].share.partition.depth + 1}"
+        self._shuffle = shuffle
+        self._make_work = make_work
 
     def find_receipts(self) -> MutableMapping[str, Sorted]:
-        root = self._shuffle.root
-        present = {} if self._shuffle.repair else (root / "curation").walk()
+        if self._shuffle.repair:
+            return {}
+        stored = FolderListing(self._shuffle.root, ["curation"])
+        keys = [unit.key for unit in self.units if curation_path(unit.key, "json") in stored.sizes]
+        receipts = map_ahead(self._read_receipt, keys)
+        return {receipt.key: receipt for receipt in receipts if receipt and stored.has_all([receipt.file])}
 
-        def read(key: str) -> Sorted | None:
-            with suppress(MissingError, msgspec.DecodeError):
-                receipt = msgspec.json.decode((root / curation_path(key, "json")).read(), type=Sorted)
-                entry = present.get(receipt.file.path.rpartition("/")[2])
-                return receipt if entry and entry.size == receipt.file.size else None
-            return None
-
-        keys = [part.key for part in self.units if f"{part.key}.json" in present]
-        return {key: receipt for key, receipt in zip(keys, map_ahead(read, keys), strict=True) if receipt}
-
-    def work(self, unit: _Part) -> Work:
-        slices = [(narrowed(run, *unit.digits), start) for run, start in unit.pile.runs[unit.runs]]
-        return SortPart(
-            self._shuffle.root,
-            unit.key,
-            [(part, start) for part, start in slices if any(part.sizes)],
-            unit.deeper.depth if unit.deeper else None,
-            self._shuffle.documents,
-            self._shard_starts,
+    def work(self, unit: _SortUnit) -> Work:
+        share = unit.share
+        runs = []
+        for run in share.partition.runs[share.runs]:
+            pieces = narrowed(run.pieces, share.digits.start, share.digits.stop)
+            if any(pieces.sizes):
+                runs.append(Run(pieces, run.first_document))
+        return self._make_work(
+            root=self._shuffle.root,
+            key=unit.key,
+            runs=runs,
+            next_depth=share.deeper.depth if share.deeper else None,
+            documents=self._shuffle.documents,
         )
 
-    def explain(self, failures: list[tuple[_Part, BaseException]]) -> BaseException:
-        if isinstance(error := failures[0][1], WorkerDied):
-            return ShardmillError(
-                "workers kept dying as they looked for duplicates. If they needed more memory, pass --worker-memory "
-                f"{size_flag(2 * self._shuffle.executor.budget.total)}. Finished scans are kept for the next run."
-            )
-        return error
+    def explain(self, failures: list[tuple[_SortUnit, BaseException]]) -> BaseException:
+        error = super().explain(failures)
+        if not isinstance(error, WorkerDied):
+            return error
+        return ShardmillError(
+            "workers kept dying as they looked for duplicates. If they needed more memory, pass --worker-memory "
+            f"{size_flag(2 * self._shuffle.executor.budget.total)}. Finished scans are kept for the next run."
+        )
+
+    def _read_receipt(self, key: str) -> Sorted | None:
+        try:
+            return msgspec.json.decode((self._shuffle.root / curation_path(key, "json")).read(), type=Sorted)
+        except (MissingError, msgspec.DecodeError):
+            return None

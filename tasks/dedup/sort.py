@@ -1,114 +1,140 @@
-"""What a worker does with one part of a shuffle: find the keys that repeat, or gather the drops by shard."""
+"""What a worker does with one unit of a shuffle: find the keys that repeat, or gather the drops by shard."""
 
-import itertools
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from shardmill.common.threads import map_ahead
-from shardmill.dedup.keys import match_entries, sort_entries
+from shardmill.dedup.drops import (
+    SHIFT_IN_SHARD,
+    digest_drops,
+    dropped_documents,
+    first_drop_of_each,
+    originals_of,
+    pack_drops,
+    shift_for_sorting,
+)
+from shardmill.dedup.keys import find_repeats, is_near, sort_entries
 from shardmill.format.arrays import Array
 from shardmill.format.paths import curation_path
 from shardmill.format.receipt import Slice, StoredFile
-from shardmill.format.sidecar import SidecarWriter, piece_sizes, read_slice
+from shardmill.format.sidecar import ENTRY_BYTES, SidecarWriter, piece_sizes, read_entries
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from shardmill.tasks.run.executor import OnProgress, Outcome
+from shardmill.tasks.run.task import OnProgress, Outcome
+
+
+class Run(NamedTuple):
+    """Stored entries, or some of their pieces."""
+
+    pieces: Slice
+    first_document: int = 0
+    """What to add to its documents' numbers. A scan counts them from the start of its own shard."""
 
 
 class ShardDrops(msgspec.Struct, array_like=True):
+    """The drops that one unit has found for one shard."""
+
     shard: int
-    first: int  # document
+    first: int  # the number of the first document that is dropped
     drops: Slice
     digest: int
 
 
 class Sorted(msgspec.Struct):
-    """A part's receipt."""
+    """The receipt of a unit of a shuffle."""
 
     key: str
     file: StoredFile
-    rest: Slice | None = None  # a run for the next round, unless the part had all the entries of its range
-    drops: Slice | None = None  # a run, from a part of keys
-    by_shard: list[ShardDrops] = []  # from a last part of drops
+    rest: Slice | None = None  # a run for the next round, unless the unit had all the entries with its digits
+    drops: Slice | None = None  # from a unit of keys, a run of drops
+    by_shard: list[ShardDrops] = []  # from a unit of drops that needs no further round
 
 
-@dataclass(frozen=True)
-class SortPart:
+@dataclass(frozen=True, kw_only=True)
+class _SortWork(ABC):
     """Its output depends on its input alone, so one attempt's receipt may replace another's."""
 
     root: Location
     key: str
-    slices: list[tuple[Slice, int]]  # each with what to add to its documents' numbers
-    next_depth: int | None
+    runs: list[Run]
+    next_depth: int | None  # the digit that divides what is left, if there is a further round
     documents: int  # in all shards
-    shard_starts: Array | None  # for a part of drops: each shard's first document
 
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[Sorted]:
-        entries = sort_entries(self._read(on_progress))
-        with self._writer() as writer:
-            drops, by_shard = None, []
-            if self.shard_starts is None:
-                is_first, losers, winners = match_entries(entries)
-                found = np.stack([losers << self._shift | entries[~is_first, 0] & 1, winners], axis=1)
-                entries = entries[is_first] if self.next_depth else entries[:0].copy()
-                del losers, winners
-                drops = writer.write_run(self._one_for_each(sort_entries(found)), depth=0)
-            else:
-                entries = self._one_for_each(entries)
-                by_shard = [] if self.next_depth else list(self._write_by_shard(entries, self.shard_starts, writer))
-            rest = writer.write_run(entries, self.next_depth) if self.next_depth else None
-            receipt = Sorted(self.key, writer.commit(), rest, drops, by_shard)
-        (self.root / curation_path(self.key, "json")).write(msgspec.json.encode(receipt))
-        return Outcome(receipt)
-
-    @property
-    def _shift(self) -> int:
-        """A drop is its document's number in the highest bits and its kind in the lowest, and then what it repeats."""
-        return 64 - self.documents.bit_length()
-
-    def _read(self, on_progress: OnProgress) -> Array:
-        entries, count = np.empty((sum(int(piece_sizes(s).sum()) for s, _ in self.slices) // 16, 2), np.uint64), 0
-        ahead = 2 if self.root.is_local else 32
-        fetched = map_ahead(lambda item: read_slice(self.root, item[0], "<u8").reshape(-1, 2), self.slices, ahead)
-        for (_, start), part in zip(self.slices, fetched, strict=True):
-            part[:, 1] += start
-            entries[count : count + len(part)] = part
-            on_progress(16 * (count := count + len(part)), 0)
-        return entries[:count]
-
-    @contextmanager
-    def _writer(self) -> Iterator[SidecarWriter]:
         writer = SidecarWriter(self.root, curation_path(f"{self.key}-{secrets.token_hex(6)}", "run"))
         try:
-            yield writer
+            receipt = self._sort(writer, on_progress)
         except BaseException:
             writer.discard()
             raise
+        (self.root / curation_path(self.key, "json")).write(msgspec.json.encode(receipt))
+        return Outcome(receipt)
 
-    def _one_for_each(self, drops: Array) -> Array:
-        """Of a document's drops, an exact one comes first, and then the one that names the earliest document."""
-        is_first = np.ones(len(drops), np.bool_)
-        is_first[1:] = (drops[1:, 0] ^ drops[:-1, 0]) >> self._shift > 0
-        return drops[is_first]
+    @abstractmethod
+    def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
+        """Read the runs, write the outcome, and commit the writer."""
 
-    def _write_by_shard(self, drops: Array, starts: Array, writer: SidecarWriter) -> Iterator[ShardDrops]:
-        numbers = drops[:, 0] >> self._shift
-        for shard, (low, high) in enumerate(itertools.pairwise([*numbers.searchsorted(starts).tolist(), len(drops)])):
-            if low < high:
-                own = numbers[low:high] - starts[shard] << 1 | drops[low:high, 0] & 1
-                written = writer.write([np.stack([own, drops[low:high, 1]], axis=1)])
-                yield ShardDrops(shard, int(numbers[low]), written, _digest(own))
+    def _read_sorted(self, on_progress: OnProgress) -> Array:
+        stored_bytes = sum(int(piece_sizes(run.pieces).sum()) for run in self.runs)
+        entries = np.empty((stored_bytes // ENTRY_BYTES, 2), np.uint64)  # The checksums make this a little too large.
+        count = 0
+        ahead = 2 if self.root.is_local else 32
+        fetched = map_ahead(lambda run: read_entries(self.root, run.pieces), self.runs, ahead)
+        for run, run_entries in zip(self.runs, fetched, strict=True):
+            run_entries[:, 1] += run.first_document
+            entries[count : count + len(run_entries)] = run_entries
+            count += len(run_entries)
+            on_progress(ENTRY_BYTES * count, 0)
+        return sort_entries(entries[:count])
 
 
-def _digest(values: Array) -> int:
-    """A sum of hashes, so that those of a shard's pieces add up to the same wherever the parts divide them."""
-    values = values + np.uint64(1)
-    for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-        values *= np.uint64(factor)
-        values ^= values >> 32
-    return int(values.sum())
+@dataclass(frozen=True, kw_only=True)
+class SortKeys(_SortWork):
+    """Writes a drop for each document that isn't the first with one of its keys."""
+
+    def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
+        shift = shift_for_sorting(self.documents)
+        entries = self._read_sorted(on_progress)
+        repeats = find_repeats(entries)
+        drops = pack_drops(repeats.documents, repeats.is_near, repeats.originals, shift)
+        # The first entry with each key goes on to the next round, where it may meet an earlier one.
+        firsts = entries[repeats.is_first] if self.next_depth else None
+        del entries, repeats  # Sorting the drops needs their memory.
+
+        drop_run = writer.write_run(first_drop_of_each(sort_entries(drops), shift), depth=0)
+        rest = writer.write_run(firsts, self.next_depth) if firsts is not None and self.next_depth else None
+        return Sorted(self.key, writer.commit(), rest=rest, drops=drop_run)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortDrops(_SortWork):
+    """Keeps one drop for each document, and writes each shard's drops apart."""
+
+    first_documents: Array  # the number of each shard's first document
+
+    def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
+        shift = shift_for_sorting(self.documents)
+        drops = first_drop_of_each(self._read_sorted(on_progress), shift)
+        if self.next_depth:
+            rest = writer.write_run(drops, self.next_depth)
+            return Sorted(self.key, writer.commit(), rest=rest)
+        by_shard = list(self._write_by_shard(drops, shift, writer))
+        return Sorted(self.key, writer.commit(), by_shard=by_shard)
+
+    def _write_by_shard(self, drops: Array, shift: int, writer: SidecarWriter) -> Iterator[ShardDrops]:
+        documents = dropped_documents(drops, shift)
+        edges = [*documents.searchsorted(self.first_documents).tolist(), len(drops)]
+        for shard, (start, stop) in enumerate(pairwise(edges)):
+            if start == stop:
+                continue
+            own = drops[start:stop]
+            numbers_in_shard = documents[start:stop] - self.first_documents[shard]
+            packed = pack_drops(numbers_in_shard, is_near(own), originals_of(own), SHIFT_IN_SHARD)
+            yield ShardDrops(shard, int(documents[start]), writer.write([packed]), digest_drops(packed))

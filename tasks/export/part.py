@@ -19,7 +19,7 @@ from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.io.groups import GroupReader
 from shardmill.storage import Location
 from shardmill.storage.upload import Upload, open_upload
-from shardmill.tasks.run.executor import OnProgress, Outcome
+from shardmill.tasks.run.task import OnProgress, Outcome
 
 # These many row groups are read ahead of the one that is being written.
 _LOCAL_READ_AHEAD = 1

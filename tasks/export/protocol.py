@@ -15,9 +15,10 @@ from shardmill.storage.upload import abort_upload, unfinished_uploads, upload_me
 from shardmill.tasks.export.claim import CLAIM_PATH, check_claim, mark_complete, take_claim
 from shardmill.tasks.export.part import ExportPart
 from shardmill.tasks.export.plan import ExportPlan, plan_export
-from shardmill.tasks.run.executor import Executor, Requirements, Work
+from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Stats, Step, run_step
+from shardmill.tasks.run.task import Work
 
 __all__ = ["ExportResult", "export", "plan_export"]
 

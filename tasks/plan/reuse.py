@@ -6,6 +6,7 @@ The rows are therefore in the order that a first build gives them, although shar
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import xxhash
@@ -18,12 +19,13 @@ from shardmill.sources.detect import detect
 from shardmill.sources.files import SourceFile
 from shardmill.sources.read import FileRange, can_cut
 from shardmill.storage import Location
-from shardmill.tasks.plan.shards import Shard, basis, equal_parts, new_shard, weight
+from shardmill.tasks.plan.shards import Shard, basis, equal_ranges, new_shard, weight
 
-_SMALLEST_PIECE = 256  # of a shard's size: no group is ended early before it has this share
+_SMALLEST_GROUP = 256
+"""A group of files is not ended early until it has one part in this many of a shard's size."""
 
 
-class _Built(NamedTuple):
+class _BuiltShard(NamedTuple):
     """What planning needs of a receipt."""
 
     key: str
@@ -32,125 +34,191 @@ class _Built(NamedTuple):
     source_digest: str | None
 
 
-Chain = list[_Built]
-"""Shards that share files, such as the parts of one. They are kept together or not at all."""
+@dataclass(slots=True)
+class _Chain:
+    """Built shards that share a file, as the ranges of a large one do. They are kept together or not at all.
+
+    Most chains have a single shard.
+    """
+
+    shards: list[_BuiltShard] = field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        return self.shards[0].key
+
+    @property
+    def first_url(self) -> str:
+        return self.shards[0].sources[0].url
+
+    @property
+    def last_range(self) -> SourceRange:
+        return self.shards[-1].sources[-1]
+
+    @property
+    def file_count(self) -> int:
+        return sum(source.start == 0 for shard in self.shards for source in shard.sources)
 
 
 def digest_sources(ranges: Iterable[FileRange]) -> str | None:
-    """A local file's times change with chmod or a copy, so its bytes have the last word. Stores give ETags."""
+    """Return a hash of the bytes of local ranges, or None for remote ones.
+
+    A local file's times change with chmod or a copy, so its bytes have the last word. Object stores give ETags.
+    """
     digest = xxhash.xxh3_128()
     for span in ranges:
-        if not (location := Location(span.file.url)).is_local:
+        location = Location(span.file.url)
+        if not location.is_local:
             return None
-        for at in range(span.start, span.end, CHUNK):
-            digest.update(location.read_range(at, min(at + CHUNK, span.end)))
+        for start in range(span.start, span.end, CHUNK):
+            digest.update(location.read_range(start, min(start + CHUNK, span.end)))
     return digest.hexdigest()
 
 
 class EarlierShards:
+    """The latest version's shards. Call `carry_over` with the files of each source in turn."""
+
     def __init__(
         self,
         receipts: Iterable[Receipt],
-        recipe: str,
+        *,
+        recipe_hash: str,
         shard_size: int,
         request: ReadRequest,
         open_file: Callable[[SourceFile], SourceBytes],
     ) -> None:
-        self._recipe, self._shard_size, self._request, self._open = recipe, shard_size, request, open_file
-        self._chains: list[Chain] = []
-        self._sizes: dict[str, int] = {}
+        self._recipe_hash = recipe_hash
+        self._shard_size = shard_size
+        self._request = request
+        self._open_file = open_file
+        self._earlier_sizes: dict[str, int] = {}  # by URL
+        chains: list[_Chain] = []
         for receipt in receipts:
             if receipt.sources[0].start == 0:
-                self._chains.append([])
-            self._chains[-1].append(_Built(receipt.key, receipt.sources, receipt.basis, receipt.source_digest))
-            self._sizes.update((source.url, source.size) for source in receipt.sources)
-        self._by_url = {chain[0].sources[0].url: chain for chain in self._chains}
-        self._by_name: dict[int, dict[str, list[Chain]]] = {}  # for names of each depth
-        self.kept: dict[str, Shard] = {}
+                chains.append(_Chain())
+            chains[-1].shards.append(_BuiltShard(receipt.key, receipt.sources, receipt.basis, receipt.source_digest))
+            self._earlier_sizes.update((source.url, source.size) for source in receipt.sources)
+        self._chains_by_url = {chain.first_url: chain for chain in chains}
+        self._chains_by_name: dict[int, dict[str, list[_Chain]]] = {}  # by the number of folders in the name
+        self.kept: dict[str, Shard] = {}  # by key
 
     def carry_over(self, files: list[SourceFile]) -> Iterator[Shard | list[SourceFile]]:
-        """One source in order: its shards that are settled, and between them the runs of files to divide."""
-        at = run_start = 0
-        while at < len(files) and self._chains:
-            chain = self._chain_from(files[at])
-            if chain and (shards := self._keep(chain, files, at)):
-                yield from self._split(files[run_start:at])
+        """Yield one source in order: the shards that are settled, and between them the files still to be divided."""
+        if not self._chains_by_url:
+            yield files
+            return
+        undivided: list[SourceFile] = []
+        position = 0
+        while position < len(files):
+            chain = self._chain_starting_with(files[position])
+            shards = self._keep(chain, files[position : position + chain.file_count]) if chain else []
+            if chain and shards:
+                yield from self._in_stretches(undivided)
                 yield from shards
-                at = run_start = at + _file_count(chain)
+                undivided = []
+                position += chain.file_count
             else:
-                at += 1
-        yield from self._split(files[run_start:]) if self._chains else [files]
+                undivided.append(files[position])
+                position += 1
+        yield from self._in_stretches(undivided)
 
-    def _chain_from(self, file: SourceFile) -> Chain | None:
-        """The one that began with this file, or with one of its name before the corpus was moved."""
-        if file.url in self._sizes:
-            return self._by_url.get(file.url)
-        if (depth := file.name.count("/")) not in self._by_name:
-            self._by_name[depth] = self._group_by_name(depth)
-        namesakes = self._by_name[depth].get(file.name)
-        while namesakes and namesakes[-1][0].key in self.kept:
+    def _chain_starting_with(self, file: SourceFile) -> _Chain | None:
+        """Return the chain that began with this file, or with one of its name before the corpus was moved."""
+        if file.url in self._earlier_sizes:
+            return self._chains_by_url.get(file.url)
+        depth = file.name.count("/")
+        if depth not in self._chains_by_name:
+            self._chains_by_name[depth] = self._group_by_name(depth)
+        namesakes = self._chains_by_name[depth].get(file.name)
+        while namesakes and namesakes[-1].key in self.kept:
             namesakes.pop()
         return namesakes[-1] if namesakes else None
 
-    def _group_by_name(self, depth: int) -> dict[str, list[Chain]]:
-        found: dict[str, list[Chain]] = defaultdict(list)
-        for url, chain in reversed(self._by_url.items()):  # the next to be used is the last
-            found["/".join(url.split("/")[-1 - depth :])].append(chain)
-        return found
+    def _group_by_name(self, depth: int) -> dict[str, list[_Chain]]:
+        """Group the chains by their first file's name, with `depth` folders. Each list has its earliest chain last."""
+        groups: dict[str, list[_Chain]] = defaultdict(list)
+        for url, chain in reversed(self._chains_by_url.items()):
+            name = "/".join(url.split("/")[-1 - depth :])
+            groups[name].append(chain)
+        return groups
 
-    def _keep(self, chain: Chain, files: list[SourceFile], first: int) -> list[Shard]:
-        last, last_at = chain[-1].sources[-1], first + _file_count(chain) - 1
-        if chain[0].key in self.kept or last.end < last.size or last_at >= len(files):
+    def _keep(self, chain: _Chain, files: list[SourceFile]) -> list[Shard]:
+        """Return a chain's shards if these files still hold them, with new shards for what the last file has gained."""
+        last_range = chain.last_range
+        reached_the_end = last_range.end == last_range.size  # With --max-tokens it may not have.
+        if chain.key in self.kept or not reached_the_end or len(files) < chain.file_count:
             return []
-        shards, at = [], first - 1
-        for receipt in chain:
+        shards = self._lay_over(chain, files)
+        if not shards:
+            return []
+        last_file = files[-1]
+        has_grown = last_file.size > last_range.end
+        if has_grown and not self._can_go_on_at(last_file, last_range.end):
+            return []
+        if not all(map(_has_same_bytes, shards, chain.shards)):
+            return []
+
+        self.kept.update((shard.key, shard) for shard in shards)
+        if has_grown:
+            for start, end in equal_ranges(last_range.end, last_file.size, self._shard_size):
+                shards.append(new_shard([FileRange(last_file, start, end)], self._recipe_hash, self._shard_size))
+        return shards
+
+    def _lay_over(self, chain: _Chain, files: list[SourceFile]) -> list[Shard]:
+        """Return the chain's shards with these files in the place of theirs, or none if the files don't fit them."""
+        shards = []
+        next_files = iter(files)
+        for built in chain.shards:
             ranges = []
-            for source in receipt.sources:
-                at += source.start == 0
-                is_part = len(receipt.sources) == 1 and source.end - source.start < files[at].size
-                ranges.append(FileRange(files[at], source.start, source.end, needs_cuts=is_part))
-                has_grown = at == last_at and files[at].size > source.size
-                if files[at].size != source.size and not has_grown:
+            for source in built.sources:
+                if source.start == 0:
+                    file = next(next_files)
+                is_grown_last_file = file is files[-1] and file.size > source.size
+                if file.size != source.size and not is_grown_last_file:
                     return []
-            if receipt.basis != basis(ranges, self._recipe, self._shard_size):
+                is_range_of_file = len(built.sources) == 1 and source.end - source.start < file.size
+                ranges.append(FileRange(file, source.start, source.end, needs_cuts=is_range_of_file))
+            if built.basis != basis(ranges, self._recipe_hash, self._shard_size):
                 return []
-            shards.append(Shard(receipt.key, tuple(ranges), basis=receipt.basis))
-        file = files[at]
-        if (file.size > last.end and not self._goes_on_at(file, last.end)) or not all(map(_is_same, shards, chain)):
-            return []
-        self.kept |= {shard.key: shard for shard in shards}
-        added = equal_parts(last.end, file.size, self._shard_size) if file.size > last.end else ()
-        return shards + [new_shard([FileRange(file, *span)], self._recipe, self._shard_size) for span in added]
+            shards.append(Shard(built.key, tuple(ranges), basis=built.basis))
+        return shards
 
-    def _goes_on_at(self, file: SourceFile, offset: int) -> bool:
-        """Whether what follows an offset can't change how the bytes before it are read."""
-        if offset <= HEAD or not Location(file.url).is_local:  # the head decides the format
+    def _can_go_on_at(self, file: SourceFile, offset: int) -> bool:
+        """Return whether a record starts at this offset, and what follows can't change how the rest is read."""
+        if offset <= HEAD or not Location(file.url).is_local:  # A file's head decides its format.
             return False
         try:
-            dialect = detect(content := self._open(file), self._request)
+            content = self._open_file(file)
+            dialect = detect(content, self._request)
         except SourceError:
             return False
-        is_lines = dialect.format in ("jsonl", "text") and can_cut(dialect, self._request)
-        return is_lines and content.read(offset - 1, offset) == dialect.newline
+        is_by_line = dialect.format in ("jsonl", "text") and can_cut(dialect, self._request)
+        return is_by_line and content.read(offset - 1, offset) == dialect.newline
 
-    def _split(self, files: list[SourceFile]) -> Iterator[list[SourceFile]]:
-        """End a group where something was added, so that the next addition there disturbs nothing."""
-        start = size = 0
-        for end, file in enumerate(files, 1):
-            size += weight(file)
-            before = self._sizes.get(file.url)
-            is_last_new = before is None and end < len(files) and files[end].url in self._sizes
-            has_grown = before is not None and file.size > before
-            if end == len(files) or ((is_last_new or has_grown) and size >= self._shard_size // _SMALLEST_PIECE):
-                yield files[start:end]
-                start, size = end, 0
+    def _in_stretches(self, files: list[SourceFile]) -> Iterator[list[SourceFile]]:
+        """Yield the files in stretches that end where something was added.
+
+        No shard spans two stretches, so the next addition in such a place disturbs nothing.
+        """
+        stretch: list[SourceFile] = []
+        stretch_weight = 0
+        for file, next_file in zip(files, [*files[1:], None], strict=False):
+            stretch.append(file)
+            stretch_weight += weight(file)
+            is_large_enough = stretch_weight >= self._shard_size // _SMALLEST_GROUP
+            if next_file is None or (is_large_enough and self._ends_an_addition(file, next_file)):
+                yield stretch
+                stretch = []
+                stretch_weight = 0
+
+    def _ends_an_addition(self, file: SourceFile, next_file: SourceFile) -> bool:
+        earlier_size = self._earlier_sizes.get(file.url)
+        if earlier_size is None:
+            return next_file.url in self._earlier_sizes
+        return file.size > earlier_size
 
 
-def _file_count(chain: Chain) -> int:
-    return sum(source.start == 0 for receipt in chain for source in receipt.sources)
-
-
-def _is_same(shard: Shard, receipt: _Built) -> bool:
-    if shard.sources == receipt.sources and all(source.identity for source in receipt.sources):
+def _has_same_bytes(shard: Shard, built: _BuiltShard) -> bool:
+    if shard.sources == built.sources and all(source.identity for source in built.sources):
         return True
-    return receipt.source_digest is not None and receipt.source_digest == digest_sources(shard.ranges)
+    return built.source_digest is not None and built.source_digest == digest_sources(shard.ranges)

@@ -1,237 +1,143 @@
-"""Look at the first records: check the columns that a job names, and settle the kept ones' types."""
+"""Settle which of the sources' columns are kept, and the type of each."""
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from typing import Any
 
-import numpy as np
-
-from shardmill.common.text import parse_size
-from shardmill.errors import ColumnError, SourceError, TooLargeError, UsageError
+from shardmill.errors import UsageError
 from shardmill.format.columns import LABELS, RESERVED
 from shardmill.format.manifest import Manifest
-from shardmill.format.receipt import Reject
 from shardmill.format.tensors import describe_tensor, stored_type
 from shardmill.options import Job, comma_separated
-from shardmill.options.budget import Budget
 from shardmill.pipeline.recipe import Recipe
-from shardmill.pipeline.run import held_memory
-from shardmill.pipeline.stages.transform import apply, pick_columns
 from shardmill.records.batch import Records, Values, as_list
-from shardmill.sources.columns import ColumnRequest, Parsed, match_name, match_path, no_column
-from shardmill.sources.content import SourceBytes
-from shardmill.sources.even_batches import BATCH_ROWS
-from shardmill.sources.files import SourceFile, stem_and_suffix
-from shardmill.sources.formats.jsonl import NO_FIELD
+from shardmill.sources.columns import ColumnRequest, match_name, match_path, no_column
 from shardmill.sources.listing import Listing
-from shardmill.sources.read import FileRange, read_range
 from shardmill.sources.types import TypedColumn, conform, infer_column, named_column
 from shardmill.storage import Location
 from shardmill.tasks.plan.datasets import stored_columns
+from shardmill.tasks.plan.first_records import Sampler
 
-_SOURCES_SAMPLED = 8
-_FILES_SAMPLED = 6
-_FILES_TRIED = 20
-_ROWS_SAMPLED = 1000
-_ITEMS_TRIED = 2000
-_TRANSFORM_ROWS_TRIED = 50_000
 _MOST_COLUMNS = 10_000
+_TENSOR = re.compile(r"(?P<name>.+):(?P<dtype>\w+):(?P<shape>\d+(?:\s*[,x]\s*\d+)*)")
+_CLASS_NUMBER = re.compile(r"0|-?[1-9]\d{0,8}")
+
+Declared = dict[str, TypedColumn | None]
+"""The columns that --keep and --tensor name. None stands for a type that is left to the data."""
 
 
 def resolve_columns(
     job: Job, listing: Listing, recipe: Recipe, inherited: dict[str, TypedColumn], latest: Manifest | None
 ) -> tuple[TypedColumn, ...]:
-    """A column's type is the one that the user gave, or else the one that was published, or else the data's."""
-    declared, transform, keeps_all = _declared_columns(job), recipe.transform, recipe.keeps_all
-    samples: list[Records] = []
-    if keeps_all or not transform or not all(declared.values()):  # or else the transform runs on the workers alone
-        kept = (
-            ColumnRequest(name, "--tensor" if column and column.tensor else "--keep")
-            for name, column in declared.items()
-        )
-        wanted = tuple({column.name: column for column in (*kept, *recipe.inputs)}.values())
-        samples = _Sampler(job, recipe).sample(listing, None if keeps_all else wanted, declared)
+    """Return the kept columns.
 
-    names = _all_names(samples, declared) if keeps_all else list(declared)
-    for wanted_column in recipe.inputs if keeps_all else ():
-        if wanted_column.need != "none" and match_path(wanted_column.name, names) is None:
-            raise UsageError(f"{samples[0].origins.url(0)} {no_column(wanted_column, names)}")
-    if not job.encode.no_tokenize and (taken := [name for name in names if name in RESERVED]):
-        raise UsageError(f'"{taken[0]}" is a name of shardmill\'s own output. Rename the column with --transform.')
-    columns = {}
-    for name in names:
-        having = [records for records in samples if name in records.columns]
-        column = infer_column(name, [records.columns[name] for records in having])
-        if name == LABELS and recipe.tokenizer and _are_classes([records.columns[name] for records in having]):
-            column = named_column(name, "int64")
-        columns[name] = (
-            declared.get(name)
-            or inherited.get(name)
-            or replace(column, source=having[0].origins.url(0) if having else "")
-        )
-    published = {column.name: column for column in latest.schema} if latest and not job.write.replace else {}
-    retyped = [n for n, c in columns.items() if n in published and not declared.get(n) and c.describe() != published[n]]
-    if latest and retyped:
-        stored = stored_columns(Location(job.output, job.output_options), latest)
-        columns |= {name: _as_published(stored[name], columns[name], samples) for name in retyped}
-    return tuple(replace(c, is_json_text=c.json and name in inherited) for name, c in columns.items())
+    A column's type is the one that the user gave, or else the one that the latest version has, or else the one that a
+    source dataset has, or else the one that the first records suggest.
+    """
+    declared = _declared_columns(job)
+    samples = _take_samples(job, listing, recipe, declared)
+    names = _all_names(samples, declared) if recipe.keeps_all else list(declared)
+    _check_names(names, recipe, samples)
+    columns = {name: declared.get(name) or inherited.get(name) or _infer(name, samples, recipe) for name in names}
+
+    if latest and not job.write.replace:
+        published = {column.name: column for column in latest.schema}
+        left_to_data = [name for name in names if not declared.get(name)]
+        retyped = [name for name in left_to_data if name in published and columns[name].describe() != published[name]]
+        if retyped:
+            stored = stored_columns(Location(job.output, job.output_options), latest)
+            for name in retyped:
+                _check_fits_published(stored[name], columns[name], samples)
+                columns[name] = stored[name]
+    # A source dataset has its JSON columns as text already.
+    return tuple(replace(column, is_json_text=column.json and name in inherited) for name, column in columns.items())
 
 
-def first_records(job: Job, listing: Listing) -> list[Records]:
-    """Of each of the first sources, before any transform."""
-    return _Sampler(job, Recipe(job.read, job.encode, job.write.parquet_encoding, None)).sample(listing, None, {})
-
-
-def _are_classes(columns: list[Values]) -> bool:
-    """A CSV's cells are text, but a model takes its `labels` only as numbers."""
-    values = [value for column in columns for value in as_list(column) if value not in (None, "")]
-    return bool(values) and all(isinstance(one, str) and re.fullmatch(r"0|-?[1-9]\d{0,8}", one) for one in values)
-
-
-def _all_names(samples: list[Records], declared: dict[str, TypedColumn | None]) -> list[str]:
-    names = list(dict.fromkeys(name for records in samples for name in records.columns))
-    if not names:
-        raise UsageError("the first files hold no readable record to take the columns from. Check them.")
-    if len(names) > _MOST_COLUMNS:
-        raise UsageError(
-            f"{samples[0].origins.url(0)} has {len(names):,} columns, and a dataset holds at most {_MOST_COLUMNS:,}. "
-            "Choose some with --keep."
-        )
-    for name in declared:
-        if (found := match_name(name, names)) is None:
-            raise UsageError(f"{samples[0].origins.url(0)} {no_column(ColumnRequest(name, '--tensor'), names)}")
-        names[names.index(found)] = name
-    return names
-
-
-def _as_published(column: TypedColumn, inferred: TypedColumn, samples: list[Records]) -> TypedColumn:
-    """Readers of a dataset rely on its types, so a new file never changes one."""
-    for records in samples:
-        _, reasons = conform(records.columns.get(column.name, []), column)
-        if reasons and not conform(records.columns[column.name], inferred)[1]:
-            raise UsageError(
-                f'"{column.name}" is {column.describe().type} in {column.source}, but the value in '
-                f"{records.origins.url(0)}, {records.origins.place(min(reasons))}, doesn't fit that. Mend the file, or "
-                f"change the column's type with --keep {column.name}:{inferred.describe().type} or --replace."
-            )
-    return column
-
-
-def _declared_columns(job: Job) -> dict[str, TypedColumn | None]:
-    """The columns that --keep and --tensor name. None stands for a type that is left to the data."""
-    declared: dict[str, TypedColumn | None] = {}
+def _declared_columns(job: Job) -> Declared:
+    declared: Declared = {}
     for item in comma_separated(job.read.keep):
         name, _, type_name = item.partition(":")
         if name:
             declared[name] = named_column(name, type_name) if type_name else None
     for item in job.read.tensor:
-        if not (parts := re.fullmatch(r"(.+):(\w+):(\d+(?:\s*[,x]\s*\d+)*)", item)):
+        given = _TENSOR.fullmatch(item)
+        if given is None:
             raise UsageError(f"--tensor {item} is not NAME:DTYPE:SHAPE. Write it like x:float32:128,128,2.")
-        tensor = describe_tensor(parts[1], parts[2], [int(side) for side in re.split("[,x]", parts[3])])
-        declared[parts[1]] = TypedColumn(parts[1], stored_type(tensor), tensor, declared=True)
+        shape = [int(side) for side in re.split("[,x]", given["shape"])]
+        tensor = describe_tensor(given["name"], given["dtype"], shape)
+        declared[given["name"]] = TypedColumn(given["name"], stored_type(tensor), tensor, declared=True)
     return declared
 
 
-class _Sampler:
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        self._job, self._recipe, self._transform = job, recipe, recipe.transform
-        self._failures: dict[str, str] = {}
+def _take_samples(job: Job, listing: Listing, recipe: Recipe, declared: Declared) -> list[Records]:
+    sampler = Sampler(job, recipe, listing)
+    if recipe.keeps_all:
+        return sampler.sample(wanted=None)
+    untyped = [name for name, column in declared.items() if column is None]
+    if recipe.transform and not untyped:  # No type depends on it, so the transform runs on the workers alone.
+        return []
+    requests = {}
+    for name, column in declared.items():
+        requests[name] = ColumnRequest(name, "--tensor" if column and column.tensor else "--keep")
+    requests.update((request.name, request) for request in recipe.inputs)
+    return sampler.sample(tuple(requests.values()), untyped)
 
-    def sample(
-        self, listing: Listing, wanted: tuple[ColumnRequest, ...] | None, declared: dict[str, TypedColumn | None]
-    ) -> list[Records]:
-        """The first records of each of the first sources, and of some more files if a type depends on them."""
-        samples = []
-        for files in listing.sources[:_SOURCES_SAMPLED]:
-            files = [file for file in files if file.size or not file.seekable]
-            first = self._first_readable(files, wanted)
-            samples += [first] if first else []
-            for file in (
-                _spread(files, 1 if self._transform else _FILES_SAMPLED)
-                if first and (wanted is None or not all(declared.values()))
-                else ()
-            ):
-                with suppress(UsageError):  # it is for the build to refuse that file
-                    other = self._first_readable([file], wanted) if first and file is not first[0] else None
-                    samples += [other] if other else []
-        if not samples and self._failures and wanted is None:
-            raise SourceError(self._failures)
-        if not samples or self._transform:
-            return [records for _, records in samples]
-        for column in wanted or ():
-            # JSON has no header, so a misspelt column shows only as nothing but nulls.
-            untyped = column.name in declared and not declared[column.name]
-            if untyped and all(_all_null(records.columns[column.name]) for _, records in samples):
-                self._require(samples[0][0], column)
-        return [records for _, records in samples]
 
-    def _first_readable(
-        self, files: list[SourceFile], wanted: tuple[ColumnRequest, ...] | None
-    ) -> tuple[SourceFile, Records] | None:
-        for file in files[:_FILES_TRIED]:
-            reasons = []
-            try:
-                for item in islice(self._transformed(file, wanted), _ITEMS_TRIED):
-                    if isinstance(item, Reject):
-                        reasons.append(item.reason)
-                    elif len(item):
-                        return file, item[
-                            np.arange(min(len(item), _ROWS_SAMPLED))
-                        ]  # a slice would hold on to its batch
-            except (ColumnError, TooLargeError) as error:
-                raise UsageError(str(error)) from None
-            except SourceError as error:
-                self._failures |= error.causes
-                continue  # the build reports it, along with every other corrupt file
-            for column in wanted or ():
-                if any(reason.startswith(f'{NO_FIELD} "{column.name}"') for reason in reasons):
-                    self._require(file, column)
-        return None
-
-    def _require(self, file: SourceFile, column: ColumnRequest) -> None:
-        records = next((item for item in self._read(file, None) if isinstance(item, Records)), None)
-        names = list(dict.fromkeys(_paths(records[:_ROWS_SAMPLED].columns))) if records else []
-        if match_name(column.name, names) is None:
-            raise UsageError(f"{file.url} {no_column(column, names)}")
-
-    def _transformed(self, file: SourceFile, wanted: tuple[ColumnRequest, ...] | None) -> Parsed:
-        if self._transform is None:
-            yield from self._read(file, wanted)
-            return
-        batches = (item for item in self._read(file, None) if isinstance(item, Records))
-        for records in islice(
-            batches, _TRANSFORM_ROWS_TRIED // (self._job.read.transform_batch_size or BATCH_ROWS) + 1
-        ):
-            if len(records := apply(self._transform, records)):
-                yield pick_columns(records, wanted) if wanted else records
-
-    def _read(self, file: SourceFile, wanted: tuple[ColumnRequest, ...] | None) -> Parsed:
-        content = SourceBytes(
-            file, self._job.source_options, Budget(parse_size(self._job.run.worker_memory), held_memory(self._recipe))
+def _all_names(samples: list[Records], declared: Declared) -> list[str]:
+    """Return every column of the samples. One that --tensor names is spelt as it is there."""
+    names = list(dict.fromkeys(name for records in samples for name in records.columns))
+    if not names:
+        raise UsageError("the first files hold no readable record to take the columns from. Check them.")
+    first_url = samples[0].origins.url(0)
+    if len(names) > _MOST_COLUMNS:
+        raise UsageError(
+            f"{first_url} has {len(names):,} columns, and a dataset holds at most {_MOST_COLUMNS:,}. "
+            "Choose some with --keep."
         )
-        return read_range(
-            content, FileRange.whole(file), replace(self._recipe.request, wanted=wanted, closed=False, sampling=True)
-        )
+    for name in declared:
+        found = match_name(name, names)
+        if found is None:
+            raise UsageError(f"{first_url} {no_column(ColumnRequest(name, '--tensor'), names)}")
+        names[names.index(found)] = name
+    return names
 
 
-def _spread(files: list[SourceFile], count: int) -> list[SourceFile]:
-    """One file of each kind, and some more from the first to the last."""
-    kinds = {stem_and_suffix(file.name)[1]: file for file in reversed(files)}
-    numbers = np.linspace(0, len(files) - 1, count).astype(int)
-    return list(dict.fromkeys([*(files[number] for number in numbers), *list(kinds.values())[:_FILES_SAMPLED]]))
+def _check_names(names: list[str], recipe: Recipe, samples: list[Records]) -> None:
+    if recipe.keeps_all:  # The samples were then read without asking for the stages' inputs.
+        for column in recipe.inputs:
+            if column.need != "none" and match_path(column.name, names) is None:
+                raise UsageError(f"{samples[0].origins.url(0)} {no_column(column, names)}")
+    if not recipe.encode.no_tokenize:
+        for name in names:
+            if name in RESERVED:
+                raise UsageError(f'"{name}" is a name of shardmill\'s own output. Rename the column with --transform.')
 
 
-def _all_null(values: Any) -> bool:
-    return isinstance(values, list) and all(value is None for value in values)
+def _infer(name: str, samples: list[Records], recipe: Recipe) -> TypedColumn:
+    having_it = [records for records in samples if name in records.columns]
+    values = [records.columns[name] for records in having_it]
+    # A CSV file's cells are text, but a model takes its `labels` only as numbers.
+    are_classes = name == LABELS and recipe.tokenizer and _spell_class_numbers(values)
+    column = named_column(name, "int64") if are_classes else infer_column(name, values)
+    return replace(column, source=having_it[0].origins.url(0) if having_it else "")
 
 
-def _paths(columns: dict[str, Any], depth: int = 8) -> Iterator[str]:
-    """Every column's name, and the dotted path of every field below it."""
-    for name, values in columns.items():
-        yield name
-        for value in values if isinstance(values, list) else ():
-            if depth and isinstance(value, dict):
-                yield from _paths({f"{name}.{key}": [item] for key, item in value.items()}, depth - 1)
+def _spell_class_numbers(columns: list[Values]) -> bool:
+    values = [value for column in columns for value in as_list(column) if value not in (None, "")]
+    return bool(values) and all(isinstance(value, str) and _CLASS_NUMBER.fullmatch(value) for value in values)
+
+
+def _check_fits_published(published: TypedColumn, inferred: TypedColumn, samples: list[Records]) -> None:
+    """Raise if the samples need another type than the published one. Readers rely on it, so no new file changes it."""
+    name = published.name
+    for records in samples:
+        values = records.columns.get(name, [])
+        _, misfits = conform(values, published)
+        if not misfits:
+            continue
+        _, misfits_anyway = conform(values, inferred)
+        if not misfits_anyway:
+            raise UsageError(
+                f'"{name}" is {published.describe().type} in {published.source}, but the value in '
+                f"{records.origins.url(0)}, {records.origins.place(min(misfits))}, doesn't fit that. Mend the file, or "
+                f"change the column's type with --keep {name}:{inferred.describe().type} or --replace."
+            )

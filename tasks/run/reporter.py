@@ -1,19 +1,22 @@
-"""Whoever follows a run."""
+"""Whoever follows a run: the terminal, Prefect's UI, or nobody."""
 
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
+    """How far a step has come, in bytes."""
+
     what: str  # what the bytes are, such as "Source bytes read"
     done: int
     total: int
     tokens: int
-    final: bool
+    final: bool  # whether the step has ended
+    is_main_step: bool = False  # whether it is the step that builds the shards, whose progress needs no label
 
 
 class Reporter:
-    """This one says nothing. The terminal and Prefect each have a subclass."""
+    """A reporter that says nothing. The terminal and Prefect each have a subclass."""
 
     def note(self, text: str) -> None:
         pass
@@ -23,20 +26,3 @@ class Reporter:
 
     def progress(self, progress: Progress) -> None:
         pass
-
-
-class HeldReporter(Reporter):
-    """Keeps messages until it is known that they should be shown."""
-
-    def __init__(self) -> None:
-        self._messages: list[tuple[bool, str]] = []
-
-    def note(self, text: str) -> None:
-        self._messages.append((False, text))
-
-    def warn(self, text: str) -> None:
-        self._messages.append((True, text))
-
-    def pass_on(self, reporter: Reporter) -> None:
-        for is_warning, text in self._messages:
-            (reporter.warn if is_warning else reporter.note)(text)

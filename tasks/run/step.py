@@ -5,17 +5,20 @@ import queue
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from shardmill.errors import SourceError, WorkerDied
-from shardmill.tasks.run.executor import Executor, Outcome, Pool, Requirements, Task, Unit, Work
+from shardmill.tasks.run.executor import Executor, Pool, Requirements
 from shardmill.tasks.run.reporter import Progress, Reporter
+from shardmill.tasks.run.task import Outcome, Task, Unit, Work
 
 U = TypeVar("U", bound=Unit)
 R = TypeVar("R")
+
+_PROGRESS_SECONDS = 0.2
 
 
 @dataclass
@@ -23,7 +26,7 @@ class Stats:
     """What a run did itself, and didn't find done."""
 
     keys: set[str] = field(default_factory=set)
-    scanned: set[str] = field(default_factory=set)  # for duplicates
+    scanned: set[str] = field(default_factory=set)  # the keys of the shards that it scanned for duplicates
     size: int = 0
     tokens: int = 0
     seconds: float = 0.0
@@ -38,13 +41,21 @@ class Stats:
 
 
 class Step(ABC, Generic[U, R]):
+    """Units of type U, whose receipts are of type R. A subclass says what a worker does, and `run_step` runs it."""
+
     name: str
+    """The name of its tasks in Prefect and Dask."""
     progress_name: str
-    own_faults: tuple[type[Exception], ...] = (SourceError, WorkerDied)  # errors that say nothing of the other units
-    most_deaths = math.inf  # the tries of a unit that may end in its worker's death, whatever --retries allows
+    is_main_step = False
+    own_faults: tuple[type[Exception], ...] = (SourceError, WorkerDied)
+    """The errors that say nothing of the other units. After any other error, no further unit is started."""
+    most_deaths = math.inf
+    """How many tries of a unit may end in its worker's death, whatever --retries allows."""
 
     def __init__(self, units: Sequence[U], requirements: Requirements, reporter: Reporter) -> None:
-        self.units, self.requirements, self.reporter = units, requirements, reporter
+        self.units = units
+        self.requirements = requirements
+        self.reporter = reporter
         self.receipts: MutableMapping[str, R] = {}
         self.failures: dict[str, BaseException] = {}
 
@@ -53,11 +64,11 @@ class Step(ABC, Generic[U, R]):
         return [unit for unit in self.units if unit.key not in self.receipts]
 
     def find_receipts(self) -> MutableMapping[str, R]:
-        """Those that earlier runs left, by key."""
+        """Return the receipts that earlier runs have left, by key."""
         return {}
 
     def prepare(self) -> list[U]:
-        """The missing units, ready to run, in the order to start them."""
+        """Return the missing units, ready to run, in the order to start them."""
         return self.missing
 
     def check(self, receipt: R) -> None:
@@ -65,66 +76,111 @@ class Step(ABC, Generic[U, R]):
         return
 
     def revise(self, running: set[str]) -> list[U] | None:
-        """After a unit has ended: those to start next, if its receipt changes that."""
+        """Return the units to start next, if the one that has just ended changes that. `running` has keys."""
         return None
 
     @abstractmethod
     def work(self, unit: U) -> Work:
-        """What a worker is sent. It must be safe to run twice, even at once."""
+        """Return what a worker is sent for a unit. It must be safe to run twice, even at once."""
 
     def explain(self, failures: list[tuple[U, BaseException]]) -> BaseException:
-        return failures[0][1]
+        """Return the one error to raise for the units that failed."""
+        _, first_error = failures[0]
+        return first_error
 
 
 def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> None:
-    """Run the units that have no receipt. Afterwards the step has one for each."""
+    """Run the units that have no receipt. Afterwards the step has a receipt for each, or else this raises."""
     step.receipts = executor.watch("looking for receipts", step.find_receipts)
-    if waiting := deque(executor.watch("preparing the work", step.prepare)):
+    waiting = executor.watch("preparing the work", step.prepare)
+    if waiting:
         with executor.start(step.name, len(waiting), step.requirements) as pool:
             started = time.monotonic()
-            for task in _as_they_end(step, waiting, pool, executor):
-                if task.outcome:
-                    step.receipts[task.unit.key] = task.outcome.receipt
-                    step.check(task.outcome.receipt)
-                    stats.add(task.unit, task.outcome)
-                    for warning in task.outcome.warnings:
-                        step.reporter.warn(warning)
-                    continue
-                step.failures[task.unit.key] = task.error
-                if not isinstance(task.error, step.own_faults):
-                    waiting.clear()  # they would fail the same way. Those that are running finish, and are kept.
+            _StepRun(step, waiting, pool, executor, stats).run()
             stats.seconds += time.monotonic() - started
     if missing := step.missing:
         raise step.explain([(unit, step.failures[unit.key]) for unit in missing if unit.key in step.failures])
 
 
-def _as_they_end(step: Step[U, R], waiting: deque[U], pool: Pool, executor: Executor) -> Iterator[Task]:
-    running: set[Task] = set()
-    ended: queue.SimpleQueue[Task] = queue.SimpleQueue()
-    total, done, tokens = max(sum(unit.size for unit in waiting), 1), 0, 0
-    shown = 0.0
-    while waiting or running:
-        while waiting and len(running) < pool.capacity():
-            unit = waiting.popleft()
-            running.add(task := Task(unit, step.work(unit), executor.options.retries, step.most_deaths, step.reporter))
-            pool.submit(task, ended.put)
-        if time.monotonic() - shown > 0.2:
-            shown = time.monotonic()
-            size, count = (sum(task.progress[n] for task in running) for n in (0, 1))
-            step.reporter.progress(Progress(step.progress_name, done + size, total, tokens + count, final=False))
-        try:
-            task = ended.get(timeout=0.2)
-        except queue.Empty:
-            continue
-        running.remove(task)
-        if task.outcome:
-            done, tokens = done + task.unit.size, tokens + task.outcome.tokens
-        yield task
-        if (
-            revised := executor.watch(
-                "choosing the next work", partial(step.revise, {task.unit.key for task in running})
+class _StepRun(Generic[U, R]):
+    """Keeps a pool supplied with a step's units, and takes in their outcomes."""
+
+    def __init__(self, step: Step[U, R], waiting: list[U], pool: Pool, executor: Executor, stats: Stats) -> None:
+        self._step = step
+        self._pool = pool
+        self._executor = executor
+        self._stats = stats
+        self._waiting = deque(waiting)
+        self._running: set[Task] = set()
+        self._ended: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self._bytes_done = 0  # These two count the units that have succeeded.
+        self._tokens_done = 0
+        self._total_bytes = self._expected_bytes()
+
+    def run(self) -> None:
+        reported_at = -math.inf
+        while self._waiting or self._running:
+            self._fill_pool()
+            if time.monotonic() - reported_at > _PROGRESS_SECONDS:
+                reported_at = time.monotonic()
+                self._report(final=False)
+            try:
+                task = self._ended.get(timeout=_PROGRESS_SECONDS)
+            except queue.Empty:
+                continue
+            self._running.remove(task)
+            if task.outcome:
+                self._take_outcome(task.unit, task.outcome)
+            else:
+                self._take_failure(task)
+            self._revise()
+        self._report(final=True)
+
+    def _fill_pool(self) -> None:
+        while self._waiting and len(self._running) < self._pool.capacity():
+            unit = self._waiting.popleft()
+            task = Task(
+                unit,
+                self._step.work(unit),
+                retries=self._executor.options.retries,
+                most_deaths=self._step.most_deaths,
+                reporter=self._step.reporter,
             )
-        ) is not None:
-            waiting = deque(revised)
-            total = max(done + sum(unit.size for unit in waiting) + sum(task.unit.size for task in running), 1)
-    step.reporter.progress(Progress(step.progress_name, done, total, tokens, final=True))
+            self._running.add(task)
+            self._pool.submit(task, self._ended.put)
+
+    def _take_outcome(self, unit: Unit, outcome: Outcome[R]) -> None:
+        self._bytes_done += unit.size
+        self._tokens_done += outcome.tokens
+        self._step.receipts[unit.key] = outcome.receipt
+        self._step.check(outcome.receipt)
+        self._stats.add(unit, outcome)
+        for warning in outcome.warnings:
+            self._step.reporter.warn(warning)
+
+    def _take_failure(self, task: Task) -> None:
+        self._step.failures[task.unit.key] = task.error
+        if not isinstance(task.error, self._step.own_faults):
+            self._waiting.clear()  # They would fail the same way. Those that are running finish, and are kept.
+
+    def _revise(self) -> None:
+        running = {task.unit.key for task in self._running}
+        revised = self._executor.watch("choosing the next work", partial(self._step.revise, running))
+        if revised is not None:
+            self._waiting = deque(revised)
+            self._total_bytes = self._expected_bytes()
+
+    def _expected_bytes(self) -> int:
+        to_come = sum(unit.size for unit in self._waiting) + sum(task.unit.size for task in self._running)
+        return max(self._bytes_done + to_come, 1)
+
+    def _report(self, *, final: bool) -> None:
+        progress = Progress(
+            what=self._step.progress_name,
+            done=self._bytes_done + sum(task.bytes_done for task in self._running),
+            total=self._total_bytes,
+            tokens=self._tokens_done + sum(task.tokens_done for task in self._running),
+            final=final,
+            is_main_step=self._step.is_main_step,
+        )
+        self._step.reporter.progress(progress)

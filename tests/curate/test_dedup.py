@@ -17,9 +17,9 @@ from shardmill.dedup.keys import make_entries
 from shardmill.errors import DatasetError, ShardmillError, UsageError
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from shardmill.tasks.build.shard import BuildShard
-from shardmill.tasks.dedup import sort as match
-from shardmill.tasks.dedup.originals import find_examples
+from shardmill.tasks.build.shard import ShardWork
+from shardmill.tasks.dedup import sort as sorting
+from shardmill.tasks.dropped import find_examples
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
 from tests.support.building import build, cli, column, counting, number_ids, rows, write
@@ -55,11 +55,11 @@ def test_exact_is_what_a_set_finds(place, tmp_path):
 
 def test_rounds_of_sorting_give_the_same_with_few_requests(tmp_path, tiny_parts):
     texts = random.Random(0).choices([*map(str, range(9000)), *["common"] * 3000], k=12_000)
-    source, sizes, reads, read = write(tmp_path / "in.jsonl", texts), [], [], match.read_slice
-    sort = match.sort_entries
+    source, sizes, reads, read = write(tmp_path / "in.jsonl", texts), [], [], sorting.read_entries
+    sort = sorting.sort_entries
     with (
-        patch.object(match, "sort_entries", lambda entries: sizes.append(entries.nbytes) or sort(entries)),
-        patch.object(match, "read_slice", lambda *given: reads.append(given[1]) or read(*given)),
+        patch.object(sorting, "sort_entries", lambda entries: sizes.append(entries.nbytes) or sort(entries)),
+        patch.object(sorting, "read_entries", lambda *given: reads.append(given[1]) or read(*given)),
     ):
         built = build(source, tmp_path / "out", dedup="exact", shard_size=4000)
     assert texts_of(tmp_path / "out") == list(dict.fromkeys(texts))
@@ -154,8 +154,8 @@ def test_held_out_splits_win_and_a_duplicate_shows_what_it_repeats(tmp_path, num
 
 
 def scans_and_builds(*arguments, **options):
-    attempts, attempt = [], BuildShard._attempt
-    with patch.object(BuildShard, "_attempt", lambda s, *a, **k: attempts.append(s.shard) or attempt(s, *a, **k)):
+    attempts, attempt = [], ShardWork._attempt
+    with patch.object(ShardWork, "_attempt", lambda s, *a, **k: attempts.append(s.shard) or attempt(s, *a, **k)):
         built = build(*arguments, **options)
     names = [[s.ranges[0].file.name[0] for s in attempts if bool(s.verdicts) == kind] for kind in (False, True)]
     return *("".join(sorted(found)) for found in names), built
@@ -172,7 +172,7 @@ def test_only_what_a_change_touches_is_done_again(tmp_path):
 
     collect_garbage(Location(out), 1, delete=True)
     folder = shutil.move(folder, tmp_path / "moved")
-    with patch.object(match, "sort_entries", None):
+    with patch.object(sorting, "sort_entries", None):
         *done, again = scans_and_builds(folder, out, **options, worker_memory="2GiB")
     assert (done, again.is_new) == (["", ""], False)
 
@@ -192,13 +192,13 @@ def test_a_build_that_is_cut_off_goes_on_from_there(tmp_path, calls, monkeypatch
             if not left[0]:
                 raise ShardmillError("cut off")
             left[0] -= 1
-            done.append(work.key if isinstance(work, match.SortPart) else work.shard.key)
+            done.append(work.key if isinstance(work, sorting._SortWork) else work.shard.key)
             return call(work, *given, **more)
 
         return run
 
-    monkeypatch.setattr(BuildShard, "_attempt", counted(BuildShard._attempt))
-    monkeypatch.setattr(match.SortPart, "__call__", counted(match.SortPart.__call__))
+    monkeypatch.setattr(ShardWork, "_attempt", counted(ShardWork._attempt))
+    monkeypatch.setattr(sorting._SortWork, "__call__", counted(sorting._SortWork.__call__))
     source = write(tmp_path / "in.jsonl", texts)
     with pytest.raises(ShardmillError, match="cut off"):
         build(source, tmp_path / "out", dedup="exact", shard_size=4000)

@@ -9,14 +9,13 @@ import unicodedata
 import pyarrow as pa
 import pytest
 
-from shardmill.curate.documents import Documents
-from shardmill.curate.filters import Filter
+from shardmill.curate.filters import apply_filter
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.options import CurateOptions
 from shardmill.options.job_file import load_job_file
 from shardmill.options.thresholds import THRESHOLDS
-from shardmill.tasks.plan import sample
-from shardmill.tasks.plan.planner import prepare
+from shardmill.tasks.plan import preview
+from shardmill.tasks.plan.prepare import prepare
 from tests.support.building import build, cli, column, job, rows, write
 from tests.support.prose import CHINESE, ENGLISH, GERMAN, han, page, sentence, words
 
@@ -25,9 +24,12 @@ LINES = PAGE.split("\n")
 
 
 def judge(name, text, **thresholds):
-    rule = Filter(name, CurateOptions(filter=name, thresholds=thresholds))
-    reasons, left = rule.judge(Documents.of_texts(pa.array(["before", text, "after"])[1:2]))
-    return rule.reasons[reasons[0] - 1] if reasons[0] else left.bodies[0].as_py()
+    """Return the rule that a text fails, or else the text as the filter leaves it."""
+    options = CurateOptions(filter=name, thresholds=thresholds)
+    (reason,), edited = apply_filter(name, options.thresholds, pa.array(["before", text, "after"])[1:2])
+    if reason:
+        return list(THRESHOLDS[name])[reason - 1]
+    return text if edited is None else edited[0].as_py()
 
 
 def repeating(size, times, filler):
@@ -158,11 +160,10 @@ def test_dropping_nearly_all_is_said_and_dropping_all_publishes_nothing(tmp_path
     assert "dropped 20 of 21 documents" in built.warnings[0] and "spaces between words" in built.warnings[0]
 
 
-def test_a_sample_ends_although_all_is_dropped(tmp_path, monkeypatch):
-    monkeypatch.setattr(sample, "_BYTES_JUDGED", 1 << 20)
+def test_a_sample_ends_although_all_is_dropped(tmp_path):
     prepared = prepare(job(write(tmp_path / "in.jsonl", ["Too short."] * 400_000), "", filter="gopher"))
-    assert 0 < sample.preview(prepared, 5).counts.read < 200_000
-    (stage,) = sample.sample_funnel(prepared)
+    assert 0 < preview.preview(prepared, 5).counts.read < 200_000
+    (stage,) = preview.sample_funnel(prepared)
     assert 0 < stage.documents_in < 200_000 and stage.documents_out == 0
 
 

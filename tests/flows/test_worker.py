@@ -16,7 +16,7 @@ from shardmill.flows import worker
 from shardmill.flows.executor import _DaskTries
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from shardmill.tasks.run.executor import Outcome
+from shardmill.tasks.run.task import Outcome
 from tests.support.servers import wait_for
 
 BUDGET = Budget(1 << 30)

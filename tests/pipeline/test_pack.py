@@ -15,7 +15,7 @@ def documents(found, name="input_ids"):
 
 
 def test_every_document_is_packed_whole_and_once_with_little_padding(tmp_path, numbers, monkeypatch):
-    monkeypatch.setattr(pack, "WINDOW_TOKENS", 5000)
+    monkeypatch.setattr(pack, "POOL_TOKENS", 5000)
     texts = counting(random.Random(0).choices(range(1, 60), k=700))
     counts = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", numbers, pack=128).counts
     found = rows(tmp_path / "out")
@@ -26,7 +26,7 @@ def test_every_document_is_packed_whole_and_once_with_little_padding(tmp_path, n
 
 
 def test_rows_do_not_depend_on_how_documents_arrive(tmp_path, numbers, monkeypatch):
-    monkeypatch.setattr(pack, "WINDOW_TOKENS", 500)
+    monkeypatch.setattr(pack, "POOL_TOKENS", 500)
     source = write(tmp_path / "in.jsonl", counting(random.Random(0).choices(range(1, 20), k=400)))
 
     def packed(chunk):

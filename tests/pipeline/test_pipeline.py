@@ -8,19 +8,21 @@ import pytest
 
 from shardmill.errors import ShardmillError
 from shardmill.format.manifest import StoredColumn
-from shardmill.pipeline import run as pipeline
+from shardmill.pipeline import planning
+from shardmill.pipeline.curation_pass import CurationPass
 from shardmill.pipeline.ledger import Ledger
-from shardmill.pipeline.stage import Context, Stage
+from shardmill.pipeline.run import run_stages
+from shardmill.pipeline.stage import Context, StreamingStage
 from shardmill.pipeline.stages import STAGES
 from shardmill.sources.columns import ColumnRequest
 from shardmill.sources.read import FileRange
-from shardmill.tasks.plan.planner import prepare
+from shardmill.tasks.plan.prepare import prepare
 from tests.support.building import build, counting, job, rejects, rows, write
 
 TEXTS = counting([3, 9, 1, 14, 2, 6])
 
 
-class Host(Stage):
+class Host(StreamingStage):
     def needs(self):
         return [ColumnRequest("url", "--host", pa.string(), "record")]
 
@@ -38,25 +40,29 @@ class Host(Stage):
 def test_a_new_stage_needs_only_to_be_listed(tmp_path, numbers, monkeypatch):
     source = write(tmp_path / "in.jsonl", [{"text": "1", "url": "a/x"}, {"text": "2", "url": "b"}])
     build(source, tmp_path / "out", numbers)
-    monkeypatch.setattr(pipeline, "STAGES", [*STAGES[:3], Host, *STAGES[3:]])
+    monkeypatch.setattr(planning, "STAGES", [*STAGES[:3], Host, *STAGES[3:]])
     built = build(source, tmp_path / "out", numbers, max_rejected=1)
     assert (built.built, built.counts.rejected, rows(tmp_path / "out")) == (1, 1, [{"input_ids": [1, 0], "host": "a"}])
     assert [(reject.position, reject.reason) for reject in rejects(tmp_path / "out")] == [("line 2", "no host")]
 
 
-@pytest.mark.parametrize("place_in_list", range(len(STAGES)), ids=[stage.__name__ for stage in STAGES])
+STREAMING = [CurationPass, *(stage for stage in STAGES if issubclass(stage, StreamingStage))]
+
+
+@pytest.mark.parametrize("stage", STREAMING)
 @pytest.mark.parametrize("copies", [0, 2])
-def test_any_stage_that_loses_or_doubles_records_fails_the_build(tmp_path, numbers, monkeypatch, place_in_list, copies):
-    real = STAGES[place_in_list].run
-    monkeypatch.setattr(STAGES[place_in_list], "run", lambda *a, **k: (r for r in real(*a, **k) for _ in range(copies)))
+def test_any_stage_that_loses_or_doubles_records_fails_the_build(tmp_path, numbers, monkeypatch, stage, copies):
+    real = stage.run
+    monkeypatch.setattr(stage, "run", lambda *a, **k: (batch for batch in real(*a, **k) for _ in range(copies)))
+    name = "curate" if stage is CurationPass else stage.__name__.lower()
     options = {"transform": f"{write(tmp_path / 't.py', 'f = dict')}:f", "pack": 8, "validation_fraction": 0.5}
     options |= {"sample": 1, "max_tokens": 99, "max_length": 8}
-    options |= {"stride": 1} if STAGES[place_in_list].__name__ == "Windows" else {}
-    options |= {"language": ["en", "unknown"]} if STAGES[place_in_list].__name__ == "Curate" else {}
+    options |= {"passages": {"stride": 1}, "curate": {"language": ["en", "unknown"]}}.get(name, {})
     source = write(tmp_path / "in.jsonl", TEXTS)
-    if STAGES[place_in_list].__name__ == "Tokenized":
-        build(source, source := tmp_path / "old", numbers)
-    with pytest.raises(ShardmillError, match=f"the {STAGES[place_in_list].__name__.lower()} stage don't add up"):
+    if name == "tokenized":
+        build(source, tmp_path / "old", numbers)
+        source = tmp_path / "old"
+    with pytest.raises(ShardmillError, match=f"the {name} stage don't add up"):
         build(source, tmp_path / "out", numbers, **options)
     assert not list((tmp_path / "out").rglob("*.parquet"))
 
@@ -77,10 +83,10 @@ def test_each_record_reaches_the_writer_with_its_origin(tmp_path, numbers, optio
         source_options={},
         budget=prepared.budget,
         ledger=Ledger(pytest.fail),
-        read_tokenizer=lambda: prepared.tokenizer_files["tokenizer.json"],
+        read_asset=prepared.read_asset,
         write=check,
     )
-    pipeline.run_stages(prepared.recipe, context)
+    run_stages(prepared.recipe, context)
     assert seen == {(url, line) for url in files for line in (2, 3, 4)}
 
 
@@ -98,12 +104,12 @@ def test_a_recipe_keeps_the_fingerprint_that_it_was_released_with(tmp_path, numb
     monkeypatch.chdir(write(tmp_path / "t.py", "f = dict").parent)
     source = write(tmp_path / "in.jsonl", [{"text": "1", "id": 1}])
     recipe = prepare(job(source, "", **{"tokenizer": numbers} | RELEASED[released])).recipe
-    assert pipeline.fingerprint(recipe).startswith(released)
+    assert planning.fingerprint(recipe).startswith(released)
 
 
 @pytest.mark.parametrize(("options", "message"), [({"keep": ["host"]}, "own output"), ({"pack": 8}, "--pack joins")])
 def test_a_new_stages_column_is_never_lost_or_put_over_another(tmp_path, numbers, monkeypatch, options, message):
-    monkeypatch.setattr(pipeline, "STAGES", [*STAGES[:3], Host, *STAGES[3:]])
+    monkeypatch.setattr(planning, "STAGES", [*STAGES[:3], Host, *STAGES[3:]])
     with pytest.raises(ShardmillError, match=message):
         build(
             write(tmp_path / "in.jsonl", [{"text": "1", "url": "a/x", "host": "mine"}]),

@@ -17,7 +17,8 @@ from shardmill.errors import ShardmillError
 from shardmill.records.batch import Records, as_list
 from shardmill.sources import content
 from shardmill.sources.read import read_range
-from shardmill.tasks.plan.planner import cut_csv_shards, make_plan
+from shardmill.tasks.plan.csv_cuts import with_csv_cuts
+from shardmill.tasks.plan.planner import make_plan
 from tests.support.building import job, write
 
 _PARTS = ["a", " ", ",", '"', "\n", "\r\n", "\r", "\\", "{", "}", "[", "]", ":", "é", "\ufeff", "x" * 40]
@@ -50,7 +51,7 @@ def _read(source, shard_size, chunk, limit):
     try:
         with patch.object(content, "CHUNK", chunk):
             plan = make_plan(job(source, source.parent / "out", **options))
-            for (span,) in (shard.ranges for shard in cut_csv_shards(plan, plan.shards)):
+            for (span,) in (shard.ranges for shard in with_csv_cuts(plan, plan.shards)):
                 for item in read_range(plan.open(span.file), span, plan.recipe.request):
                     texts += as_list(item.columns["text"]) if isinstance(item, Records) else []
                     rejects += not isinstance(item, Records)

@@ -113,7 +113,7 @@ def test_a_resumed_build_whose_scan_for_cuts_fails_reads_no_row_twice(tmp_path, 
         file.unlink()
     with monkeypatch.context() as broken:
         broken.setattr(
-            "shardmill.tasks.plan.planner.find_cuts", Mock(side_effect=SourceError({str(source): "is unreadable."}))
+            "shardmill.tasks.plan.csv_cuts.find_cuts", Mock(side_effect=SourceError({str(source): "is unreadable."}))
         )
         with pytest.raises(ShardmillError, match=r"a.csv is unreadable"):
             build(source, tmp_path / "out", **options)

@@ -12,7 +12,7 @@ import shardmill
 from shardmill.errors import ShardmillError, TransientError
 from shardmill.format.manifest import list_versions
 from shardmill.storage import Location, upload
-from shardmill.tasks.build.publish import store_inputs
+from shardmill.tasks.build.publish import store_assets
 from shardmill.tasks.build.shard import BuildShard
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.plan.planner import make_plan
@@ -33,8 +33,8 @@ def small(tmp_path):
 
 def first_shard(place, small):
     plan = make_plan(job(output=place, **small))
-    store_inputs(plan)
-    return partial(BuildShard(plan.shards[0], plan.recipe, place, {}), plan.budget)
+    store_assets(plan)
+    return partial(BuildShard(shard=plan.shards[0], recipe=plan.recipe, root=place, source_options={}), plan.budget)
 
 
 @pytest.mark.parametrize("place", ["local", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)

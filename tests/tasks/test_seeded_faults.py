@@ -57,7 +57,7 @@ class Faults:
 def test_every_published_version_stays_whole(hdfs, tmp_path, monkeypatch, quick_retries, seed, least):
     faults, tokenizer = Faults(seed, monkeypatch), tokenizers.numbers(tmp_path, 100)
     # A gc that failed may have left its lease.
-    monkeypatch.setattr("shardmill.tasks.build.protocol.live_leases", lambda *_: {})
+    monkeypatch.setattr("shardmill.tasks.build.leases.live_leases", lambda *_: {})
     monkeypatch.setattr("shardmill.tasks.gc.live_leases", lambda *_: {})
     rounds = 0
     while faults.suffered.total() < least:

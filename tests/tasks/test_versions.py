@@ -11,7 +11,7 @@ from shardmill.format import writer
 from shardmill.options.budget import Budget
 from shardmill.records.tokens import Tokens
 from shardmill.sources.files import SourceFile
-from shardmill.tasks.build.publish import store_inputs
+from shardmill.tasks.build.publish import store_assets
 from shardmill.tasks.build.shard import BuildShard
 from shardmill.tasks.plan.planner import make_plan
 from shardmill.tasks.plan.shards import plan_shards
@@ -111,8 +111,9 @@ def test_files_are_the_same_for_any_memory_or_batch_size(tmp_path, numbers, monk
     sums = []
     for budget in (Budget(8 << 30), Budget(420 << 20, deaths=3)):
         plan = make_plan(job(source, tmp_path / str(budget.total), numbers))
-        store_inputs(plan)
-        receipt = BuildShard(plan.shards[0], plan.recipe, plan.output, {})(budget, lambda *_: None).receipt
+        store_assets(plan)
+        work = BuildShard(shard=plan.shards[0], recipe=plan.recipe, root=plan.output, source_options={})
+        receipt = work(budget, lambda *_: None).receipt
         sums.append([(file.sha256, file.group_rows) for file in receipt.files])
     assert sums[0] == sums[1]
     assert len(sums[0][0][1]) > 5
@@ -153,7 +154,7 @@ def test_one_dominant_compressed_file_gets_a_warning(tmp_path, numbers):
 def test_shards_from_before_a_fix_are_built_again_and_kept_if_it_changed_nothing(run, place, monkeypatch):
     real = Tokens.wrapped
     with monkeypatch.context() as earlier:
-        earlier.setattr("shardmill.tasks.build.shard.REVISION", 1)
+        earlier.setattr("shardmill.tasks.build.revisions.REVISION", 1)
         earlier.setattr(Tokens, "wrapped", lambda self, *ends: self if self.ids[0] == 1 else real(self, *ends))
         run()
     mended = run()

@@ -3,19 +3,22 @@
 from shardmill.pipeline.stage import Stage
 from shardmill.pipeline.stages import (
     blanks,
-    curate,
+    decontaminate,
+    dedup,
     encode,
     join,
+    language,
     lengths,
     limit,
     pack,
+    passages,
+    quality,
     read,
     sample,
     split,
     tokenized,
     transform,
     types,
-    windows,
     write,
 )
 
@@ -27,12 +30,17 @@ STAGES: list[type[Stage]] = [
     tokenized.Tokenized,  # take the tokens of a source that has them
     blanks.Blanks,  # skip records with no text
     sample.Sample,  # keep the --sample share
-    curate.Curate,  # drop by --language, --filter, --decontaminate and --dedup
+    # The stages of curation stand together, since they are run in one pass.
+    language.Language,  # drop by --language
+    quality.QualityFilter,  # drop by each --filter
+    decontaminate.Decontaminate,  # drop what overlaps a test set
+    dedup.Dedup,  # drop duplicates
+    # From here on, records have tokens.
     encode.Encode,  # tokenize
-    windows.Windows,  # cut by --stride, and join the texts of a pair
+    passages.Passages,  # cut by --stride, and join the texts of a pair
     lengths.Lengths,  # truncate or reject what is too long
     limit.Limit,  # stop at --max-tokens
-    split.Split,  # move --validation-fraction of train to validation
+    split.Split,  # move --validation-fraction of the training records to validation
     pack.Pack,  # join documents into rows of --pack tokens
     write.Write,  # hand the rows to the Parquet writer
 ]

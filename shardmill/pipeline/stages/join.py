@@ -5,15 +5,15 @@ from itertools import chain
 import pyarrow as pa
 
 from shardmill.common.text import KIB
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Origins, Records, Values
 
 _SMALL = 256 * KIB
 
 
-class Join(Stage):
+class Join(StreamingStage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        if context.sampling or context.token_limit is not None:  # these read no further than they must
+        if context.sampling or context.token_limit is not None:  # These read no further than they must.
             yield from batches
             return
         held: list[Records] = []
@@ -33,23 +33,25 @@ class Join(Stage):
 
 
 def _size(records: Records) -> int:
-    """What a transform made may be far larger than what it read."""
+    """Return about how many bytes a batch holds. What a transform made may be far larger than what it read."""
     columns = [*records.columns.values(), *records.inputs.values()]
     in_arrays: int = sum(values.get_total_buffer_size() for values in columns if not isinstance(values, list))
     return max(in_arrays, int(records.origins.sizes.sum()))
 
 
-def _joined(parts: list[Records]) -> Records:
-    first = parts[0]
-    if len(parts) == 1:
+def _joined(batches: list[Records]) -> Records:
+    first = batches[0]
+    if len(batches) == 1:
         return first
     return Records(
-        Origins.join([part.origins for part in parts]),
-        columns={name: _concatenated([part.columns[name] for part in parts]) for name in first.columns},
-        inputs={name: _concatenated([part.inputs[name] for part in parts]) for name in first.inputs},
+        origins=Origins.join([batch.origins for batch in batches]),
+        columns={name: _concatenated([batch.columns[name] for batch in batches]) for name in first.columns},
+        inputs={name: _concatenated([batch.inputs[name] for batch in batches]) for name in first.inputs},
         split=first.split,
     )
 
 
-def _concatenated(parts: list[Values]) -> Values:
-    return list(chain.from_iterable(parts)) if isinstance(parts[0], list) else pa.concat_arrays(parts)
+def _concatenated(columns: list[Values]) -> Values:
+    if isinstance(columns[0], list):
+        return list(chain.from_iterable(columns))
+    return pa.concat_arrays(columns)

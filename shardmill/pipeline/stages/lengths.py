@@ -6,50 +6,92 @@ import numpy as np
 
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.columns import INPUT_IDS, LABELS, REJECTED
-from shardmill.options import is_chat
+from shardmill.options.shape import ShapeKind
 from shardmill.pipeline.ledger import LENGTH_BINS
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
+from shardmill.pipeline.recipe import Recipe
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
+from shardmill.records.batch import Records
 from shardmill.records.tokens import Tokens
 
+NO_LIMIT = 2**31
 
-class Lengths(Stage):
+
+class Lengths(StreamingStage):
     def applies(self) -> bool:
         return self.recipe.tokenizer is not None
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        options, overflow = self.recipe.encode, self.recipe.encode.pack_overflow
-        if overflow == "auto":
-            overflow = "reject" if self.recipe.has_mask else "split"
-        most = min(options.max_length or 2**31, options.pack if options.pack and overflow == "truncate" else 2**31)
-        stays_open = is_chat(options) or options.chosen_column
-        closing = len(self.recipe.tokenizer.suffix) if self.recipe.tokenizer and not stays_open else 0
+        limits = _Limits(self.recipe)
         for records in batches:
+            records, is_truncated, reasons = limits.apply(records)
             assert records.tokens is not None
-            reasons: dict[int, str] = {}
-            tokens, truncated = _cut(records.tokens, most, closing, reasons)
-            others, lengths = {}, tokens.lengths
-            for name, other in records.others.items():
-                limit = (options.max_target_length or 2**31) if name == LABELS else most
-                others[name], is_cut = _cut(other, limit, closing, reasons)
-                truncated |= is_cut
-            for row in np.flatnonzero(truncated).tolist() if options.chosen_column else ():
-                if np.array_equal(tokens.document(row), others[REJECTED + INPUT_IDS].document(row)):
-                    reasons.setdefault(row, f"cutting it to {most:,} tokens leaves the sides equal; see --max-length")
-            if options.pack and overflow == "reject":
-                for row in np.flatnonzero(lengths > options.pack).tolist():
-                    reasons[row] = f"{lengths[row]:,} tokens don't fit --pack {options.pack}; see --pack-overflow"
-            records = account.reject(replace(records, tokens=tokens, others=others), reasons)
-            truncated, lengths = np.delete(truncated, list(reasons)), np.delete(lengths, list(reasons))
-            context.ledger.tallies.truncated += int(np.count_nonzero(truncated))
-            context.ledger.lengths += np.bincount(np.frexp(lengths[lengths > 0])[1] - 1, minlength=LENGTH_BINS)
-            yield account.skip(records, lengths == 0)  # a normalizer may leave nothing of a text
+            lengths = records.tokens.lengths
+            records = account.reject(records, reasons)
+            is_truncated = np.delete(is_truncated, list(reasons))
+            lengths = np.delete(lengths, list(reasons))
+            context.ledger.tallies.truncated += int(np.count_nonzero(is_truncated))
+            context.ledger.lengths += _histogram(lengths)
+            yield account.skip(records, lengths == 0)  # A tokenizer's normalizer may leave nothing of a text.
 
 
-def _cut(whole: Tokens, most: int, closing: int, reasons: dict[int, str]) -> tuple[Tokens, Array]:
-    """The tokens, and which documents were cut. One that has nothing left to train on gets a reason."""
-    truncated, tokens = whole.lengths > most, whole.truncated(most, closing)
-    if tokens.mask is not None:
-        trained = np.diff(running_total(tokens.mask)[tokens.edges])
-        for row in np.flatnonzero(truncated & (trained <= closing)).tolist():
-            reasons[row] = f"cutting it to {most:,} tokens leaves nothing to train on; see --max-length"
-    return tokens, truncated
+class _Limits:
+    """The most tokens that a recipe allows a document, and what becomes of a longer one."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.tokenizer
+        options = recipe.encode
+        overflow = options.pack_overflow
+        if overflow == "auto":
+            overflow = "reject" if recipe.has_mask else "split"
+        self._truncate_at = options.max_length or NO_LIMIT
+        if options.pack and overflow == "truncate":
+            self._truncate_at = min(self._truncate_at, options.pack)
+        self._truncate_targets_at = options.max_target_length or NO_LIMIT
+        self._reject_over = options.pack if overflow == "reject" else None
+        self._closing_tokens = len(recipe.tokenizer.suffix) if recipe.shape.keeps_closing_tokens else 0
+        self._is_preference = recipe.shape.kind is ShapeKind.PREFERENCE
+
+    def apply(self, records: Records) -> tuple[Records, Array, dict[int, str]]:
+        """Return the records as they are cut, whether each was cut, and the reason for each that must be rejected."""
+        assert records.tokens is not None
+        reasons: dict[int, str] = {}
+        tokens, is_truncated = self._truncate(records.tokens, self._truncate_at, reasons)
+        others = {}
+        for name, other in records.others.items():
+            limit = self._truncate_targets_at if name == LABELS else self._truncate_at
+            others[name], is_other_truncated = self._truncate(other, limit, reasons)
+            is_truncated |= is_other_truncated
+        if self._is_preference:
+            reasons = self._equal_sides(tokens, others[REJECTED + INPUT_IDS], is_truncated) | reasons
+        reasons |= self._too_long_to_pack(tokens)
+        return replace(records, tokens=tokens, others=others), is_truncated, reasons
+
+    def _truncate(self, whole: Tokens, limit: int, reasons: dict[int, str]) -> tuple[Tokens, Array]:
+        """Return the tokens, and whether each document was cut. One with nothing left to train on gets a reason."""
+        is_truncated = whole.lengths > limit
+        tokens = whole.truncated(limit, self._closing_tokens)
+        if tokens.mask is not None:
+            trained_tokens = np.diff(running_total(tokens.mask)[tokens.edges])
+            for row in np.flatnonzero(is_truncated & (trained_tokens <= self._closing_tokens)).tolist():
+                reasons[row] = f"cutting it to {limit:,} tokens leaves nothing to train on; see --max-length"
+        return tokens, is_truncated
+
+    def _equal_sides(self, chosen: Tokens, rejected: Tokens, is_truncated: Array) -> dict[int, str]:
+        reason = f"cutting it to {self._truncate_at:,} tokens leaves the sides equal; see --max-length"
+        rows = np.flatnonzero(is_truncated).tolist()
+        return {row: reason for row in rows if np.array_equal(chosen.document(row), rejected.document(row))}
+
+    def _too_long_to_pack(self, tokens: Tokens) -> dict[int, str]:
+        if self._reject_over is None:
+            return {}
+        lengths = tokens.lengths
+        rows = np.flatnonzero(lengths > self._reject_over).tolist()
+        return {
+            row: f"{lengths[row]:,} tokens don't fit --pack {self._reject_over}; see --pack-overflow" for row in rows
+        }
+
+
+def _histogram(lengths: Array) -> Array:
+    """Return how many documents have 2**i to 2**(i+1) - 1 tokens, for each i."""
+    _, bits = np.frexp(lengths[lengths > 0])
+    return np.bincount(bits - 1, minlength=LENGTH_BINS)

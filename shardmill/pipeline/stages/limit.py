@@ -1,20 +1,34 @@
-"""Stop before the first document that would pass the shard's share of --max-tokens."""
+"""Stop before the first training document that would pass the shard's share of --max-tokens."""
 
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
+import numpy as np
+
+from shardmill.format.splits import is_training
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 
 
-class Limit(Stage):
+class Limit(StreamingStage):
+    """All training splits count together. Held-out records always pass, and don't count."""
+
     def applies(self) -> bool:
         return self.recipe.encode.max_tokens is not None
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        if (left := context.token_limit) is None:
-            yield from batches
-            return
+        ledger = context.ledger
+        tokens_left = context.token_limit
+        ledger.is_cut_short = tokens_left == 0
         for records in batches:
-            over = records.token_edges[1:] > left
-            yield account.drop(records, over)
-            if over.any():
-                context.ledger.is_cut_short = True
+            running_total = records.token_edges[1:]
+            if not is_training(records.split):
+                ledger.held_out_tokens += int(running_total[-1])
+                yield records
+            elif tokens_left is None:
+                yield records
+            elif ledger.is_cut_short:
+                yield account.drop(records, np.ones(len(records), np.bool_))
+            else:
+                is_over = running_total > tokens_left
+                ledger.is_cut_short = bool(is_over.any())  # From here on, `Read` passes over training records.
+                tokens_left -= int(running_total[-1])
+                yield account.drop(records, is_over)
+            if ledger.is_cut_short and not context.may_have_held_out:
                 return
-            left -= int(records.token_edges[-1])

@@ -1,18 +1,27 @@
-"""Keep a share of the records, by a hash of each one's text."""
+"""Keep the share of the records that --sample asks for, by a hash of each one's text."""
 
 import xxhash
 
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
-from shardmill.pipeline.stages.split import content_hashes
+from shardmill.pipeline.identify import identifying_inputs, record_hashes
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
+from shardmill.sources.columns import ColumnRequest
+
+_FLOAT_BITS = 53
 
 
-class Sample(Stage):
+class Sample(StreamingStage):
     def applies(self) -> bool:
         return self.recipe.read.sample is not None
 
+    def needs(self) -> list[ColumnRequest]:
+        return identifying_inputs(self.recipe)
+
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        # Never the seed of --validation-fraction, or a small sample would all be held out.
+        share = self.recipe.read.sample
+        assert share is not None
+        # With the seed of --validation-fraction, which is 0, a small sample would all be held out.
         seed = xxhash.xxh3_64_intdigest(f"sample {self.recipe.read.seed}".encode())
         for records in batches:
-            draws = (content_hashes(self.recipe, records, seed) >> 11) / 2**53
-            yield account.drop(records, draws >= (self.recipe.read.sample or 1))
+            hashes = record_hashes(self.recipe, records, seed)
+            draws = (hashes >> (64 - _FLOAT_BITS)) / 2**_FLOAT_BITS  # from 0 up to 1
+            yield account.drop(records, draws >= share)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from shardmill.format.arrays import Array, offsets, running_total, to_numpy
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.manifest import StoredColumn
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.pipeline.stages.encode import Encode
 from shardmill.records.batch import Records
 from shardmill.records.tokens import Tokens
@@ -18,15 +18,17 @@ from shardmill.sources.columns import ColumnRequest
 _TYPES = {INPUT_IDS: pa.list_(pa.int32()), LOSS_MASK: pa.list_(pa.bool_()), DOC_LENGTHS: pa.list_(pa.int32())}
 
 
-class Tokenized(Stage):
+class Tokenized(StreamingStage):
+    """It takes the place of `Encode`, and gives the same columns."""
+
     def applies(self) -> bool:
         return bool(self.recipe.tokenized)
 
     def needs(self) -> list[ColumnRequest]:
         # Of several datasets, only some may have a mask, or be packed.
         return [
-            ColumnRequest(name, "", _TYPES[name], "file" if everywhere else "none")
-            for name, everywhere in self.recipe.tokenized
+            ColumnRequest(name, flag="", type=_TYPES[name], need="file" if is_in_every_source else "none")
+            for name, is_in_every_source in self.recipe.tokenized.items()
         ]
 
     def adds(self) -> list[StoredColumn]:
@@ -37,38 +39,58 @@ class Tokenized(Stage):
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         assert self.recipe.tokenizer
+        vocab_size = self.recipe.tokenizer.info.vocab_size
         for records in batches:
-            records = account.reject(records, _faults(records, self.recipe.tokenizer.info.vocab_size))
-            ids, edges = _flat(records.inputs[INPUT_IDS])
-            mask = None
-            if (masks := records.inputs.get(LOSS_MASK)) is not None:  # all of a plain text is trained on
-                mask = np.ones(len(ids), np.bool_)
-                mask[np.repeat(to_numpy(masks.is_valid()), np.diff(edges))] = _flat(masks)[0]
-            records, packed = replace(records, inputs={}), records.inputs.get(DOC_LENGTHS)
-            if packed is not None and packed.null_count < len(packed):
-                lengths, rows = _flat(packed)
+            records = account.reject(records, _find_faults(records, vocab_size))
+            ids, edges = _flatten(records.inputs[INPUT_IDS])
+            mask = _flat_mask(records.inputs.get(LOSS_MASK), edges)
+            doc_lengths = records.inputs.get(DOC_LENGTHS)
+            records = replace(records, inputs={})
+            if doc_lengths is not None and doc_lengths.null_count < len(doc_lengths):
+                lengths, row_edges = _flatten(doc_lengths)
                 account.added += len(lengths) - len(records)
-                records, edges = records[np.repeat(np.arange(len(records)), np.diff(rows))], running_total(lengths)
+                records = records[np.repeat(np.arange(len(records)), np.diff(row_edges))]
+                edges = running_total(lengths)
             yield replace(records, tokens=Tokens(ids, edges, mask))
 
 
-def _flat(lists: pa.Array) -> tuple[Array, Array]:
-    """The values end to end, and where each list starts among them."""
-    return to_numpy(lists.flatten()), running_total(np.diff(offsets(lists)) * to_numpy(lists.is_valid()))
+def _flatten(lists: pa.Array) -> tuple[Array, Array]:
+    """Return the lists' values end to end, and the edges between the lists. A null is an empty list."""
+    lengths = np.where(to_numpy(lists.is_valid()), np.diff(offsets(lists)), 0)
+    return to_numpy(lists.flatten()), running_total(lengths)
 
 
-def _faults(records: Records, vocab_size: int) -> dict[int, str]:
-    """A transform may have changed the columns in any way."""
-    ids, edges = _flat(records.inputs[INPUT_IDS])
+def _flat_mask(masks: pa.Array | None, edges: Array) -> Array | None:
+    """Return the mask of every token. A row that has none is a plain text, and all of it is trained on."""
+    if masks is None:
+        return None
+    mask = np.ones(edges[-1], np.bool_)
+    is_given = np.repeat(to_numpy(masks.is_valid()), np.diff(edges))
+    mask[is_given] = to_numpy(masks.flatten())
+    return mask
+
+
+def _find_faults(records: Records, vocab_size: int) -> dict[int, str]:
+    """Return the reason for each row that can't be used. A transform may have changed the columns in any way."""
+    ids, id_edges = _flatten(records.inputs[INPUT_IDS])
     reasons: dict[int, str] = {}
     for name, lists in records.inputs.items():
-        values, starts = _flat(lists)
-        nulls = np.flatnonzero(to_numpy(lists.flatten().is_null()) if lists.flatten().null_count else [])
-        reasons |= dict.fromkeys((np.searchsorted(starts, nulls, "right") - 1).tolist(), f"{name} holds a null")
-        lengths = np.diff(running_total(values)[starts] if name == DOC_LENGTHS else starts)
-        is_given = to_numpy(lists.is_valid()) | (lists.null_count < len(lists))
-        reasons |= dict.fromkeys(
-            np.flatnonzero(is_given & (lengths != np.diff(edges))).tolist(), f"{name} doesn't match input_ids"
-        )
-    foreign = np.searchsorted(edges, np.flatnonzero(ids.view(np.uint32) >= vocab_size), "right") - 1
-    return reasons | dict.fromkeys(foreign.tolist(), "input_ids holds an id that the tokenizer lacks")
+        values, edges = _flatten(lists)
+        if lists.flatten().null_count:
+            for row in _rows_with(to_numpy(lists.flatten().is_null()), edges):
+                reasons[row] = f"{name} holds a null"
+        if lists.null_count == len(lists):  # This source lacks the column.
+            continue
+        tokens_covered = np.diff(running_total(values)[edges] if name == DOC_LENGTHS else edges)
+        for row in np.flatnonzero(tokens_covered != np.diff(id_edges)).tolist():
+            reasons[row] = f"{name} doesn't match input_ids"
+    # As an unsigned number, a negative id is too large as well.
+    for row in _rows_with(ids.view(np.uint32) >= vocab_size, id_edges):
+        reasons[row] = "input_ids holds an id that the tokenizer lacks"
+    return reasons
+
+
+def _rows_with(is_marked: Array, edges: Array) -> list[int]:
+    """Return the row of each marked value, for values that are given end to end."""
+    rows: list[int] = (np.searchsorted(edges, np.flatnonzero(is_marked), side="right") - 1).tolist()
+    return rows

@@ -9,14 +9,14 @@ import numpy as np
 from shardmill.errors import UsageError
 from shardmill.format.arrays import from_numpy
 from shardmill.format.columns import DOC_LENGTHS
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.pipeline.user_function import UserFunction
 from shardmill.records.batch import Origins, Records, Values, as_list
 from shardmill.sources.columns import ColumnRequest, match_name, match_path, no_column, unexpected_columns
 from shardmill.sources.even_batches import BATCH_ROWS
 
 
-class Transform(Stage):
+class Transform(StreamingStage):
     def applies(self) -> bool:
         return self.recipe.transform is not None
 
@@ -26,76 +26,97 @@ class Transform(Stage):
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         assert self.recipe.transform
+        wanted = self.recipe.wanted
         for rows in batches:
             account.replaced += len(rows)
-            for records in _documents(rows, self.recipe.read.transform_batch_size) if self.recipe.tokenized else [rows]:
+            for records in self._unpacked(rows):
                 result = apply(self.recipe.transform, records)
                 account.added += len(result)
                 if len(result):
-                    yield pick_columns(result, self.recipe.wanted, self.recipe.keeps_all)
+                    yield pick_columns(result, wanted, closed=self.recipe.keeps_all)
 
-
-def _documents(rows: Records, most: int | None) -> list[Records]:
-    """A tokenized dataset's rows, which may be packed, as batches of documents."""
-    if (lengths := rows.columns.get(DOC_LENGTHS)) is None:
-        return [rows]
-    spans = [
-        (row, slice(*span)) for row, sizes in enumerate(lengths) for span in pairwise(accumulate(sizes, initial=0))
-    ]
-    columns = {
-        name: [lists[row][span] for row, span in spans] for name, lists in rows.columns.items() if name != DOC_LENGTHS
-    }
-    documents = replace(rows, origins=rows.origins[np.array([row for row, _ in spans])], columns=columns)
-    return [documents[start : start + (most or BATCH_ROWS)] for start in range(0, len(documents), most or BATCH_ROWS)]
-
-
-def _as_they_were(original: Values, given: list[Any], returned: list[Any]) -> Values:
-    """Python holds some times only roughly. Values that come back untouched are taken from the Arrow array."""
-    if isinstance(original, list):
-        return returned
-    places = {id(value): row for row, value in enumerate(given)}
-    if not all(id(value) in places for value in returned):
-        return returned
-    taken = original.take(from_numpy(np.array([places[id(value)] for value in returned], np.int64)))
-    return taken if as_list(taken) == returned else returned
+    def _unpacked(self, rows: Records) -> list[Records]:
+        """Return the batches to give the function. It gets the documents of a packed dataset, and not its rows."""
+        if not self.recipe.tokenized or DOC_LENGTHS not in rows.columns:
+            return [rows]
+        spans = []  # the row of each document, and its tokens in that row
+        for row, lengths in enumerate(rows.columns[DOC_LENGTHS]):
+            spans += [(row, slice(start, end)) for start, end in pairwise(accumulate(lengths, initial=0))]
+        columns = {}
+        for name, lists in rows.columns.items():
+            if name != DOC_LENGTHS:
+                columns[name] = [lists[row][tokens] for row, tokens in spans]
+        documents = replace(rows, origins=rows.origins[np.array([row for row, _ in spans])], columns=columns)
+        batch_size = self.recipe.read.transform_batch_size or BATCH_ROWS
+        return [documents[start : start + batch_size] for start in range(0, len(documents), batch_size)]
 
 
 def apply(function: UserFunction, records: Records) -> Records:
-    """As with `datasets.map`, a result with as many rows as the input keeps the input's other columns.
+    """Return the records that the function makes of these.
 
-    Any other result can't be matched to the input row by row, so its origin is the start of the batch.
+    As with `datasets.map`, a result with as many rows as the input keeps the input's other columns. Any other result
+    can't be matched to the input row by row, so the origin of its records is the start of the batch.
     """
     origins = records.origins
-    where = f"{origins.url(0)}, {origins.place(0)} to {origins.positions[-1]}"
-    if len(records) == 1 and origins.url(0).endswith(".json") and origins.positions[0] == 1:
-        where += " (it got the file as one record; if that is a table, pass --format json-table)"
     given = {name: as_list(values) for name, values in records.columns.items()}
-    columns = function({name: list(values) for name, values in given.items()}, where)
-    columns |= {
-        n: _as_they_were(records.columns[n], given[n], columns[n]) for n in columns if n in given and columns[n]
-    }
-    rows = max(map(len, columns.values()), default=0)
+    copies = {name: list(values) for name, values in given.items()}  # The function may change its lists.
+    returned = function(copies, where=f"{origins.url(0)}, {origins.place(0)} to {origins.positions[-1]}")
+
+    columns: dict[str, Values] = dict(returned)
+    for name, values in returned.items():
+        if name in given and values:
+            columns[name] = _as_they_were(records.columns[name], given[name], values)
+    rows = max(map(len, returned.values()), default=0)
     if rows == len(records):
         return replace(records, columns=records.columns | columns)
-    unit, size = f"transformed batch from {origins.files[0].unit}", origins.sizes.sum() // max(rows, 1)
-    positions, sizes, numbers = (np.full(rows, value) for value in (origins.positions[0], size, origins.numbers[0]))
-    origins = Origins.in_file(origins.url(0), unit, positions, sizes, numbers)
-    return replace(records, origins=origins, columns=columns)
+    return replace(records, origins=_start_of_batch(origins, rows), columns=columns)
 
 
-def pick_columns(records: Records, wanted: tuple[ColumnRequest, ...], closed: bool = False) -> Records:
-    """The wanted columns of a transform's result."""
-    columns, names = {}, list(records.columns)
+def _as_they_were(original: Values, given: list[Any], returned: list[Any]) -> Values:
+    """Take values that came back untouched from their Arrow array, since Python holds some times only roughly."""
+    if isinstance(original, list):
+        return returned
+    rows_by_id = {id(value): row for row, value in enumerate(given)}
+    if not all(id(value) in rows_by_id for value in returned):
+        return returned
+    rows = np.array([rows_by_id[id(value)] for value in returned], np.int64)
+    taken = original.take(from_numpy(rows))
+    return taken if as_list(taken) == returned else returned
+
+
+def _start_of_batch(origins: Origins, rows: int) -> Origins:
+    """Return the origins of records that were made from a whole batch. They share its bytes evenly."""
+    return Origins.in_file(
+        url=origins.url(0),
+        unit=origins.files[0].unit,
+        positions=np.full(rows, origins.positions[0]),
+        sizes=np.full(rows, origins.sizes.sum() // max(rows, 1)),
+        numbers=np.full(rows, origins.numbers[0]),
+        is_transformed=True,
+    )
+
+
+def pick_columns(records: Records, wanted: tuple[ColumnRequest, ...], *, closed: bool = False) -> Records:
+    """Return a transform's result with only the wanted columns. If `closed`, it must have no others."""
+    names = list(records.columns)
     where = f"the transform's result for {records.origins.url(0)}, {records.origins.place(0)},"
+    columns = {}
     for column in wanted:
-        path = match_path(column.name, names)
-        if path is None and column.need != "none":
+        if path := match_path(column.name, names):
+            columns[column.name] = values_at(records, path)
+        elif column.need != "none":
             raise UsageError(f"{where} {no_column(column, names)}")
-        if path:
-            values = records.columns[path[0]]
-            for step in path[1:]:
-                values = [value.get(step) if isinstance(value, dict) else None for value in as_list(values)]
-            columns[column.name] = values
-    if closed and (extra := [name for name in names if match_name(name, columns) is None]):
-        raise UsageError(f"{where} {unexpected_columns(extra)}.")
+    if closed:
+        extra = [name for name in names if match_name(name, columns) is None]
+        if extra:
+            raise UsageError(f"{where} {unexpected_columns(extra)}.")
     return replace(records, columns=columns)
+
+
+def values_at(records: Records, path: tuple[str, ...]) -> Values:
+    """Return a column, or a field that is nested in it. A record that lacks the field gives None."""
+    top, *fields = path
+    values = records.columns[top]
+    for field in fields:
+        values = [value.get(field) if isinstance(value, dict) else None for value in as_list(values)]
+    return values

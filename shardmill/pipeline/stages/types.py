@@ -1,30 +1,46 @@
 """Bring each column to its one type, and set the columns that stages need apart from those to store."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import pyarrow as pa
 
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
-from shardmill.records.batch import as_list
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
+from shardmill.records.batch import Records, Values, as_list
 from shardmill.sources.types import TypedColumn, conform
 
 
-class Types(Stage):
+class Types(StreamingStage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        inputs = [
-            TypedColumn(c.name, c.type, strict=c.type == pa.string(), declared=True)
-            for c in self.recipe.inputs
-            if c.type
+        typed_inputs = [
+            TypedColumn(request.name, request.type, strict=request.type == pa.string(), declared=True)
+            for request in self.recipe.inputs
+            if request.type
         ]
-        untyped = [column.name for column in self.recipe.inputs if not column.type]
-        columns = [*inputs, *self.recipe.kept]
+        untyped_inputs = [request.name for request in self.recipe.inputs if not request.type]
         for records in batches:
+            # A column with a value that doesn't fit gives no array. It is tried again once that record is gone.
             while True:
-                typed = [conform(records.columns.get(column.name, [None] * len(records)), column) for column in columns]
-                reasons = {row: why for _, found in reversed(typed) for row, why in found.items()}
+                inputs, input_reasons = _conform_all(records, typed_inputs)
+                kept, kept_reasons = _conform_all(records, self.recipe.kept)
+                reasons = kept_reasons | input_reasons
                 if not reasons:
                     break
                 records = account.reject(records, reasons)
-            arrays = [(column.name, array) for column, (array, _) in zip(columns, typed, strict=True)]
-            as_read = {name: as_list(records.columns.get(name, [None] * len(records))) for name in untyped}
-            yield replace(records, inputs=dict(arrays[: len(inputs)]) | as_read, columns=dict(arrays[len(inputs) :]))
+            for name in untyped_inputs:
+                inputs[name] = as_list(_values_or_nulls(records, name))
+            yield replace(records, inputs=inputs, columns=kept)
+
+
+def _conform_all(records: Records, columns: Iterable[TypedColumn]) -> tuple[dict[str, Values], dict[int, str]]:
+    """Return each column as an array of its type, and the first reason for each row that doesn't fit."""
+    arrays = {}
+    reasons: dict[int, str] = {}
+    for column in columns:
+        arrays[column.name], misfits = conform(_values_or_nulls(records, column.name), column)
+        reasons = misfits | reasons
+    return arrays, reasons
+
+
+def _values_or_nulls(records: Records, name: str) -> Values:
+    return records.columns[name] if name in records.columns else [None] * len(records)

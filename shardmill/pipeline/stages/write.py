@@ -6,33 +6,50 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.format.arrays import list_array
-from shardmill.format.columns import CHOSEN, DOC_LENGTHS, INPUT_IDS, LOSS_MASK
-from shardmill.pipeline.stage import Account, Batches, Context, Stage
+from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
+from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Records
 
 
-class Write(Stage):
+class Write(StreamingStage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
+        tallies = context.ledger.tallies
+        first_id_column = self.recipe.shape.id_columns[0]
         for records in batches:
-            columns = records.columns | _token_columns(records, CHOSEN if self.recipe.encode.chosen_column else "")
+            columns = records.columns | _token_columns(records, first_id_column)
             rows = pa.record_batch({column.name: columns[column.name] for column in self.recipe.schema})
-            context.ledger.tallies.rows += rows.num_rows
-            context.ledger.tallies.tokens += 0 if records.tokens is None else int(records.token_edges[-1])
-            context.ledger.tallies.documents += rows.num_rows if records.row_edges is None else 0  # or Pack has
+            tallies.rows += rows.num_rows
+            if records.tokens is not None:
+                tallies.tokens += int(records.token_edges[-1])
+            if records.row_edges is None:  # `Pack` has counted the documents of packed rows.
+                tallies.documents += rows.num_rows
             context.write(rows, records)
             yield records
 
 
-def _token_columns(records: Records, side: str) -> dict[str, pa.Array]:
-    tokens, row_edges = records.tokens, records.row_edges
+class CountRows(StreamingStage):
+    """It takes the place of `Write` in a run that ends early, such as a scan, and only counts what is left."""
+
+    name = "write"
+
+    def run(self, batches: Batches, account: Account, context: Context) -> Batches:
+        for records in batches:
+            context.ledger.tallies.rows += len(records)
+            yield records
+
+
+def _token_columns(records: Records, first_id_column: str) -> dict[str, pa.Array]:
+    """Return the columns of ids and masks, with a list for each row."""
+    tokens = records.tokens
     if tokens is None:
         return {}
-    edges = tokens.edges if row_edges is None else tokens.edges[row_edges]
     columns = {}
-    for name, one in {side + INPUT_IDS: replace(tokens, edges=edges), **records.others}.items():
-        columns[name] = list_array(one.edges, one.ids)
-        if one.mask is not None:
-            columns[name.replace(INPUT_IDS, LOSS_MASK)] = list_array(one.edges, one.mask)
-    if row_edges is not None:
-        columns[DOC_LENGTHS] = list_array(row_edges, tokens.lengths.astype(np.int32))
+    if records.row_edges is not None:
+        columns[DOC_LENGTHS] = list_array(records.row_edges, tokens.lengths.astype(np.int32))
+        tokens = replace(tokens, edges=tokens.edges[records.row_edges])
+    for name, sequences in {first_id_column: tokens, **records.others}.items():
+        columns[name] = list_array(sequences.edges, sequences.ids)
+        if sequences.mask is not None:
+            mask_name = name.replace(INPUT_IDS, LOSS_MASK)  # as chosen_loss_mask goes with chosen_input_ids
+            columns[mask_name] = list_array(sequences.edges, sequences.mask)
     return columns

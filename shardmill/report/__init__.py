@@ -1,0 +1,1 @@
+"""What a build tells people: its summary, its funnel and its rejects."""

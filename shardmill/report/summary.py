@@ -1,0 +1,171 @@
+"""What a finished build says: its result, a summary for the terminal, and a report for Prefect's UI."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from shardmill.common.text import format_size, histogram, inert, plural
+from shardmill.format.manifest import Manifest
+from shardmill.format.receipt import Reject
+from shardmill.format.splits import TRAIN, default_split
+from shardmill.report.funnel import describe_funnel
+from shardmill.report.records import REJECTS_SHOWN, describe_counts, describe_reject
+
+_WAYS_OF_READING_SHOWN = 20
+_EXAMPLE_BATCH_SIZE = 8
+_EXAMPLE_SEQ_LEN = 2048
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """The version that a build published, or found to be up to date. Counts are of the whole version."""
+
+    output: str
+    version: int
+    published: bool
+    rows: int
+    tokens: int
+    rejected: int
+    skipped: int
+    shards_built: int
+    shards_reused: int
+    seconds: float
+    """The time spent building shards, without start-up."""
+    peak_worker_memory: int
+    dropped: int = 0
+
+
+@dataclass(frozen=True)
+class Summary:
+    result: BuildResult
+    text: str  # for the terminal
+    markdown: str  # for Prefect's UI
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """What a run built itself, and how long that took."""
+
+    source_bytes: int
+    tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinishedBuild:
+    """All that there is to say of a build. `summarize` puts it into words."""
+
+    result: BuildResult
+    manifest: Manifest
+    storage_options: dict[str, Any]
+    is_running_text: bool  # whether a stream should join the rows and cut them to a length, as in pretraining
+    throughput: Throughput | None  # None if no shard was built
+    shards_scanned: int
+    read_as: Counter[str]
+    first_rejects: list[Reject]
+
+
+def summarize(build: FinishedBuild) -> Summary:
+    return Summary(build.result, text=_as_text(build), markdown=_as_markdown(build))
+
+
+def _as_text(build: FinishedBuild) -> str:
+    result, funnel = build.result, build.manifest.funnel
+    lines = [f"{_heading(result)}: {result.output}"]
+    lines += [f"  {name:<9} {value}" for name, value in _facts(build).items()]
+    for number, line in enumerate(_ways_of_reading(build)):
+        name = "Read" if number == 0 else ""
+        lines.append(f"  {name:<9} {line}")
+    if funnel:
+        lines += ["", describe_funnel(funnel)]
+    if any(stage.dropped for stage in funnel):
+        lines.append(f"See what was dropped with: shardmill inspect {result.output} --dropped")
+    if result.rejected:
+        lines.append(f"See what was rejected with: shardmill inspect {result.output} --rejects")
+    lines += ["", "Read it with:", "", _reading_code(build)]
+    return "\n".join(lines)
+
+
+def _as_markdown(build: FinishedBuild) -> str:
+    result = build.result
+    table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in _facts(build).items())]
+    rejects_title = "Rejected records"
+    if result.rejected > REJECTS_SHOWN:
+        rejects_title += f": the first {REJECTS_SHOWN} of {result.rejected:,}"
+    sections = {
+        "What curation dropped": describe_funnel(build.manifest.funnel),
+        "How the files were read": "\n".join(_ways_of_reading(build)),
+        rejects_title: "\n".join(map(describe_reject, build.first_rejects)),
+        "Documents by length, in tokens": histogram(build.manifest.lengths),
+        "Read it with": _reading_code(build),
+    }
+    blocks = [f"## {_heading(result)}", _verbatim(result.output), "\n".join(table)]
+    blocks += [f"### {title}\n\n{_verbatim(text)}" for title, text in sections.items() if text]
+    return "\n\n".join(blocks)
+
+
+def _heading(result: BuildResult) -> str:
+    return f"Published version {result.version}" if result.published else f"Up to date at version {result.version}"
+
+
+def _facts(build: FinishedBuild) -> dict[str, str]:
+    result, manifest = build.result, build.manifest
+    facts = {"Rows": f"{result.rows:,}"}
+    if len(manifest.splits) > 1:
+        by_split = ", ".join(f"{name} {split.rows:,}" for name, split in manifest.splits.items())
+        facts["Rows"] += f" ({by_split})"
+    if manifest.tokenizer:
+        facts["Tokens"] = f"{result.tokens:,}"
+    if manifest.pack:
+        facts["Padding"] = f"{1 - result.tokens / (result.rows * manifest.pack):.2%}"
+    facts["Records"] = describe_counts(manifest.counts)
+    size = sum(split.size for split in manifest.splits.values())
+    files = sum(split.files for split in manifest.splits.values())
+    facts["Size"] = f"{format_size(size)} in {plural(files, 'file')}"
+    facts["Shards"] = f"{result.shards_built:,} built, {result.shards_reused:,} reused"
+    if manifest.duplicates:
+        facts["Shards"] += f"; {build.shards_scanned:,} scanned for duplicates"
+    if done := build.throughput:
+        token_rate = f", {done.tokens / done.seconds:,.0f} tokens/s" if manifest.tokenizer else ""
+        facts["Speed"] = f"{format_size(done.source_bytes / done.seconds)}/s{token_rate}, for {done.seconds:.1f} s"
+        facts["Memory"] = f"{format_size(result.peak_worker_memory)} at most in any worker"
+    return facts
+
+
+def _ways_of_reading(build: FinishedBuild) -> list[str]:
+    commonest = build.read_as.most_common(_WAYS_OF_READING_SHOWN)
+    return [f"{plural(files, 'file')}: {inert(how)}" for how, files in commonest]
+
+
+def _reading_code(build: FinishedBuild) -> str:
+    """Return two lines of Python that work as they stand, also for a tiny dataset."""
+    name = default_split(build.manifest.splits)
+    split = build.manifest.splits[name]
+    dataset_arguments = []
+    if name != TRAIN:
+        dataset_arguments.append(f"split={name!r}")
+    if build.storage_options:
+        dataset_arguments.append(f"storage_options={build.storage_options!r}")
+    source = repr(build.result.output)
+    if dataset_arguments:
+        source = f"shardmill.Dataset({source}, {', '.join(dataset_arguments)})"
+
+    if build.is_running_text:
+        batch_size = min(_EXAMPLE_BATCH_SIZE, split.tokens)
+        seq_len = min(_EXAMPLE_SEQ_LEN, _power_of_two_up_to(split.tokens // batch_size))
+        sizes = f"batch_size={batch_size}, seq_len={seq_len}"
+    else:
+        sizes = f"batch_size={min(_EXAMPLE_BATCH_SIZE, split.rows)}"
+    return f"import shardmill\nstream = shardmill.Stream({source}, {sizes})"
+
+
+def _power_of_two_up_to(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
+
+
+def _verbatim(text: str) -> str:
+    """Return a code block that nothing within can close, so that text from records is never live Markdown."""
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return f"{fence}\n{text}\n{fence}"

@@ -1,0 +1,84 @@
+"""Gather what there is to say of a build that has ended well. `report/summary.py` puts it into words."""
+
+from collections import Counter
+from contextlib import suppress
+
+from shardmill.common.text import listed
+from shardmill.errors import StorageError
+from shardmill.format.columns import LABELS, TOKEN_TYPE_IDS
+from shardmill.format.manifest import Manifest
+from shardmill.format.receipt import Receipts, Reject
+from shardmill.format.rejects import read_rejects
+from shardmill.format.splits import VALIDATION
+from shardmill.pipeline.planning import advice_by_stage
+from shardmill.pipeline.recipe import Recipe
+from shardmill.report.funnel import funnel_warnings
+from shardmill.report.records import first_rejects
+from shardmill.report.summary import BuildResult, FinishedBuild, Summary, Throughput, summarize
+from shardmill.tasks.build.publish import Published
+from shardmill.tasks.plan.planner import Plan
+from shardmill.tasks.run.step import Stats
+
+
+def closing_summary(plan: Plan, published: Published, receipts: Receipts, stats: Stats) -> Summary:
+    read_as: Counter[str] = Counter()
+    for receipt in receipts.values():
+        read_as.update(receipt.read_as)
+    rejects: list[Reject] = []
+    with suppress(StorageError):  # The version is published, whatever becomes of its report.
+        rejects = first_rejects(read_rejects(plan.output, receipts.values()))
+    build = FinishedBuild(
+        result=_result(plan, published, receipts, stats),
+        manifest=published.manifest,
+        storage_options=plan.job.output_options,
+        is_running_text=_is_running_text(plan.recipe),
+        throughput=Throughput(stats.size, stats.tokens, stats.seconds) if stats.keys else None,
+        shards_scanned=len(stats.scanned),
+        read_as=read_as,
+        first_rejects=rejects,
+    )
+    return summarize(build)
+
+
+def closing_warnings(plan: Plan, manifest: Manifest) -> list[str]:
+    """Return a warning for each thing that the version has far less of than the user may expect."""
+    warnings = funnel_warnings(manifest.funnel, advice_by_stage(plan.recipe))
+    has_dropped = any(stage.dropped for stage in manifest.funnel)
+    # An archive is listed as a file of `train`, whichever splits it holds.
+    source_splits = {file.split for file in plan.listing.files if not file.may_hold_splits}
+    emptied = source_splits - manifest.splits.keys()
+    if has_dropped and emptied:
+        warnings.append(f"No document is left of the split {listed(sorted(emptied))}.")
+    if plan.job.read.validation_fraction and VALIDATION not in manifest.splits:
+        warnings.append(
+            f"--validation-fraction moved no record. It takes them from splits with 'train' in their name, and this "
+            f"version has {listed(manifest.splits)}, with {manifest.counts.documents:,} documents in all."
+        )
+    return warnings
+
+
+def _result(plan: Plan, published: Published, receipts: Receipts, stats: Stats) -> BuildResult:
+    counts = published.manifest.counts
+    shards_built = len(stats.keys & receipts.keys())
+    return BuildResult(
+        output=plan.output.url,
+        version=published.manifest.version,
+        published=published.is_new,
+        rows=counts.rows,
+        tokens=counts.tokens,
+        rejected=counts.all_rejected,
+        skipped=counts.all_skipped,
+        shards_built=shards_built,
+        shards_reused=len(receipts) - shards_built,
+        seconds=round(stats.seconds, 3),
+        peak_worker_memory=stats.peak_memory,
+        dropped=counts.dropped,
+    )
+
+
+def _is_running_text(recipe: Recipe) -> bool:
+    """Return whether the rows are whole plain texts, which training joins and cuts to a length."""
+    options = recipe.encode
+    is_plain_text = recipe.tokenizer is not None and recipe.shape.is_single_text and not recipe.has_mask
+    has_labels = any(name in (LABELS, TOKEN_TYPE_IDS) for name in recipe.kept_names)
+    return is_plain_text and not has_labels and not options.pack and options.stride is None

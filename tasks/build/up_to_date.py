@@ -1,0 +1,49 @@
+"""Ask of a plan whether the latest version is all that it calls for. This only reads, so it needs no lease or flow."""
+
+from shardmill.format.inventory import is_sound
+from shardmill.format.receipt import Receipts
+from shardmill.report.summary import Summary
+from shardmill.tasks.build.closing import closing_summary, closing_warnings
+from shardmill.tasks.build.first_tokens import build_step
+from shardmill.tasks.build.protocol import report_plan
+from shardmill.tasks.build.publish import Published, check_counts, is_bundled, unsound_assets, version_fingerprint
+from shardmill.tasks.build.steps import BuildShards
+from shardmill.tasks.dedup.protocol import with_published_duplicates
+from shardmill.tasks.dedup.scan import ScanShards
+from shardmill.tasks.plan.planner import Plan
+from shardmill.tasks.run.executor import Requirements
+from shardmill.tasks.run.reporter import Reporter
+from shardmill.tasks.run.step import Stats
+
+_NO_WORKERS = Requirements(reads=[])
+
+
+def summary_if_up_to_date(plan: Plan, reporter: Reporter) -> Summary | None:
+    """Report and return what a build would, if it would write nothing. Otherwise say nothing, and return None."""
+    latest = plan.latest
+    if latest is None or plan.job.write.repair:
+        return None
+    if plan.has_dedup:
+        scans = _receipts_if_done(ScanShards(plan, _NO_WORKERS, reporter))
+        deduplicated = with_published_duplicates(plan, scans) if scans else None
+        if deduplicated is None:
+            return None
+        plan = deduplicated
+    step = build_step(plan, _NO_WORKERS, reporter)
+    receipts = _receipts_if_done(step)
+    if receipts is None or version_fingerprint(plan, receipts) != latest.fingerprint:
+        return None
+    if not is_bundled(plan, receipts) or not is_sound(plan.output, latest.index) or unsound_assets(plan):
+        return None
+
+    check_counts(plan, receipts.values())  # --max-rejected may have been lowered.
+    report_plan(plan, reporter)
+    reporter.note(step.describe_work(shards_wanted=0))
+    for warning in closing_warnings(plan, latest):
+        reporter.warn(warning)
+    return closing_summary(plan, Published(latest, is_new=False), receipts, Stats())
+
+
+def _receipts_if_done(step: BuildShards) -> Receipts | None:
+    step.receipts = step.find_receipts()
+    return None if step.first_wanted() else step.final_receipts()

@@ -1,0 +1,61 @@
+"""Scan shards: run their stages as far as deduplication, and store each document's keys in place of its row."""
+
+from dataclasses import replace
+
+from shardmill.dedup.matchers import Scanner
+from shardmill.format.arrays import Array
+from shardmill.format.funnel import Dropped
+from shardmill.format.paths import curation_path
+from shardmill.format.sidecar import SidecarWriter
+from shardmill.pipeline.recipe import Recipe
+from shardmill.pipeline.run import run_scan
+from shardmill.pipeline.stage import Context
+from shardmill.records.batch import Records
+from shardmill.storage import Location
+from shardmill.tasks.build.attempt import AttemptFiles
+from shardmill.tasks.build.shard import ShardWork
+from shardmill.tasks.build.steps import BuildShards
+from shardmill.tasks.plan.shards import Shard
+
+SCANNED_SPLIT = ""
+"""A scan's origins are stored under this in place of a split. Their rows are the documents' numbers in the shard."""
+
+
+class ScanFiles(AttemptFiles):
+    """The files of one attempt at a scan: its sidecar, its rejects, and the origins of its documents."""
+
+    def __init__(self, root: Location, shard: Shard, recipe: Recipe) -> None:
+        super().__init__(root, shard, recipe)
+        self._sidecar = SidecarWriter(root, curation_path(f"{shard.key}-{self.attempt}", "scan"))
+        self.scanner = Scanner(self._sidecar, self._write_scanned_origins, near=recipe.curate.dedup == "near")
+
+    def commit(self, examples: list[Dropped]) -> None:
+        self.scan = self.scanner.commit()
+        super().commit(examples=[])  # The examples are stored when the shard is built.
+
+    def discard(self) -> None:
+        self._sidecar.discard()
+        super().discard()
+
+    def _write_scanned_origins(self, records: Records, numbers: Array) -> None:
+        self.write_origins(SCANNED_SPLIT, numbers, records.origins)
+
+
+class ScanShard(ShardWork[ScanFiles]):
+    """What a worker is sent to scan one shard."""
+
+    def open_files(self) -> ScanFiles:
+        return ScanFiles(self.root, self.shard, self.recipe)
+
+    def run(self, files: ScanFiles, context: Context) -> None:
+        run_scan(self.recipe, replace(context, matcher=files.scanner))
+
+
+class ScanShards(BuildShards):
+    """Scans every shard to its end, even with --max-tokens: a held-out document anywhere wins over a training one."""
+
+    name = "scan-shard"
+    progress_name = "Source bytes scanned for duplicates"
+    is_main_step = False
+    verb = "scan for duplicates"
+    work_class = ScanShard
