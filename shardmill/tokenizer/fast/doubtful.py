@@ -73,7 +73,7 @@ def doubtful_rows(texts: pa.Array, *, symbols: bool, also: Sequence[int] = ()) -
 def _doubtful_positions(data: Array, positions: Array) -> Array:
     """Return those of the `positions` in the UTF-8 `data` at which a doubtful character starts."""
     first_two_bytes = data[positions].astype(np.int32) << 8 | data[positions + 1]
-    positions = positions[_IS_FIRST_TWO_BYTES[first_two_bytes]]
+    positions = positions.compress(_IS_FIRST_TWO_BYTES[first_two_bytes])
     if len(positions) == 0:
         return positions
 
