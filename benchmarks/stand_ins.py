@@ -1,4 +1,4 @@
-"""Our own S3 range client and Parquet page writer, beside the libraries that would take their place."""
+"""The two short cuts that shardmill takes: obstore beside s3fs, and our Parquet page writer beside pyarrow."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from benchmarks.measure import in_turn, reported, table, verdict
 from shardmill.flows.local_cluster import WORKER_ENVIRONMENT
 from tests.support import servers
 
-CLIENTS = ("shardmill", "s3fs", "obstore")
+CLIENTS = ("obstore", "s3fs")
 
 
 def run(bench):
@@ -30,12 +30,11 @@ def _ranges(bench):
         script = [sys.executable, SCRIPTS / "read_over_tls.py"]
         subprocess.run([*script, "upload", bench.dataset(10)], env=os.environ | env, check=True)
         runs = in_turn(bench.repeat, **{name: partial(bench.run, [*script, name], env) for name in CLIENTS})
-    ours, s3fs, obstore = (reported(each, "rate") / 1e6 for each in runs.values())
+    obstore, s3fs = (reported(each, "rate") / 1e6 for each in runs.values())
     table(
-        ("a stream over HTTPS, with ranges fetched by", "M tokens/s", "ours over it"),
-        ("shardmill", f"{ours:.0f}", ""),
-        ("s3fs", f"{s3fs:.0f}", verdict(ours / s3fs, 1.2)),
-        ("obstore, which hangs after a fork", f"{obstore:.0f}", f"{ours / obstore:.2f}"),
+        ("a stream over HTTPS, with ranges fetched by", "M tokens/s", "obstore over it"),
+        ("obstore", f"{obstore:.0f}", ""),
+        ("s3fs", f"{s3fs:.0f}", verdict(obstore / s3fs, 1.2)),
     )
 
 

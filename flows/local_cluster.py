@@ -26,6 +26,8 @@ WORKER_ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(8 * MIB),
     # Threads that fetch and upload then don't each keep a heap.
     "MALLOC_ARENA_MAX": "2",
+    # obstore, which reads from S3, would start a thread for each core of the machine, in every worker.
+    "TOKIO_WORKER_THREADS": "2",
     # Ask for huge pages, where the kernel gives them on request: gigatoken's lookups land all over a large table.
     "GLIBC_TUNABLES": ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")])),
 }

@@ -1,13 +1,11 @@
-"""`upload FOLDER` copies a dataset to S3. `shardmill`, `s3fs` or `obstore` streams it, with that client for ranges."""
+"""`upload FOLDER` copies a dataset to S3. `obstore` or `s3fs` streams it, with that client for ranges."""
 
 import json
-import os
 import sys
 
 from read_with_shardmill import numpy
 
-from shardmill.storage import Location
-from shardmill.storage.signed import SignedReader
+from shardmill.storage import Location, remote
 
 URL = "s3://bench/dataset"
 
@@ -16,10 +14,5 @@ if sys.argv[1] == "upload":
     Location(URL).fs.put(sys.argv[2], URL, recursive=True)
     sys.exit()
 if sys.argv[1] == "s3fs":
-    SignedReader.read = lambda self, path, start, end: self._fs.cat_file(path, start=start, end=end)
-elif sys.argv[1] == "obstore":
-    from obstore.store import S3Store
-
-    store = S3Store("bench", endpoint=os.environ["AWS_ENDPOINT_URL"])
-    SignedReader.read = lambda _, path, start, end: store.get_range(path.partition("/")[2], start=start, end=end)
+    remote.can_use_obstore = lambda options: False
 print(json.dumps(numpy(URL)))

@@ -5,7 +5,7 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from shardmill.common.text import format_size
 from shardmill.common.watchdog import beat
@@ -14,9 +14,16 @@ from shardmill.storage import local, remote
 
 T = TypeVar("T")
 
+Action = Literal["read", "list", "write", "delete"]
+"""The kinds of request."""
+
+# These are in seconds.
 FIRST_DELAY = 0.2
 _LONGEST_DELAY = 10.0
 _LONGEST_RETRY_AFTER = 300.0
+_MOST_DOUBLINGS = 20  # A stream retries without end, and a float would overflow.
+
+# Each of these is the name of an exception of botocore's, or an error code of S3's.
 _CREDENTIAL_FAULTS = {
     "NoCredentialsError",
     "CredentialRetrievalError",
@@ -24,34 +31,40 @@ _CREDENTIAL_FAULTS = {
     "ExpiredToken",
     "TokenRefreshRequired",
 }
-_TRANSIENT_STATUS = {408, 409, 429}
-_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "IncompleteBody", "XAmzContentSHA256Mismatch", "BadDigest"}
-_TRANSIENT_ERRNO = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
+_TRANSIENT_STATUSES = {408, 409, 429}
+_TRANSIENT_S3_CODES = {"RequestTimeout", "SlowDown", "IncompleteBody", "XAmzContentSHA256Mismatch", "BadDigest"}
+_TRANSIENT_ERRNOS = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
+_REFUSALS = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ValueError, TypeError)
+_MISCONFIGURATION_WORDS = ("Credential", "Profile", "Param")  # They occur in the names of the drivers' exceptions.
+_HUB_RATE_LIMIT = re.compile(r"\br=0; *t=(\d+)")  # No requests remain for this many seconds.
 
 
 def with_retries(
-    call: Callable[[], T],
-    action: str,
+    request: Callable[[], T],
+    action: Action,
     url: str,
+    *,
     attempts: float = 5,
     on_retry: Callable[[StorageError], None] | None = None,
 ) -> T:
-    """Make one storage call, retrying transient faults with back-off. Failures become StorageErrors."""
+    """Make one storage request, and retry transient faults with back-off. A failure becomes a `StorageError`.
+
+    `attempts` may be infinite. `on_retry` is told of each fault before the wait, and may raise to end the tries.
+    """
     failures = 0
     while True:
         try:
-            result = call()
+            result = request()
+        except (ShardmillError, MemoryError):
+            raise
         except Exception as cause:
-            if isinstance(cause, ShardmillError | MemoryError):
-                raise
-            if _lacks_credentials(cause):  # a client that found none would never look again
+            if _lacks_credentials(cause):  # A client that found none would never look again.
                 remote.forget(url)
             error = _explain(cause, action, url)
             failures += 1
             if not isinstance(error, TransientError) or failures >= attempts:
                 raise error from cause
-            delay = min(FIRST_DELAY * 2 ** min(failures - 1, 20), _LONGEST_DELAY) * random.uniform(0.5, 1.0)
-            delay = max(delay, min(_retry_after(cause), _LONGEST_RETRY_AFTER))
+            delay = _delay_after(cause, failures)
         else:
             beat()
             return result
@@ -60,76 +73,110 @@ def with_retries(
         time.sleep(delay)
 
 
-def _retry_after(error: BaseException) -> float:
-    for cause in _causes(error):
-        headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
-        if headers and str(seconds := headers.get("Retry-After", "")).isdigit():
-            return float(seconds)
-        if headers and (reset := re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", ""))):  # as the Hub says it
-            return float(reset[1])
-    return 0
+def _delay_after(error: Exception, failures: int) -> float:
+    """Return the seconds to wait: about twice as long after each failure, or longer if the server asks for that."""
+    doublings = min(failures - 1, _MOST_DOUBLINGS)
+    back_off = min(FIRST_DELAY * 2.0**doublings, _LONGEST_DELAY) * random.uniform(0.5, 1.0)
+    return max(back_off, min(_requested_delay(error), _LONGEST_RETRY_AFTER))
 
 
-def _codes(error: BaseException) -> set[str]:
-    responses = [getattr(cause, "response", None) for cause in _causes(error)]
-    return {r.get("Error", {}).get("Code") for r in responses if isinstance(r, dict)}
-
-
-def _lacks_credentials(error: BaseException) -> bool:
-    """A role's credentials come from a service, which may fail for a moment, and they expire."""
-    names = {type(cause).__name__ for cause in _causes(error)}
-    return bool((names | _codes(error)) & _CREDENTIAL_FAULTS)
-
-
-def http_status(error: BaseException) -> int | None:
-    """The HTTP status behind an error. s3fs maps one status to different exceptions on different servers."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        if isinstance(response, dict):
-            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        elif type(cause) is OSError and str(cause).startswith("Forbidden: "):  # all that gcsfs keeps of it
-            status = 403
-        elif type(cause).__module__ == "gcsfs.retry":
-            status = getattr(cause, "code", None)
-        else:
-            status = getattr(cause, "status", None) or getattr(response, "status_code", None)
-        if isinstance(status, int):
-            return status
-    return None
+# What the drivers' exceptions hold. Each driver has its own ways, and wraps the exceptions of its HTTP library.
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield the error, the one that caused it, and so on."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
-def _explain(error: Exception, action: str, url: str) -> StorageError:
+def http_status(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error. s3fs maps one status to different exceptions on different servers."""
+    for cause in _causes(error):
+        status = _own_status(cause)
+        if isinstance(status, int):
+            return status
+    return None
+
+
+def _own_status(error: BaseException) -> object:
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):  # This is botocore's form.
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if type(error) is OSError and str(error).startswith("Forbidden: "):  # This is all that gcsfs keeps of a 403.
+        return 403
+    if type(error).__module__ == "gcsfs.retry":
+        return getattr(error, "code", None)
+    return getattr(error, "status", None) or getattr(response, "status_code", None)
+
+
+def _requested_delay(error: BaseException) -> float:
+    """Return the seconds that the server's answer asks us to wait, or 0."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        headers = getattr(cause, "headers", None) or getattr(response, "headers", None)
+        if not headers:
+            continue
+        retry_after = str(headers.get("Retry-After", ""))
+        if retry_after.isdigit():
+            return float(retry_after)
+        rate_limit = _HUB_RATE_LIMIT.search(headers.get("RateLimit", ""))
+        if rate_limit:
+            return float(rate_limit[1])
+    return 0
+
+
+def _s3_codes(error: BaseException) -> set[str]:
+    responses = [getattr(cause, "response", None) for cause in _causes(error)]
+    return {response.get("Error", {}).get("Code") for response in responses if isinstance(response, dict)}
+
+
+def _lacks_credentials(error: BaseException) -> bool:
+    """Return whether credentials were missing or had expired. A role's come from a service, which may fail briefly."""
+    names = {type(cause).__name__ for cause in _causes(error)}
+    return not _CREDENTIAL_FAULTS.isdisjoint(names | _s3_codes(error))
+
+
+# What kind of fault it is
+
+
+def _explain(error: Exception, action: Action, url: str) -> StorageError:
+    """Return our own error for a driver's or the system's. Its class says what kind of fault it is."""
     detail = (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(". ")
-    below = str(getattr(error, "filename", "")) if action == "list" else ""
-    what = f"can't {action} {below if below.startswith(url) else url}: {detail}."
+    problem = f"can't {action} {_failed_place(error, action, url)}: {detail}."
     status = http_status(error)
-    number = getattr(error, "errno", None)
+    error_number = getattr(error, "errno", None)
     is_remote = "://" in url
-    if not is_remote and number in (errno.ENOSPC, errno.EDQUOT):
+
+    if not is_remote and error_number in (errno.ENOSPC, errno.EDQUOT):
         mount, free = local.file_system(url)
-        return DiskFullError(f"{what} Its file system, {mount}, has {format_size(free)} free.")
+        return DiskFullError(f"{problem} Its file system, {mount}, has {format_size(free)} free.")
     if _lacks_credentials(error):
-        return TransientError(f"{what} Check the credentials for it.")
-    if _is_transient(error, status) if is_remote else number in _TRANSIENT_ERRNO:
-        return TransientError(f"{what} Check that the store is up and reachable, then try again.")
+        return TransientError(f"{problem} Check the credentials for it.")
+    is_transient = _is_transient_remotely(error, status) if is_remote else error_number in _TRANSIENT_ERRNOS
+    if is_transient:
+        return TransientError(f"{problem} Check that the store is up and reachable, then try again.")
+    # Some drivers say that credentials are wrong only in their message.
     if isinstance(error, PermissionError) or status in (401, 403) or "credentials" in detail:
-        return DeniedError(f"{what} Check the {'credentials and ' if is_remote else ''}permissions for it.")
-    kind = MissingError if isinstance(error, FileNotFoundError) or status == 404 else StorageError
-    return kind(f"{what} Check the path.")
+        to_check = "credentials and permissions" if is_remote else "permissions"
+        return DeniedError(f"{problem} Check the {to_check} for it.")
+    if isinstance(error, FileNotFoundError) or status == 404:
+        return MissingError(f"{problem} Check the path.")
+    return StorageError(f"{problem} Check the path.")
 
 
-def _is_transient(error: Exception, status: int | None) -> bool:
+def _failed_place(error: Exception, action: Action, url: str) -> str:
+    """Return the URL, or the folder below it at which a listing failed."""
+    file_name = str(getattr(error, "filename", ""))
+    if action == "list" and file_name.startswith(url):
+        return file_name
+    return url
+
+
+def _is_transient_remotely(error: Exception, status: int | None) -> bool:
     if status is not None and status >= 300:
-        return (
-            (status >= 500 and status != 501) or status in _TRANSIENT_STATUS or bool(_codes(error) & _TRANSIENT_CODES)
-        )
+        is_server_fault = status >= 500 and status != 501  # 501 means "not implemented", which lasts.
+        return is_server_fault or status in _TRANSIENT_STATUSES or bool(_s3_codes(error) & _TRANSIENT_S3_CODES)
     # With no answer from the server, anything but a plain refusal is a broken or slow connection.
-    refusals = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ValueError, TypeError)
-    name = type(error).__name__
-    return not isinstance(error, refusals) and not any(w in name for w in ("Credential", "Profile", "Param"))
+    is_misconfigured = any(word in type(error).__name__ for word in _MISCONFIGURATION_WORDS)
+    return not isinstance(error, _REFUSALS) and not is_misconfigured

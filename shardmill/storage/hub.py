@@ -12,53 +12,60 @@ from shardmill.common.watchdog import beat
 from shardmill.errors import UsageError
 
 COMMITS = "hub_commits"
-"""The store option that takes a build's commits to its workers. URLs stay as typed, so keys outlast a commit."""
+"""The storage option that takes a build's commits to its workers. URLs stay as typed, so keys outlast a commit."""
 
 _URL = re.compile(
-    r"hf://(?!buckets/)(?P<root>(?:(?P<kind>dataset|space|model)s/)?(?P<name>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<file>.*))?"
+    r"""hf://(?!buckets/)
+    (?P<root>
+        (?:(?P<kind>dataset|space|model)s/)?
+        (?P<name>[^/@]+/[^/@]+)
+        (?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?
+    )
+    (?:/(?P<file>.*))?""",
+    re.VERBOSE,
 )
 _SILENT_SECONDS = 120
 
 
-class _Path(NamedTuple):
-    root: str
-    file: str
-    repository: dict[str, Any]  # as huggingface_hub's functions take it
+class _HubPath(NamedTuple):
+    root: str  # The repository as it was typed, such as "datasets/owner/name@main".
+    file: str  # The path within it.
+    repository: dict[str, Any]  # The arguments by which huggingface_hub's functions take the repository.
 
 
 def is_repository(url: str) -> bool:
+    """Return whether the URL lies in a repository of the Hub. One in a bucket of the Hub doesn't."""
     return url.startswith("hf://") and bool(_URL.fullmatch(url))
 
 
 class HubFiles:
-    """As much of an fsspec file system as reading needs."""
+    """As much of an fsspec file system as reading the Hub needs. Its methods have fsspec's names and results."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         from huggingface_hub import HfApi
 
         self._api = HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
         self._commits: dict[str, str] = options.get(COMMITS, {})
-        self._links: dict[str, str] = {}
+        self._links: dict[str, str] = {}  # The signed link of each file, by its path.
 
     def _strip_protocol(self, url: str) -> str:
         return url.removeprefix("hf://")
 
-    def _parse(self, path: str) -> _Path:
+    def _parse(self, path: str) -> _HubPath:
         found = _URL.fullmatch(f"hf://{path}")
         assert found
         revision = self._commits.get(found["root"]) or unquote(found["revision"] or "main")
         repository = {"repo_id": found["name"], "repo_type": found["kind"] or "model", "revision": revision}
-        return _Path(found["root"], found["file"] or "", repository)
+        return _HubPath(root=found["root"], file=found["file"] or "", repository=repository)
 
     def commit_of(self, path: str) -> dict[str, str]:
-        """An entry for COMMITS."""
+        """Return an entry for the `COMMITS` option, which pins the repository of this path."""
         root, _, repository = self._parse(path)
-        asked: dict[str, Any] = repository | {
-            "expand": ["sha"],
-            "timeout": _SILENT_SECONDS,
-        }  # and not every file's name
-        return {root: self._commits.get(root) or str(self._api.repo_info(**asked).sha)}
+        commit = self._commits.get(root)
+        if not commit:
+            only_sha: Any = ["sha"]  # By default the answer would hold every file's name.
+            commit = str(self._api.repo_info(**repository, expand=only_sha, timeout=_SILENT_SECONDS).sha)
+        return {root: commit}
 
     def info(self, path: str) -> dict[str, Any]:
         root, file, repository = self._parse(path)
@@ -75,20 +82,22 @@ class HubFiles:
                 beat()
                 found[entry.path] = _describe(root, entry)
         except EntryNotFoundError:
-            if found:
+            if found:  # A missing folder is an empty one, but a listing that breaks off is a fault.
                 raise
         return found
 
     def cat_file(self, path: str, start: int = 0, end: int | None = None) -> bytes:
-        from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
+        from huggingface_hub.utils import get_session  # type: ignore[attr-defined]
 
-        is_old = path in self._links
-        link = self._links[path] = self._links.get(path) or self._ask_for_link(path)
-        is_hub = urlsplit(link)[:2] == urlsplit(self._api.endpoint)[:2]  # the token goes nowhere else
-        headers = build_hf_headers(token=self._api.token if is_hub else False) | {"Accept-Encoding": "identity"}
-        headers |= {} if end is None else {"Range": f"bytes={start}-{end - 1}"}
+        kept_link = self._links.get(path)
+        link = kept_link or self._ask_for_link(path)
+        self._links[path] = link
+        headers = self._headers_for(link)
+        if end is not None:
+            headers["Range"] = f"bytes={start}-{end - 1}"
+
         response = get_session().get(link, headers=headers, timeout=_SILENT_SECONDS)
-        if is_old and response.status_code in (401, 403):  # links expire
+        if kept_link and response.status_code in (401, 403):  # The link has expired.
             self._links.pop(path, None)
             return self.cat_file(path, start, end)
         if response.status_code >= 300:
@@ -102,12 +111,21 @@ class HubFiles:
         url = hf_hub_url(filename=file, endpoint=self._api.endpoint, **repository)
         return str(self._api.get_hf_file_metadata(url=url, timeout=_SILENT_SECONDS).location)
 
+    def _headers_for(self, link: str) -> dict[str, str]:
+        """Return the headers of a download. The user's token goes to the Hub itself, and nowhere else."""
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        target = urlsplit(link)
+        hub = urlsplit(self._api.endpoint)
+        is_hub = (target.scheme, target.netloc) == (hub.scheme, hub.netloc)
+        return build_hf_headers(token=self._api.token if is_hub else False) | {"Accept-Encoding": "identity"}
+
     def pipe_file(self, path: str, *_: Any, **__: Any) -> None:
         raise UsageError(f"hf://{self._parse(path).root} can only be read. Build to another place, and upload that.")
 
 
 class _Refusal(OSError):
-    """The HTTP library's own error would show the signed link."""
+    """A download was refused. This takes the place of the HTTP library's error, which would show the signed link."""
 
     def __init__(self, response: Any) -> None:
         super().__init__(f"the server answered {response.status_code}")
@@ -115,6 +133,8 @@ class _Refusal(OSError):
 
 
 def _describe(root: str, entry: Any) -> dict[str, Any]:
+    """Return a file or folder of huggingface_hub's as fsspec would describe it."""
+    name = f"{root}/{entry.path}"
     if not hasattr(entry, "blob_id"):
-        return {"name": f"{root}/{entry.path}", "type": "directory"}
-    return {"name": f"{root}/{entry.path}", "type": "file", "size": entry.size, "blob_id": entry.blob_id}
+        return {"name": name, "type": "directory"}
+    return {"name": name, "type": "file", "size": entry.size, "blob_id": entry.blob_id}

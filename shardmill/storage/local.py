@@ -8,11 +8,15 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardmill.common.watchdog import beat, writing
+import msgspec
 
-_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)  # on macOS the first two differ
+from shardmill.common.text import MIB
+from shardmill.common.watchdog import beat, writing
+from shardmill.storage.entry import Entry, local_entry
+
+_UNSUPPORTED = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)  # On macOS the first two differ.
 _NO_HARD_LINKS = (errno.EPERM, *_UNSUPPORTED)
-_WRITE_BEHIND = 4 << 20
+_WRITE_BEHIND_BYTES = 4 * MIB
 
 
 class StagedFile:
@@ -31,17 +35,17 @@ class StagedFile:
         with writing():
             self._file.write(data)
         self._unflushed += len(data)
-        if self._unflushed >= _WRITE_BEHIND and hasattr(os, "posix_fadvise"):
-            # Starts writing new pages out and frees those already out, so the final fsync has little to wait for.
+        if self._unflushed >= _WRITE_BEHIND_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts to write new pages out and frees those already out, so the last fsync has little to wait for.
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             self._unflushed = 0
 
     def commit(self, *, replace: bool = False) -> bool:
-        """Name the file. Returns False, and changes nothing, if the name is taken."""
+        """Give the file its name. Without `replace`, return False and change nothing if the name is taken."""
         try:
             self._file.flush()
             _sync(self._file.fileno())
-            with writing():  # only now, as the work may be given up during a slow sync
+            with writing():  # This comes after the sync, since the work may be given up during a slow one.
                 if replace:
                     os.replace(self._hidden, self._path)
                 elif not self._link():
@@ -58,6 +62,7 @@ class StagedFile:
             os.unlink(self._hidden)
 
     def _link(self) -> bool:
+        """Give the file its name unless that is taken. A hard link does both at once, where the disk has them."""
         try:
             os.link(self._hidden, self._path)
         except FileExistsError:
@@ -72,6 +77,7 @@ class StagedFile:
 
 
 def write(path: str, data: bytes, *, replace: bool) -> bool:
+    """Write a whole file. Without `replace`, return False and change nothing if it exists."""
     staged = StagedFile(path)
     try:
         staged.write(data)
@@ -81,44 +87,53 @@ def write(path: str, data: bytes, *, replace: bool) -> bool:
 
 
 def read_range(path: str, start: int, end: int) -> bytes:
-    """In three system calls, each of which gives up the GIL. A file object would make eight."""
+    """Read a range in three system calls. Each call gives up the GIL, and a file object would make eight."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         data = os.pread(descriptor, end - start, start)
-        while len(data) < end - start and (more := os.pread(descriptor, end - start - len(data), start + len(data))):
+        while len(data) < end - start:
+            position = start + len(data)
+            more = os.pread(descriptor, end - position, position)
+            if not more:
+                break
             data += more
         return data
     finally:
         os.close(descriptor)
 
 
-def identity(status: os.stat_result) -> str:
-    # ctime catches an edit whose mtime was put back, as `cp -p` and `rsync -t` do.
-    return f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+def walk(folder: str, ancestors: frozenset[int] = frozenset()) -> Iterator[tuple[str, Entry]]:
+    """Yield every file below a folder, with its relative path. Links are followed, and a dangling one is listed itself.
 
-
-def walk(folder: str, above: frozenset[int] = frozenset()) -> Iterator[tuple[str, os.stat_result, bool]]:
-    """Every file below a folder, and whether a link leads there. A dangling link is listed itself."""
+    `ancestors` are the inodes of the folders on the way here, by which a loop of links is noticed.
+    """
     try:
         inode = os.stat(folder).st_ino
-        entries = [] if inode in above else list(os.scandir(folder))
+        children = [] if inode in ancestors else list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return
     beat()
-    for entry in entries:
-        try:
-            status = entry.stat()
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ELOOP):
-                raise
-            if not entry.is_symlink():
-                continue  # removed since the folder was read
-            status = entry.stat(follow_symlinks=False)
-        if stat.S_ISDIR(status.st_mode):
-            for name, below, is_link in walk(entry.path, above | {inode}):
-                yield f"{entry.name}/{name}", below, is_link or entry.is_symlink()
-        else:
-            yield entry.name, status, entry.is_symlink()
+    for child in children:
+        status = _status_of(child)
+        if status is None:
+            continue
+        if not stat.S_ISDIR(status.st_mode):
+            yield child.name, local_entry(status, is_link=child.is_symlink())
+            continue
+        for path, entry in walk(child.path, ancestors | {inode}):
+            if child.is_symlink():
+                entry = msgspec.structs.replace(entry, is_link=True)
+            yield f"{child.name}/{path}", entry
+
+
+def _status_of(child: os.DirEntry[str]) -> os.stat_result | None:
+    """Return the status of what a name leads to, or of a dangling link itself. Return None if it has been removed."""
+    try:
+        return child.stat()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ELOOP):
+            raise
+        return child.stat(follow_symlinks=False) if child.is_symlink() else None
 
 
 def names_in(folder: str) -> list[str]:
@@ -129,7 +144,7 @@ def names_in(folder: str) -> list[str]:
 
 
 def file_system(path: str) -> tuple[str, int]:
-    """The mount point that holds, or would hold, a path, and its free bytes."""
+    """Return the mount point that holds a path, or would hold it, and its free bytes."""
     path = os.path.realpath(path)
     while not os.path.exists(path):
         path = os.path.dirname(path)
@@ -140,6 +155,7 @@ def file_system(path: str) -> tuple[str, int]:
 
 
 def _make_folder(folder: str) -> None:
+    """Make a folder and those above it, and sync each so that it outlasts a crash."""
     if not os.path.isdir(folder):
         _make_folder(os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)
@@ -158,5 +174,5 @@ def _sync(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, *_UNSUPPORTED):  # some network mounts can't sync
+        if error.errno not in (errno.EINVAL, *_UNSUPPORTED):  # Some network mounts can't sync.
             raise

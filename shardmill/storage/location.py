@@ -7,71 +7,30 @@ import stat
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
-
-import msgspec
 
 from shardmill.common.text import MIB
 from shardmill.common.threads import map_ahead
 from shardmill.common.watchdog import writing
 from shardmill.errors import Abandoned, DeniedError, MissingError, UsageError
-from shardmill.storage import faults, hub, local, remote
+from shardmill.storage import faults, hub, local, remote, s3, web
+from shardmill.storage.entry import Entry, local_entry, remote_entry
+from shardmill.storage.faults import Action
 
 T = TypeVar("T")
-_BLOCK = 4 * MIB
 
-
-class Entry(msgspec.Struct, frozen=True, gc=False):
-    """A file as a listing shows it."""
-
-    size: int  # 0 if a web server doesn't say
-    identity: str | None
-    seekable: bool = True
-    inode: tuple[int, ...] | None = None  # the same for all local paths that lead to one file
-    is_link: bool = False  # whether the path goes through a symbolic link
-
-
-def _local_entry(status: os.stat_result, is_link: bool) -> Entry:
-    # Some network mounts number their files badly, or not at all, so the size and time must agree too.
-    inode = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns) if status.st_ino else None
-    return Entry(status.st_size, local.identity(status), inode=inode, is_link=is_link)
-
-
-class RandomAccessFile(io.RawIOBase):
-    """A file for pyarrow, over a function that takes an offset and a size."""
-
-    def __init__(self, size: int, read: Callable[[int, int], bytes | memoryview]) -> None:
-        self._size, self._read, self._at = size, read, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read_buffer(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (at := offset + (0, self._at, self._size)[whence]) < 0:
-            raise OSError("an offset lies before the start")
-        self._at = at
-        return at
-
-    def read_buffer(self, size: int) -> bytes | memoryview:
-        data = self._read(self._at, max(min(size, self._size - self._at), 0))
-        self._at += len(data)
-        return data
-
-    def read(self, size: int = -1) -> bytes:
-        return bytes(self.read_buffer(self._size if size < 0 else size))
+_BLOCK_BYTES = 4 * MIB
+_BLOCKS_AHEAD = 2
 
 
 class Location:
-    """A local path or an fsspec URL. Calls retry transient faults, and raise StorageErrors that name it."""
+    """A local path or an fsspec URL, with its storage options. `folder / "name"` gives a location within a folder.
+
+    Making one touches no store. Each call retries transient faults, and raises a `StorageError` that names the
+    location. Where a method takes `**retry`, those are the `attempts` and `on_retry` of `faults.with_retries`.
+    """
 
     def __init__(self, url: str | os.PathLike[str], options: dict[str, Any] | None = None) -> None:
         url = os.fspath(url).removeprefix("file://")
@@ -89,23 +48,28 @@ class Location:
 
     @property
     def fs(self) -> Any:
+        """The fsspec file system of a remote location."""
         return remote.file_system(self.url, self.options)
 
     @property
     def path(self) -> str:
         """The URL as its file system takes it."""
-        return self.url if self.is_local else str(self.fs._strip_protocol(self.url))  # noqa: SLF001 (fsspec has no other)
+        if self.is_local:
+            return self.url
+        return str(self.fs._strip_protocol(self.url))  # noqa: SLF001 (fsspec has no public form of it)
 
-    def call(self, action: str, function: Callable[[], T], **retry: Any) -> T:
+    # Requests
+
+    def call(self, action: Action, request: Callable[[], T], **retry: Any) -> T:
         """Run one request about this location, with the retries and errors that all requests have."""
         try:
-            return faults.with_retries(function, action, self.url, **retry)
+            return faults.with_retries(request, action, self.url, **retry)
         except DeniedError:
             if self.is_s3 and action == "read" and self._is_absent_from_s3():
                 raise MissingError(f"can't read {self}: there is no such file. Check the path.") from None
             raise
 
-    def change(self, action: str, request: Callable[[], T], **retry: Any) -> T:
+    def change(self, action: Action, request: Callable[[], T], **retry: Any) -> T:
         """Run one request that changes the store. Each try is refused if the work in hand was given up."""
 
         def guarded() -> T:
@@ -114,14 +78,35 @@ class Location:
 
         return self.call(action, guarded, **retry)
 
+    def _is_absent_from_s3(self) -> bool:
+        """Return whether a read was refused only because there is no such file.
+
+        A role that may list only a prefix is refused what isn't there, and the name of that prefix itself.
+        """
+        parent_url, _, name = self.url.rpartition("/")
+        bucket, slash, key = self.path.partition("/")
+        if not slash:
+            return False
+        with suppress(DeniedError):
+            return name not in Location(parent_url, self.options).walk(name)
+        with suppress(DeniedError):  # If it may be listed as a folder, it is the role's prefix, and no file.
+            self._list_s3_page({"Bucket": bucket, "Prefix": f"{key}/", "MaxKeys": 1})
+            return True
+        return False
+
+    # Reading
+
     def read(self) -> bytes:
+        """Return the whole of a small file."""
         if self.is_local:
             return self.call("read", Path(self.url).read_bytes)
-        one_request = {"max_concurrency": 1} if self.is_s3 else {}
-        return self.call("read", lambda: bytes(self.fs.cat_file(self.path, **one_request)))
+        options = {"max_concurrency": 1} if self.is_s3 else {}  # Otherwise s3fs would first ask for the size.
+        return self.call("read", lambda: bytes(self.fs.cat_file(self.path, **options)))
 
     def read_range(self, start: int, end: int, **retry: Any) -> bytes:
-        """Exactly these bytes."""
+        """Return the bytes from `start` to before `end`. Getting fewer is an error."""
+        if end <= start:
+            return b""
 
         def fetch() -> bytes:
             if self.is_local:
@@ -132,117 +117,109 @@ class Location:
                 raise OSError(f"got {len(data):,} of the {end - start:,} bytes at offset {start:,}")
             return data
 
-        return self.call("read", fetch, **retry) if end > start else b""
+        return self.call("read", fetch, **retry)
 
     def blocks(self, size: int) -> Iterator[bytes]:
-        """A file of this size, in order, a few MiB at a time."""
-        return map_ahead(lambda at: self.read_range(at, min(at + _BLOCK, size)), range(0, size, _BLOCK), 2)
+        """Yield a file of this size in order, a few MiB at a time. The next blocks are fetched meanwhile."""
+
+        def read_block(start: int) -> bytes:
+            return self.read_range(start, min(start + _BLOCK_BYTES, size))
+
+        return map_ahead(read_block, range(0, size, _BLOCK_BYTES), _BLOCKS_AHEAD)
 
     def stream(self, block: int) -> Generator[bytes, None, None]:
-        """The whole file over one connection, for servers that can't send ranges."""
+        """Yield the whole file over one connection, `block` bytes at a time, from a server that can't send ranges."""
         # aiohttp would take a gzipped answer that is cut off for a whole one.
         options = {"auto_decompress": False} if self.is_web else {}
         with self.call("read", lambda: self.fs.open(self.path, "rb", block_size=0, **options)) as answer:
-            file = remote.web_content(answer) if self.is_web else answer
-
-            def read_block() -> bytes:  # a whole one, so that a trickle of bytes doesn't count as progress
-                data = bytearray()
-                while len(data) < block and (more := file.read(block - len(data))):
-                    data += more
-                return bytes(data)
-
-            while data := self.call("read", read_block, attempts=1):
+            file = web.without_encoding(answer) if self.is_web else answer
+            # Each call reads a whole block, so that a trickle of bytes doesn't count as progress.
+            while data := self.call("read", partial(_read_fully, file, block), attempts=1):
                 yield data
 
+    # Listing
+
     def stat(self) -> Entry | None:
-        """This file's entry; None for a folder or for nothing."""
+        """Return this file's entry, or None if there is a folder here, or nothing."""
         try:
-            return self.call("read", self._stat)
+            return self.call("read", self._stat_local if self.is_local else self._stat_remote)
         except MissingError:
             return None
 
-    def _stat(self) -> Entry | None:
-        if self.is_local:
-            with suppress(NotADirectoryError):
-                status = os.stat(self.url)
-                if stat.S_ISREG(status.st_mode):
-                    return _local_entry(status, os.path.islink(self.url))
-                if not stat.S_ISDIR(status.st_mode):
-                    raise UsageError(f"{self} is a pipe or a device, which can't be read twice. Name a file.")
+    def _stat_local(self) -> Entry | None:
+        try:
+            status = os.stat(self.url)
+        except NotADirectoryError:
             return None
+        if stat.S_ISDIR(status.st_mode):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            raise UsageError(f"{self} is a pipe or a device, which can't be read twice. Name a file.")
+        return local_entry(status, is_link=os.path.islink(self.url))
+
+    def _stat_remote(self) -> Entry | None:
         if self.is_web:
-            size, identity, seekable = remote.probe_http(self.fs, self.url)
-            return Entry(size or 0, identity, seekable)
+            return web.stat(self.fs, self.url)
         if remote.is_bucket(self.url):
             return None
-        if self.is_s3:  # s3fs would go on to ask for the bucket, or to list it, which few roles may
-            bucket, _, key = self.path.partition("/")
-            head = self.fs.call_s3("head_object", Bucket=bucket, Key=key, **self.fs.req_kw)
-            return Entry(head["ContentLength"], remote.identity(head))
+        if self.is_s3:
+            return s3.stat(self.fs, self.path)
         info = self.fs.info(self.path)
-        return Entry(info["size"], remote.identity(info)) if info["type"] == "file" else None
+        return remote_entry(info["size"], info) if info["type"] == "file" else None
 
     def walk(self, prefix: str = "") -> dict[str, Entry]:
-        """Every file below this folder whose relative path starts with `prefix`, by that path."""
+        """Return every file below this folder whose relative path starts with `prefix`, by that path."""
         found = self.call("list", lambda: self._walk(prefix))
-        return {name: entry for name, entry in found.items() if name.startswith(prefix)} if prefix else found
+        if not prefix:
+            return found
+        return {name: entry for name, entry in found.items() if name.startswith(prefix)}
 
     def _walk(self, prefix: str) -> dict[str, Entry]:
+        """List the folder. Only S3 makes use of the `prefix`."""
         if self.is_local:
-            return {name: _local_entry(status, is_link) for name, status, is_link in local.walk(self.url)}
+            return dict(local.walk(self.url))
         if self.is_web:
             raise UsageError(f"{self} can't be listed: HTTP has no folders. Name each file's URL.")
         if self.is_s3:
-            return self._walk_s3(prefix)
+            return s3.walk(self.fs, self.path, prefix, list_page=self._list_s3_page)
         root = self.path.strip("/") + "/"
-        infos = ((info["name"].lstrip("/"), info) for info in remote.find(self.fs, self.url, self.path))
-        return {
-            name[len(root) :]: Entry(info["size"], remote.identity(info))
-            for name, info in infos
-            if name.startswith(root) and not name.endswith("/")
-        }
+        found = {}
+        for info in remote.find(self.fs, self.url, self.path):
+            path = info["name"].lstrip("/")
+            if path.startswith(root) and not path.endswith("/"):
+                found[path.removeprefix(root)] = remote_entry(info["size"], info)
+        return found
 
-    def _walk_s3(self, prefix: str) -> dict[str, Entry]:
-        # s3fs's find keeps a dict of a dozen fields for each key, which is gigabytes for a million.
-        bucket, _, folder = self.path.partition("/")
-        folder += "/" if folder else ""
-        if bucket.endswith("--x-s3"):  # S3 Express lists only whole folders
-            prefix = prefix[: prefix.rfind("/") + 1]
-        found: dict[str, Entry] = {}
-        request = {"Bucket": bucket, "Prefix": folder + prefix, **self.fs.req_kw}
-        while True:
-            page = self.call("list", lambda: self.fs.call_s3("list_objects_v2", **request))
-            for item in page.get("Contents", ()):
-                if not item["Key"].endswith("/"):
-                    found[item["Key"][len(folder) :]] = Entry(item["Size"], remote.identity(item))
-            if not page.get("IsTruncated"):
-                return found
-            request["ContinuationToken"] = page["NextContinuationToken"]
+    def _list_s3_page(self, request: dict[str, Any]) -> Any:
+        return self.call("list", lambda: self.fs.call_s3("list_objects_v2", **request))
 
-    def _is_absent_from_s3(self) -> bool:
-        """A role that may list only a prefix is refused what isn't there, and the name of that prefix itself."""
-        parent, _, name = self.url.rpartition("/")
-        with suppress(DeniedError):
-            return "/" in self.path and name not in Location(parent, self.options).walk(name)
-        with suppress(DeniedError):
-            bucket, _, key = self.path.partition("/")
-            self.call("list", lambda: self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{key}/", MaxKeys=1))
-            return True
-        return False
+    # Writing
 
     def write(self, data: bytes) -> None:
         """Create or replace a small file, all at once."""
         self.call("write", lambda: self._put(data, replace=True))
 
     def create(self, data: bytes) -> bool:
-        """Create a small file unless it exists.
+        """Create a small file unless it exists, and return whether this call did so.
 
-        False may also mean that an earlier try of this very call got through, so read the file to see
-        whose it is.
+        False may also mean that an earlier try of this very call got through, so read the file to see whose it is.
         """
         return self.call("write", lambda: self._put(data, replace=False))
 
+    def delete(self) -> None:
+        """Delete this file, if it exists."""
+
+        def remove() -> None:
+            if self.is_local:
+                os.unlink(self.url)
+            else:
+                self.fs.rm_file(self.path)
+
+        with suppress(MissingError):
+            self.change("delete", remove)
+
     def _put(self, data: bytes, *, replace: bool) -> bool:
+        """Write the file, and return False if its name is taken. It may take several requests, so each is guarded."""
         if self.is_local:
             return local.write(self.url, data, replace=replace)
         if remote.has_folders(self.url):
@@ -255,16 +232,18 @@ class Location:
                 self.fs.pipe_file(self.path, data, mode="overwrite" if replace else "create")
         except Exception as error:
             status = faults.http_status(error)
-            if isinstance(error, FileExistsError) or status == 412:
+            if isinstance(error, FileExistsError) or status == HTTPStatus.PRECONDITION_FAILED:
                 return False
-            if replace or status != 501:
+            lacks_conditional_writes = not replace and status == HTTPStatus.NOT_IMPLEMENTED
+            if not lacks_conditional_writes:
                 raise
-            # The store has no conditional writes.
-            return self.stat() is None and self._put(data, replace=True)
+            if self.stat() is not None:
+                return False
+            return self._put(data, replace=True)
         return True
 
     def _put_by_renaming(self, data: bytes, *, replace: bool) -> bool:
-        """Such a store shows a file while it is written."""
+        """Write under a hidden name first, for a store that shows a file while it is being written."""
         if not replace and self.stat():
             return False
         folder, _, name = self.path.rpartition("/")
@@ -280,15 +259,63 @@ class Location:
             raise
         return True
 
-    def delete(self) -> None:
-        with suppress(MissingError):
-            self.change("delete", lambda: os.unlink(self.url) if self.is_local else self.fs.rm_file(self.path))
+
+def _read_fully(file: Any, size: int) -> bytes:
+    """Return the next `size` bytes of a file, or fewer only at its end."""
+    data = bytearray()
+    while len(data) < size:
+        more = file.read(size - len(data))
+        if not more:
+            break
+        data += more
+    return bytes(data)
 
 
 def pin_commits(urls: Iterable[str], options: dict[str, Any]) -> dict[str, Any]:
-    """Store options with which each hf:// repository among the URLs stays as it is now."""
+    """Return storage options with which each hf:// repository among the URLs stays at its present commit."""
     for url in filter(hub.is_repository, urls):
         location = Location(url, options)
         commit = location.call("read", partial(location.fs.commit_of, location.path))
-        options = options | {hub.COMMITS: options.get(hub.COMMITS, {}) | commit}
+        commits = options.get(hub.COMMITS, {}) | commit
+        options = options | {hub.COMMITS: commits}
     return options
+
+
+class RandomAccessFile(io.RawIOBase):
+    """A read-only file object, for pyarrow or zipfile, over a function that takes an offset and a size."""
+
+    def __init__(self, size: int, read: Callable[[int, int], bytes | memoryview]) -> None:
+        self._size = size
+        self._read = read
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        elif whence == os.SEEK_END:
+            offset += self._size
+        if offset < 0:
+            raise OSError("an offset lies before the start")
+        self._position = offset
+        return offset
+
+    def read_buffer(self, size: int) -> bytes | memoryview:
+        """Read without making a copy. pyarrow calls this in place of `read`."""
+        bytes_left = max(self._size - self._position, 0)
+        data = self._read(self._position, max(min(size, bytes_left), 0))
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read_buffer(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self.read_buffer(self._size if size < 0 else size))

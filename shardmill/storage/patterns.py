@@ -5,57 +5,76 @@ import os
 import re
 
 from shardmill.storage import local
-from shardmill.storage.location import Entry, Location
+from shardmill.storage.entry import Entry
+from shardmill.storage.location import Location
 
-_MAGIC = re.compile(r"[*?\[]")
+_WILDCARD = re.compile(r"[*?\[]")
 
 
 def is_glob(text: str) -> bool:
-    return bool(_MAGIC.search(text))
+    return bool(_WILDCARD.search(text))
 
 
 def compile_glob(pattern: str) -> re.Pattern[str]:
-    """Matches the paths that the glob names, and everything below them."""
+    """Return an expression that matches the paths that the glob names, and everything below them."""
     from fsspec.utils import glob_translate
 
     return re.compile(f"(?:{glob_translate(pattern)})|(?:{glob_translate(pattern + '/**')})")
 
 
 def expand(location: Location) -> tuple[Location, dict[str, Entry]]:
-    """A folder, and the files that `location` names by their paths from there.
+    """Return a folder, and the files that `location` names, by their paths from that folder.
 
-    A path that exists is literal, even with brackets in it. A single file comes back under the name "".
+    A path that exists is literal, even with brackets in it. A single file comes back as its own "folder", under the
+    name "".
     """
-    in_bucket_name = not location.is_local and is_glob(location.url.partition("://")[2].partition("/")[0])
-    if not in_bucket_name and (entry := location.stat()):
-        return location, {"": entry}
-    if location.is_web or in_bucket_name:
+    bucket_or_host = location.url.partition("://")[2].partition("/")[0]
+    if not location.is_local and is_glob(bucket_or_host):
         return location, {}
-    if (found := location.walk()) or not is_glob(location.url):
+    entry = location.stat()
+    if entry:
+        return location, {"": entry}
+    if location.is_web:
+        return location, {}
+    found = location.walk()
+    if found or not is_glob(location.url):
         return location, found
-    parts = location.url.split("/")
-    magic = [index for index, part in enumerate(parts) if is_glob(part)]
-    for cut in reversed(magic):
-        folder = Location("/".join(parts[:cut]) or "/", location.options)
-        if found := _match(folder, "/".join(parts[cut:])):
+
+    # A folder on the way may have brackets in its name too, so the longest literal start is tried first.
+    segments = location.url.split("/")
+    wildcard_segments = [index for index, segment in enumerate(segments) if is_glob(segment)]
+    for index in reversed(wildcard_segments):
+        folder = Location("/".join(segments[:index]) or "/", location.options)
+        found = _match(folder, "/".join(segments[index:]))
+        if found:
             return folder, found
     return location, {}
 
 
 def _match(folder: Location, pattern: str) -> dict[str, Entry]:
-    if folder.is_local and not pattern.startswith(
-        "**"
-    ):  # `glob` would take a folder that it can't read for an empty one
-        first, _, rest = pattern.partition("/")
-        found: dict[str, Entry] = {}
-        for name in fnmatch.filter(folder.call("list", lambda: local.names_in(folder.url)), first):
-            if not rest and (entry := (folder / name).stat()):
-                found[name] = entry
-            elif not rest and not os.path.exists((folder / name).url):
-                found[name] = Entry(0, None)  # a dangling link, which reading it will report
-            else:
-                below = _match(folder / name, rest) if rest else (folder / name).walk()
-                found |= {f"{name}/{path}": entry for path, entry in below.items()}
-        return found
+    if folder.is_local and not pattern.startswith("**"):
+        return _match_level_by_level(folder, pattern)
     matcher = compile_glob(pattern)
-    return {name: entry for name, entry in folder.walk(_MAGIC.split(pattern)[0]).items() if matcher.match(name)}
+    literal_start = _WILDCARD.split(pattern)[0]
+    return {name: entry for name, entry in folder.walk(literal_start).items() if matcher.match(name)}
+
+
+def _match_level_by_level(folder: Location, pattern: str) -> dict[str, Entry]:
+    """Open only the local folders that can match. `glob` would take one that it can't read for an empty one."""
+    first_segment, _, rest = pattern.partition("/")
+    names = folder.call("list", lambda: local.names_in(folder.url))
+    found: dict[str, Entry] = {}
+    for name in fnmatch.filter(names, first_segment):
+        child = folder / name
+        if rest:
+            below = _match(child, rest)
+        elif entry := child.stat():
+            found[name] = entry
+            continue
+        elif not os.path.exists(child.url):  # It is a dangling link, which reading it will report.
+            found[name] = Entry(size=0, identity=None)
+            continue
+        else:
+            below = child.walk()
+        found |= {f"{name}/{path}": entry for path, entry in below.items()}
+    return found

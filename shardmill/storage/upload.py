@@ -1,54 +1,74 @@
 """Stream a large file to its place. It appears on `commit`, and never otherwise."""
 
+import math
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from typing import Any, Protocol
 
 from shardmill.common.text import MIB
 from shardmill.errors import Abandoned, MissingError, StorageError, TransientError
-from shardmill.storage import remote
+from shardmill.storage import remote, s3
 from shardmill.storage.local import StagedFile
 from shardmill.storage.location import Location
 
 PART_SIZE = 5 * MIB
-_PARTS_IN_FLIGHT, _MOST_PARTS = 3, 10_000
+"""The least that S3 takes as one part of a multipart upload."""
+_MOST_PARTS = 10_000
+_PARTS_IN_FLIGHT = 3
+_PARTS_BUFFERED = 2  # One is being filled, and one is being copied out.
+_LEAST_FSSPEC_BLOCK = 8 * MIB
 
 
 class Upload(Protocol):
+    """A file on its way to a store. Call `write` any number of times, and then either `commit` or `discard`."""
+
     def write(self, data: bytes) -> None: ...
+
     def commit(self) -> None: ...
+
     def discard(self) -> None:
-        """Drop what was written, as far as the store allows. Never raises."""
+        """Drop what was written, as far as the store allows. This never raises."""
 
 
 def open_upload(target: Location, size: int = 0, *, replace: bool = False) -> Upload:
-    """`size` matters only for files of many GiB. A remote file is always replaced."""
+    """Start an upload. The expected `size` matters only for files of many GiB. A remote file is always replaced."""
     if target.is_local:
-        return _LocalUpload(target, replace)
-    return (_S3Upload if target.is_s3 else _FsspecUpload)(target, _part_size(size))
+        return _LocalUpload(target, replace=replace)
+    if target.is_s3:
+        return _S3Upload(target, _part_size(size))
+    return _FsspecUpload(target, _part_size(size))
 
 
 def upload_memory(target: Location, size: int) -> int:
-    return 0 if target.is_local else (_PARTS_IN_FLIGHT + 2) * _part_size(size)
+    """Return the most bytes that an upload of this size holds in memory."""
+    if target.is_local:
+        return 0
+    return (_PARTS_IN_FLIGHT + _PARTS_BUFFERED) * _part_size(size)
 
 
 def _part_size(size: int) -> int:
-    return PART_SIZE * max(-(-size // (_MOST_PARTS * PART_SIZE)), 1)
+    """Return the least multiple of `PART_SIZE` at which a file of this size doesn't have too many parts."""
+    multiple = math.ceil(size / (_MOST_PARTS * PART_SIZE))
+    return PART_SIZE * max(multiple, 1)
 
 
 class _LocalUpload:
-    def __init__(self, target: Location, replace: bool) -> None:
-        self._target, self._replace = target, replace
+    """Writes a `StagedFile`, which itself refuses work that was given up."""
+
+    def __init__(self, target: Location, *, replace: bool) -> None:
+        self._target = target
+        self._replace = replace
         self._file = target.call("write", lambda: StagedFile(target.url))
 
     def write(self, data: bytes) -> None:
         self._target.call("write", lambda: self._file.write(data), attempts=1)
 
     def commit(self) -> None:
-        if not self._target.call("write", lambda: self._file.commit(replace=self._replace), attempts=1):
+        was_named = self._target.call("write", lambda: self._file.commit(replace=self._replace), attempts=1)
+        if not was_named:
             raise TransientError(f"can't write {self._target}: it already exists.")
 
     def discard(self) -> None:
@@ -56,10 +76,11 @@ class _LocalUpload:
 
 
 class _S3Upload:
-    """Parts go up on threads, each with its own retries, while the caller computes the next."""
+    """A multipart upload. Parts go up on threads, each with its own retries, while the caller computes the next."""
 
     def __init__(self, target: Location, part_size: int) -> None:
-        self._target, self._part_size = target, part_size
+        self._target = target
+        self._part_size = part_size
         self._buffer = bytearray()
         self._upload_id: str | None = None
         self._starting = threading.Lock()
@@ -68,11 +89,11 @@ class _S3Upload:
 
     def write(self, data: bytes) -> None:
         self._buffer += data
-        while len(self._buffer) >= self._part_size:  # some stores insist on equal parts
+        while len(self._buffer) >= self._part_size:  # Some stores insist on equal parts.
             self._send_part()
 
     def commit(self) -> None:
-        if not self._parts:
+        if not self._parts:  # A file of less than one part takes a single request.
             self._target.write(bytes(self._buffer))
             return
         if self._buffer:
@@ -85,43 +106,50 @@ class _S3Upload:
     def discard(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         if self._upload_id:
+            # Work that was given up may still drop its own upload, so this is no `change`.
+            abort = partial(_s3_request, self._target, "abort_multipart_upload", UploadId=self._upload_id)
             with suppress(StorageError):
-                # Work that was given up may still drop its own upload, so this is no `change`.
-                abort = _s3_request(self._target, "abort_multipart_upload", UploadId=self._upload_id)
                 self._target.call("delete", abort)
 
     def _send_part(self) -> None:
         if len(self._parts) >= _PARTS_IN_FLIGHT:
-            self._parts[-_PARTS_IN_FLIGHT].result()
+            self._parts[-_PARTS_IN_FLIGHT].result()  # Wait for room.
         with memoryview(self._buffer) as view:
             body = bytes(view[: self._part_size])
         del self._buffer[: self._part_size]
-        self._parts.append(self._pool.submit(copy_context().run, self._put_part, len(self._parts) + 1, body))
+        number = len(self._parts) + 1
+        # The context takes the watchdog's hooks to the thread.
+        self._parts.append(self._pool.submit(copy_context().run, self._put_part, number, body))
 
     def _put_part(self, number: int, body: bytes) -> dict[str, Any]:
         with self._starting:
-            self._upload_id = self._upload_id or self._request("create_multipart_upload")["UploadId"]
+            if self._upload_id is None:
+                self._upload_id = self._request("create_multipart_upload")["UploadId"]
         answer = self._request("upload_part", UploadId=self._upload_id, PartNumber=number, Body=body)
         return {"PartNumber": number, "ETag": answer["ETag"]}
 
     def _request(self, method: str, **arguments: Any) -> Any:
         try:
-            return self._target.change("write", _s3_request(self._target, method, **arguments))
+            return self._target.change("write", partial(_s3_request, self._target, method, **arguments))
         except MissingError as error:
             raise TransientError(f"can't write {self._target}: the store lost the upload.") from error
 
 
 class _FsspecUpload:
+    """Writes to any other store, through a file object of fsspec's. A failed request can't be tried again."""
+
     def __init__(self, target: Location, part_size: int) -> None:
-        self._target, self._part_size = target, part_size
+        self._target = target
+        self._part_size = part_size
         self._file = target.change("write", self._open)
 
     def _open(self) -> Any:
-        fs, path = self._target.fs, self._target.path
+        fs = self._target.fs
+        path = self._target.path
         if remote.has_folders(self._target.url):
             fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         # With autocommit, closing the file after an error would publish whatever it held by then.
-        return fs.open(path, "wb", autocommit=False, block_size=max(8 * MIB, self._part_size))
+        return fs.open(path, "wb", autocommit=False, block_size=max(_LEAST_FSSPEC_BLOCK, self._part_size))
 
     def write(self, data: bytes) -> None:
         self._target.change("write", lambda: self._file.write(data), attempts=1)
@@ -148,15 +176,14 @@ class _FsspecUpload:
             self._target.change("write", self._file.close, attempts=1)
         except Abandoned:
             if isinstance(self._file, AbstractBufferedFile):
-                self._file.closed = True  # or its finalizer would close it
+                self._file.closed = True  # Otherwise its finalizer would close it.
 
 
 def unfinished_uploads(folder: Location) -> list[tuple[str, str]]:
-    """The relative path and id of each multipart upload below an S3 folder."""
+    """Return the relative path and the id of each multipart upload below a folder. Only S3 has any."""
     if not folder.is_s3:
         return []
-    bucket, _, prefix = folder.path.partition("/")
-    prefix += "/" if prefix else ""
+    bucket, prefix = s3.bucket_and_prefix(folder.path)
     found: list[tuple[str, str]] = []
     request = {"Bucket": bucket, "Prefix": prefix}
     while True:
@@ -169,9 +196,9 @@ def unfinished_uploads(folder: Location) -> list[tuple[str, str]]:
 
 def abort_upload(target: Location, upload_id: str) -> None:
     with suppress(MissingError):
-        target.change("delete", _s3_request(target, "abort_multipart_upload", UploadId=upload_id))
+        target.change("delete", partial(_s3_request, target, "abort_multipart_upload", UploadId=upload_id))
 
 
-def _s3_request(target: Location, method: str, **arguments: Any) -> Callable[[], Any]:
-    bucket, _, key = target.path.partition("/")
-    return lambda: target.fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
+def _s3_request(target: Location, method: str, **arguments: Any) -> Any:
+    """Make one try of a request. Each try looks the client up anew, since one that lacked credentials is replaced."""
+    return s3.object_request(target.fs, target.path, method, **arguments)

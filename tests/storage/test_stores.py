@@ -14,7 +14,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import DatasetError, DeniedError, ShardmillError, StorageError
-from shardmill.storage import Location, remote
+from shardmill.storage import Location
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
 from tests.support.building import build, column, counting, jsonl, number_ids, write
@@ -115,15 +115,6 @@ def test_credentials_that_could_not_be_had_are_asked_for_again(s3, tmp_path, mon
     )
     assert Location(f"{s3}/file", {"profile": "role"}).read() == b"x"
     assert (tmp_path / "asked").exists()
-
-
-def test_presigned_urls_name_the_region(monkeypatch):
-    """Signing makes no request."""
-    monkeypatch.delenv("AWS_ENDPOINT_URL")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "af-south-1")
-    monkeypatch.setattr("shardmill.storage.signed.getproxies", dict)
-    url = remote.file_system("s3://regional/key", {}).signed_reader._sign("regional/key", 0)
-    assert url.netloc == "regional.s3.af-south-1.amazonaws.com"
 
 
 def test_s3_express_is_listed_by_whole_folders(s3_endpoint, monkeypatch):
