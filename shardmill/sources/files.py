@@ -15,51 +15,71 @@ from shardmill.storage.patterns import compile_glob
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".tgz")
 ARCHIVES = ("zip", "tar", "xlsx", "xlsm")
 
+# A suffix has a letter in it. A number after it is a log's rotation, as in events.jsonl.1.
+_NAME_WITH_SUFFIX = re.compile(r"(?P<stem>.*[^/])\.(?P<suffix>\w*[A-Za-z]\w*)(?P<rotation>\.\d+)?")
+_PARTITION_FOLDER = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)(?=/)")
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
 _compiled = cache(compile_glob)
 
 
 class Exclusion(msgspec.Struct, frozen=True):
     """One --exclude. It matches a file's whole path, or any tail of its name that starts at a folder or file."""
 
-    pattern: str
-    url: str
-    whole: str
+    pattern: str  # As the user gave it.
+    url: str  # The pattern as an absolute path or a URL.
+    url_glob: str  # The same as a glob.
 
     @classmethod
     def of(cls, pattern: str) -> "Exclusion":
         url = Location(pattern).url
         # As with sources, a path that exists is literal, even with brackets in it.
-        return cls(pattern, url, glob.escape(url) if os.path.exists(url) else url)
+        url_glob = glob.escape(url) if os.path.exists(url) else url
+        return cls(pattern=pattern, url=url, url_glob=url_glob)
 
     def matches(self, url: str, name: str) -> bool:
-        parts, tail_pattern = name.split("/"), _compiled(self.pattern.rstrip("/"))
-        tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        whole = url == self.url or _compiled(self.whole).match(url)
-        return bool(whole) or any(tail == self.pattern or tail_pattern.match(tail) for tail in tails)
+        """Return whether this excludes a file. `name` is the file's path within its source."""
+        if url == self.url or _compiled(self.url_glob).match(url):
+            return True
+        tail_glob = _compiled(self.pattern.rstrip("/"))
+        segments = name.split("/")
+        tails = ("/".join(segments[start:]) for start in range(len(segments)))
+        return any(tail == self.pattern or tail_glob.match(tail) for tail in tails)
 
 
 class SourceFile(msgspec.Struct, frozen=True, gc=False):
+    """One file that a build reads, or one member of an archive."""
+
     url: str
-    name: str  # its path within its source, which stays the same when the corpus is moved
+    name: str  # Its path within its source, which stays the same when the corpus is moved.
     split: str
     size: int
-    identity: str | None
-    seekable: bool = True
-    constants: tuple[tuple[str, Any], ...] = ()  # the value of each column that it may lack, such as a partition's
-    exclusions: tuple[Exclusion, ...] = ()  # for an archive's members
-    may_hold_splits: bool = False  # whether an archive's members may be in other splits than it is
+    identity: str | None  # This changes when the file does. It is None if the store tells nothing of the kind.
+    seekable: bool = True  # Whether it can be read in ranges.
+    constants: tuple[tuple[str, Any], ...] = ()  # The value of each column that it may lack, such as a partition's.
+    exclusions: tuple[Exclusion, ...] = ()  # An archive has the job's, for its members.
+    may_hold_splits: bool = False  # Whether an archive's members may be in other splits than it is.
 
 
 def stem_and_suffix(name: str) -> tuple[str, str]:
-    """The suffix is in lower case, and is the one before any of compression or of a log's rotation."""
-    if name.lower().endswith(".tgz"):
-        return name[:-4], "tar"
-    name = name.rpartition(".")[0] if name.lower().endswith(COMPRESSED) else name
-    found = re.fullmatch(r"(.*[^/])\.(\w*[A-Za-z]\w*)(\.\d+)?", name)
-    return (found[1] + (found[3] or ""), found[2].lower()) if found else (name, "")
+    """Return a name without its format's suffix, and that suffix in lower case, or "" if it has none.
+
+    A suffix of compression is dropped, and a log's rotation stays in the stem: "a.JSONL.1.gz" gives "a.1" and "jsonl".
+    """
+    lower_name = name.lower()
+    if lower_name.endswith(".tgz"):
+        return name[: -len(".tgz")], "tar"
+    if lower_name.endswith(COMPRESSED):
+        name = name.rpartition(".")[0]
+    found = _NAME_WITH_SUFFIX.fullmatch(name)
+    if not found:
+        return name, ""
+    return found["stem"] + (found["rotation"] or ""), found["suffix"].lower()
 
 
 def partition_values(path: str) -> dict[str, str | None]:
-    """Hive's folders, such as lang=de/, in a file's path."""
-    pairs = re.findall(r"(?:^|(?<=/))([^/=]+)=([^/]*)(?=/)", path) if "=" in path else []
-    return {unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for name, value in pairs}
+    """Return the columns that Hive's folders in a file's path stand for: "lang=de/a.csv" gives {"lang": "de"}."""
+    if "=" not in path:
+        return {}
+    folders = _PARTITION_FOLDER.findall(path)
+    return {unquote(column): None if value == _NULL_PARTITION else unquote(value) for column, value in folders}

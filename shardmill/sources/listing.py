@@ -1,33 +1,38 @@
-"""Find a job's source files, in row order, each with its split."""
+"""Find a job's source files, in row order, each with its split.
+
+This file sees to what holds across all sources: --exclude, --split, and that no file is read twice. Which files of one
+folder are its data is decided in `folders.py`.
+"""
 
 import os
 import re
-from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
 from shardmill.common.text import inert, listed, plural
 from shardmill.errors import UsageError
+from shardmill.format.splits import TRAIN
 from shardmill.options import SPLIT_NAME, Job
-from shardmill.sources.files import ARCHIVES, Exclusion, SourceFile, partition_values, stem_and_suffix
-from shardmill.sources.kinds import choose_data, is_never_data
-from shardmill.sources.layouts import find_layouts
-from shardmill.sources.layouts.hub import is_hub_dataset
+from shardmill.sources.files import ARCHIVES, Exclusion, SourceFile, stem_and_suffix
+from shardmill.sources.folders import DataFile, FolderChooser
+from shardmill.sources.kinds import is_never_data
 from shardmill.sources.layouts.layout import Layout
-from shardmill.sources.splits import may_be_held_out, splits_by_name
 from shardmill.storage import Entry, Location
 from shardmill.storage.patterns import expand, is_glob
 
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")  # Python spells the bytes of such a file name with these.
+_NAMES_SHOWN = 5
 
 
 @dataclass
 class Listing:
-    sources: list[list[SourceFile]] = field(default_factory=list)  # the files of each source
-    datasets: list[Layout] = field(default_factory=list)  # the shardmill datasets among them
-    passed_over: list[str] = field(default_factory=list)
+    """The files that a job reads, and what the user should know of how they were chosen."""
+
+    sources: list[list[SourceFile]] = field(default_factory=list)  # The files of each source.
+    datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets among the sources.
+    passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -37,153 +42,148 @@ class Listing:
 
 
 def list_sources(job: Job) -> Listing:
+    """List the job's plain sources, and then those of --split. Raise `UsageError` where the choice is in doubt."""
     lister = _Lister(job)
-    # A file that --split names belongs to that split, even if it lies in a folder of training data.
-    named = [lister.list_source(source, split) for split, sources in job.splits.items() for source in sources]
-    lister.withhold_listed()
-    lister.listing.sources = [lister.list_source(source, None) for source in job.sources] + named
-    return lister.finish()
+    # A file that --split names belongs to that split, even if it lies in a folder of training data. So those go first.
+    of_splits = [lister.list_source(source, split) for split, sources in job.splits.items() for source in sources]
+    lister.withhold_listed_files()
+    plain = [lister.list_source(source, None) for source in job.sources]
+    return lister.finish(plain + of_splits)
+
+
+class _Found(msgspec.Struct, frozen=True, gc=False):
+    """A file that a source matches."""
+
+    url: str
+    name: str  # Its path within the source.
+    entry: Entry
+
+    @property
+    def file_id(self) -> Hashable:
+        """A value that is the same for all paths that lead to one file."""
+        return self.entry.inode or self.url
 
 
 class _Lister:
+    """Lists a job's sources one by one, and remembers the files that it has seen.
+
+    In its methods `given_split` is the NAME of --split NAME=SOURCE, or None for a plain source.
+    """
+
     def __init__(self, job: Job) -> None:
-        self._job, self.listing = job, Listing()
-        self._exclusions = tuple(map(Exclusion.of, job.read.exclude))
-        self._excluded: list[str] = []
-        self._matched: set[str] = set()  # patterns
-        self._listed: dict[Any, SourceFile] = {}  # by `_identify`
-        self._withheld: set[Any] = set()  # files that plain sources leave alone, by `_identify`
+        self._job = job
+        self._listing = Listing()
+        self._exclusions = tuple(Exclusion.of(pattern) for pattern in job.read.exclude)
+        self._excluded_urls: list[str] = []
+        self._matched_patterns: set[str] = set()
+        self._listed: dict[Hashable, SourceFile] = {}  # By `file_id`.
+        self._withheld: set[Hashable] = set()  # The `file_id` of each file that plain sources must leave alone.
         self._has_subsets = False
 
-    def withhold_listed(self) -> None:
+    def withhold_listed_files(self) -> None:
+        """Keep the files that were listed so far out of any plain source."""
         self._withheld |= self._listed.keys()
 
-    def list_source(self, source: str, split: str | None) -> list[SourceFile]:
+    def list_source(self, source: str, given_split: str | None) -> list[SourceFile]:
+        """Return the files of a source, which is a file, a folder or a glob."""
         location = Location(source, self._job.source_options)
         folder, entries = expand(location)
         if not entries:
             cause = "matches no file" if is_glob(source) else "doesn't exist, or is an empty folder"
             raise UsageError(f"the source {location} {cause}. Check the path.")
-        output, base = _real(Location(self._job.output)) + "/" if self._job.output else None, _real(folder) + "/"
-        if output and base.startswith(output):
-            raise UsageError(
-                f"the source {location} is inside the output, {self._job.output}. Choose another --output."
-            )
-        if entry := entries.get(""):
-            name = folder.url.rpartition("/")[2]
-            wanted = self._wanted({name: (folder.url, entry)}, split)
-            return self._enter([(self._file(folder.url, name, entry, split, "train", {}), entry) for _ in wanted])
-        if output and output.startswith(base):
-            entries = {name: entry for name, entry in entries.items() if not (base + name).startswith(output)}
-        wanted = self._wanted({name: (f"{folder.url}/{name}", entries[name]) for name in sorted(entries)}, split)
-        chosen = self._choose(folder, list(entries), wanted, split, whole=folder.url == location.url)
-        if not chosen and len(wanted) == len(entries):
-            raise UsageError(
-                f"the source {location} holds no data file, only {listed(sorted(entries)) or 'the output'}."
-            )
-        files = [
-            (self._file(f"{folder.url}/{n}", n, entries[n], split, *found), entries[n]) for n, found in chosen.items()
-        ]
+        entries = self._without_output(location, folder, entries)
+        if "" in entries:
+            return self._list_file(folder.url, entries[""], given_split)
+        return self._list_folder(location, folder, entries, given_split)
+
+    def _without_output(self, source: Location, folder: Location, entries: dict[str, Entry]) -> dict[str, Entry]:
+        """Leave out the files of the job's own output, which may lie within a source."""
+        if not self._job.output:
+            return entries
+        output_prefix = _real_prefix(Location(self._job.output))
+        folder_prefix = _real_prefix(folder)
+        if folder_prefix.startswith(output_prefix):
+            raise UsageError(f"the source {source} is inside the output, {self._job.output}. Choose another --output.")
+        if not output_prefix.startswith(folder_prefix):
+            return entries
+        return {name: entry for name, entry in entries.items() if not (folder_prefix + name).startswith(output_prefix)}
+
+    def _list_file(self, url: str, entry: Entry, given_split: str | None) -> list[SourceFile]:
+        found = _Found(url=url, name=url.rpartition("/")[2], entry=entry)
+        if not self._wanted([found], given_split):
+            return []
+        file = self._source_file(found, DataFile(split=TRAIN, constants={}), given_split)
+        return self._enter([(found, file)])
+
+    def _list_folder(
+        self, source: Location, folder: Location, entries: dict[str, Entry], given_split: str | None
+    ) -> list[SourceFile]:
+        matched = [_Found(f"{folder.url}/{name}", name, entries[name]) for name in sorted(entries)]
+        wanted = {found.name: found for found in self._wanted(matched, given_split)}
+        chooser = FolderChooser(folder, self._job.read, given_split=given_split, is_whole=folder.url == source.url)
+        choice = chooser.choose(names=list(entries), wanted=list(wanted))
+        if not choice.files and len(wanted) == len(entries):
+            raise UsageError(f"the source {source} holds no data file, only {listed(sorted(entries)) or 'the output'}.")
+
+        self._listing.datasets += choice.datasets
+        self._listing.passed_over += choice.passed_over
+        self._listing.notes += choice.notes
+        self._listing.warnings += choice.warnings
+        self._has_subsets = self._has_subsets or choice.has_subsets
+        files = []
+        for name, data_file in choice.files.items():
+            files.append((wanted[name], self._source_file(wanted[name], data_file, given_split)))
         return self._enter(files)
 
-    def _wanted(self, found: dict[str, tuple[str, Entry]], split: str | None) -> list[str]:
-        """The names that are neither excluded nor claimed by --split, and are no link to one that is."""
-        excluded = set()
-        for name, (url, entry) in found.items() if self._exclusions else ():
-            if patterns := [exclusion.pattern for exclusion in self._exclusions if exclusion.matches(url, name)]:
-                self._matched.update(patterns)
-                self._excluded += [] if is_never_data(name) else [url]
-                excluded.add(name)
-                if not entry.is_link:
-                    self._withheld.add(_identify(url, entry))
-        withheld = self._withheld if split is None else set()
-        return [
-            name for name in found if name not in excluded and not (withheld and _identify(*found[name]) in withheld)
-        ]
+    def _wanted(self, matched: list[_Found], given_split: str | None) -> list[_Found]:
+        """Return the files that are neither excluded nor claimed by --split, and are no link to one that is."""
+        if self._exclusions:
+            matched = [found for found in matched if not self._exclude(found)]
+        if given_split is None and self._withheld:
+            matched = [found for found in matched if found.file_id not in self._withheld]
+        return matched
 
-    def _choose(
-        self, folder: Location, names: list[str], wanted: list[str], split: str | None, *, whole: bool
-    ) -> dict[str, tuple[str, dict[str, Any]]]:
-        """The data files among those wanted, in order, each with its own split and its constants."""
-        layouts = list(find_layouts(folder, names, wanted, self._job, whole=whole))
-        roots = tuple(f"{layout.root.url}/" for layout in layouts)
-        loose = [name for name in wanted if not f"{folder.url}/{name}".startswith(roots)]
-        data = choose_data(
-            (n for n in loose if not (layouts and n.endswith("dataset_dict.json"))), folder.url, self._job.read.format
-        )
-        datasets = [layout for layout in layouts if layout.manifest]
-        if datasets and data:
+    def _exclude(self, found: _Found) -> bool:
+        """Return whether --exclude matches the file. If so, remember that."""
+        patterns = [exclusion.pattern for exclusion in self._exclusions if exclusion.matches(found.url, found.name)]
+        if not patterns:
+            return False
+        self._matched_patterns.update(patterns)
+        if not is_never_data(found.name):
+            self._excluded_urls.append(found.url)
+        if not found.entry.is_link:  # Excluding a file excludes the links to it, but not the other way round.
+            self._withheld.add(found.file_id)
+        return True
+
+    def _source_file(self, found: _Found, data_file: DataFile, given_split: str | None) -> SourceFile:
+        split = given_split or data_file.split
+        if _NOT_UTF8.search(found.url):
+            raise UsageError(f"the name of {inert(found.url)} is not UTF-8, so it can't be recorded. Rename the file.")
+        if not SPLIT_NAME.fullmatch(split):
             raise UsageError(
-                f"{folder} holds the shardmill dataset {datasets[0].root} beside other data, such as {inert(data[0])}, "
-                "which it may have been built from. Leave one out with --exclude, or name each as a source."
+                f'"{inert(data_file.split)}" can\'t name a split. Pass {found.url} with --split NAME=SOURCE.'
             )
-        self.listing.datasets += datasets
-        splits = self._splits_of_loose(folder, data, split, hub=whole and is_hub_dataset(folder, names))
-        groups = {name: {name: (found, partition_values(name))} for name, found in splits.items()}
-        for layout in layouts:
-            members = self._members(layout, folder, set(names), split, whole=whole)
-            groups[f"{layout.root.url}/".removeprefix(f"{folder.url}/")] = members
-        kept = set(wanted)
-        chosen = {name: found for key in sorted(groups) for name, found in groups[key].items() if name in kept}
-        own = tuple(f"{layout.root.url}/" for layout in layouts if layout.manifest or layout.constants)
-        passed = (f"{folder.url}/{name}" for name in wanted if name not in chosen)
-        self.listing.passed_over += [url for url in passed if not url.startswith(own)]
-        return chosen
+        is_archive = stem_and_suffix(found.name)[1] in ARCHIVES
+        # An archive's members may show splits only if nothing has put the archive itself in one.
+        has_default_split = given_split is None and data_file.split == TRAIN
+        return SourceFile(
+            url=found.url,
+            name=found.name,
+            split=split,
+            size=found.entry.size,
+            identity=found.entry.identity,
+            seekable=found.entry.seekable,
+            constants=tuple(data_file.constants.items()),
+            exclusions=self._exclusions if is_archive else (),
+            may_hold_splits=is_archive and has_default_split,
+        )
 
-    def _splits_of_loose(self, folder: Location, names: list[str], split: str | None, *, hub: bool) -> dict[str, str]:
-        if (hub or split is None) and (splits := splits_by_name(names, folder.url, hub=hub)):
-            counts = ", ".join(f"{name} ({plural(count, 'file')})" for name, count in Counter(splits.values()).items())
-            self.listing.notes.append(f"The names of the files in {folder} show the splits {counts}.")
-            return _pick(splits, split, folder)
-        doubtful = may_be_held_out(names) if split is None else []
-        if 0 < len(doubtful) < len(names):
-            self.listing.warnings.append(
-                f"{listed(doubtful, 3)} in {folder} goes into train. If held out, it needs --split NAME=SOURCE."
-            )
-        return dict.fromkeys(names, "train")
-
-    def _members(
-        self, layout: Layout, folder: Location, present: set[str], split: str | None, *, whole: bool
-    ) -> dict[str, tuple[str, dict[str, Any]]]:
-        """A layout's files by their names in the source, which may take in only part of it."""
-        self._has_subsets |= layout.is_subset
-        if layout.kind:
-            self.listing.notes.append(f"{layout.root} is read as {layout.kind}.")
-        names = {path: f"{layout.root.url}/{path}".removeprefix(f"{folder.url}/") for path in layout.files}
-        missing = [
-            path
-            for path, name in names.items()
-            if name not in present and whole and "://" not in name and name[0] != "/"
-        ]
-        if missing:
-            raise UsageError(f"{layout.root} is {layout.kind}, but lacks {listed(missing, 3)}. Copy it again, whole.")
-        splits = {path: found for path, found in layout.files.items() if names[path] in present}
-        if len(set(splits.values())) == 1 < len(set(layout.files.values())):  # the source names one split's files
-            splits = dict.fromkeys(splits, "train")
-        splits = _pick(splits, split if layout.split_picks else None, layout.root)
-        return {
-            names[p]: (found, partition_values(names[p]) | layout.constants.get(p, {})) for p, found in splits.items()
-        }
-
-    def _file(
-        self, url: str, name: str, entry: Entry, split: str | None, own: str, constants: dict[str, Any]
-    ) -> SourceFile:
-        if _NOT_UTF8.search(url):
-            raise UsageError(f"the name of {inert(url)} is not UTF-8, so it can't be recorded. Rename the file.")
-        if not SPLIT_NAME.fullmatch(split or own):
-            raise UsageError(f'"{inert(own)}" can\'t name a split. Pass {url} with --split NAME=SOURCE.')
-        file = SourceFile(url, name, split or own, entry.size, entry.identity, entry.seekable, tuple(constants.items()))
-        if stem_and_suffix(name)[1] in ARCHIVES:
-            return msgspec.structs.replace(
-                file, exclusions=self._exclusions, may_hold_splits=(split, own) == (None, "train")
-            )
-        return file
-
-    def _enter(self, found: list[tuple[SourceFile, Entry]]) -> list[SourceFile]:
-        """Each file once. Of a file and the links to it, the file itself is kept."""
-        links = set()
-        for file, entry in sorted(found, key=lambda pair: pair[1].is_link):
-            first = self._listed.setdefault(_identify(file.url, entry), file)
+    def _enter(self, files: list[tuple[_Found, SourceFile]]) -> list[SourceFile]:
+        """Record a source's files, and return each of them once. Of a file and the links to it, the file is kept."""
+        repeated_urls = set()
+        links_last = sorted(files, key=lambda pair: pair[0].entry.is_link)
+        for found, file in links_last:
+            first = self._listed.setdefault(found.file_id, file)
             if first is file:
                 continue
             if first.url == file.url:
@@ -193,51 +193,50 @@ class _Lister:
                     f"{first.url} in {first.split} and {file.url} in {file.split} are one file. "
                     "Leave one out with --exclude."
                 )
-            links.add(file.url)
-        if links:
-            self.listing.notes.append(
-                f"Passed over {plural(len(links), 'link')} to files that are read: {listed(sorted(links), 5)}"
+            repeated_urls.add(file.url)
+        if repeated_urls:
+            self._listing.notes.append(
+                f"Passed over {plural(len(repeated_urls), 'link')} to files that are read: "
+                f"{listed(sorted(repeated_urls), _NAMES_SHOWN)}"
             )
-        return [file for file, _ in found if file.url not in links]
+        return [file for _, file in files if file.url not in repeated_urls]
 
-    def finish(self) -> Listing:
-        listing, job = self.listing, self._job
-        if not any(listing.sources):
-            raise UsageError(f"--exclude {listed(job.read.exclude)} leaves no source file. Narrow it.")
-        if job.read.subset and not self._has_subsets:
+    def finish(self, sources: list[list[SourceFile]]) -> Listing:
+        """Return the listing of these sources, after the checks that need all of them."""
+        listing = self._listing
+        listing.sources = sources
+        options = self._job.read
+        if not any(sources):
+            raise UsageError(f"--exclude {listed(options.exclude)} leaves no source file. Narrow it.")
+        if options.subset and not self._has_subsets:
             raise UsageError(
-                f"--subset {job.read.subset} needs a Hub dataset whose README.md has configs. Name its folder."
+                f"--subset {options.subset} needs a Hub dataset whose README.md has configs. Name its folder."
             )
-        if passed := listing.passed_over:
-            listing.notes.append(f"Passed over {plural(len(passed), 'file')}: {listed(passed, 5)}")
-        if excluded := self._excluded:
-            listing.notes.append(f"Excluded {plural(len(excluded), 'file')}: {listed(excluded, 5)}")
-        # A job file gives a relative pattern twice: as it is, and from the file's own folder.
-        patterns = {pattern.rstrip("/"): pattern in self._matched for pattern in job.read.exclude}
-        twins = {p: [other for other in patterns if other.endswith(f"/{p}")] for p in patterns}
-        inside = ", unless within an archive" if any(file.exclusions for file in listing.files) else ""
-        for pattern, others in twins.items():
-            if not any(pattern in found for found in twins.values()) and not any(
-                patterns[p] for p in [pattern, *others]
-            ):
-                listing.warnings.append(f"--exclude {pattern} matches no source file{inside}. Check it.")
+        for verb, urls in (("Passed over", listing.passed_over), ("Excluded", self._excluded_urls)):
+            if urls:
+                listing.notes.append(f"{verb} {plural(len(urls), 'file')}: {listed(urls, _NAMES_SHOWN)}")
+
+        caveat = ", unless within an archive" if any(file.exclusions for file in listing.files) else ""
+        for pattern in self._unmatched_patterns():
+            listing.warnings.append(f"--exclude {pattern} matches no source file{caveat}. Check it.")
         return listing
 
+    def _unmatched_patterns(self) -> list[str]:
+        """Return the patterns of --exclude that matched nothing.
 
-def _pick(splits: dict[str, str], split: str | None, where: Location) -> dict[str, str]:
-    """What --split NAME=SOURCE takes of a source that has several splits of its own."""
-    names = list(dict.fromkeys(splits.values()))
-    if split is None or len(names) < 2:
-        return splits
-    if split not in names:
-        raise UsageError(f'{where} has no split "{split}" for --split to take. Its splits: {listed(names)}.')
-    return {name: found for name, found in splits.items() if found == split}
+        A job file gives a relative pattern twice: as it is, and from the file's own folder. The two count as one.
+        """
+        has_matched = {pattern.rstrip("/"): pattern in self._matched_patterns for pattern in self._job.read.exclude}
+        unmatched = []
+        for pattern in has_matched:
+            is_longer_form = any(pattern.endswith(f"/{other}") for other in has_matched)
+            forms = [other for other in has_matched if other == pattern or other.endswith(f"/{pattern}")]
+            if not is_longer_form and not any(has_matched[form] for form in forms):
+                unmatched.append(pattern)
+        return unmatched
 
 
-def _identify(url: str, entry: Entry) -> Any:
-    """The same for all paths that lead to one file."""
-    return entry.inode or url
-
-
-def _real(location: Location) -> str:
-    return os.path.realpath(location.url).rstrip("/") if location.is_local else location.url
+def _real_prefix(folder: Location) -> str:
+    """Return what the URL of every file below a folder starts with, once links are followed."""
+    url = os.path.realpath(folder.url).rstrip("/") if folder.is_local else folder.url
+    return f"{url}/"

@@ -1,64 +1,125 @@
-"""Splits that files' names show, by the conventions of the Hugging Face Hub."""
+"""Find the splits that files' names show, by the conventions of the Hugging Face Hub.
+
+This only gives each file a split's name. Whether a split is trained on is decided in `format/splits.py`.
+"""
 
 import re
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
+from shardmill.format.splits import TEST, TRAIN, VALIDATION
 from shardmill.sources.files import stem_and_suffix
 from shardmill.sources.kinds import TABLES
 
-_KEYWORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+_SPLIT_OF_KEYWORD = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
 }
-_ANY = "|".join(_KEYWORDS)
-_KEYWORD = re.compile(rf"(?<![^-._ =/0-9])({_ANY})(?![^-._ /0-9])", re.IGNORECASE)
-_NOTHING_ELSE = re.compile(rf"(^|/|=)({_ANY})([-._ 0-9]|of)*(/|$)", re.IGNORECASE)
-_SHARDED = re.compile(r"(?:data/)?(\w[\w.]*)-\d{5}-of-\d{5}[^/]*")
+_ANY_KEYWORD = "|".join(_SPLIT_OF_KEYWORD)
+# A keyword stands between separators or digits, as in "wiki.train.txt" but not in "restrain.txt".
+_KEYWORD = re.compile(rf"(?<![^-._ =/0-9])({_ANY_KEYWORD})(?![^-._ /0-9])", re.IGNORECASE)
+# A folder or a stem is a keyword and nothing else but numbering, as "split=test" and "train-1-of-2" are.
+_BARE_KEYWORD = re.compile(rf"(^|/|=)({_ANY_KEYWORD})([-._ 0-9]|of)*(/|$)", re.IGNORECASE)
+# The Hub's own files are named as "data/train_sft-00000-of-00003.parquet" is. The split may have any name.
+_NUMBERED_FILE = re.compile(r"(?:data/)?(?P<split>\w[\w.]*)-\d{5}-of-\d{5}[^/]*")
 
 
 def splits_by_name(names: list[str], where: str, *, hub: bool = False) -> dict[str, str] | None:
-    """Each file's split, or None if the names show no splits. On the Hub, a file in no split is left out."""
-    sharded = {name: found[1] for name in names if (found := _SHARDED.fullmatch(name))}
-    kinds = set(sharded.values())
-    is_named_so = any(kind.startswith("train") for kind in kinds) or (hub and kinds & _KEYWORDS.keys())
-    if is_named_so and (hub or (len(kinds) > 1 and len(sharded) == len(names))):
-        return sharded
+    """Return each file's split, or None if the names show no splits. Raise `UsageError` if only some show one.
 
-    named = {name: _KEYWORDS[word[1].lower()] for name in names if (word := _keyword(name))}
-    splits, all_named = set(named.values()), len(named) == len(names)
-    if not splits - {"train"} or (len(splits) == 1 and not (hub and all_named)):
-        return None
-    if all(stem_and_suffix(name)[1] not in TABLES for name in named):
-        # Articles have such words in their titles. Files of splits differ in nothing else.
-        rests = {re.sub(r"\d", "", _KEYWORD.sub("", name)) for name in named}
-        in_folders = all(_NOTHING_ELSE.search(name.rpartition("/")[0]) for name in named)
-        if not in_folders and (len(rests) > 1 or 2 * len(named) < len(names)):
-            return None
-    if all_named or (hub and "train" in splits):
-        return named
-    if len({split for name, split in named.items() if _is_plainly_named(name)}) < 2 and 2 * len(named) < len(names):
-        return None
-    held_out, rest = [name for name in named if named[name] != "train"], [name for name in names if name not in named]
-    raise UsageError(
-        f"in {where}, {listed(held_out, 3)} looks held out, but {listed(rest, 3)} names no split. Say which files are "
-        "held out, with --split NAME=SOURCE, or leave some out with --exclude. --split train=SOURCE trains on them all."
-    )
+    `where` is the folder or the archive, for messages. `hub` says that the files are a dataset from the Hub. They are
+    then sure to follow its conventions, and a file that is in no split is left out.
+    """
+    return _splits_of_numbered_files(names, hub=hub) or _splits_by_keyword(names, where, hub=hub)
 
 
 def may_be_held_out(names: list[str]) -> list[str]:
-    """Of names that show no splits: those that are nothing but a held-out split's, or any if all name some split."""
-    named = {name: _KEYWORDS[word[1].lower()] for name in names if (word := _keyword(name))}
-    return [n for n, split in named.items() if split != "train" and (len(named) == len(names) or _is_plainly_named(n))]
+    """Return the files that deserve a warning, among names that show no splits.
+
+    Those have a held-out split's keyword. Unless all files have keywords, it must be all that their name says.
+    """
+    splits = _keyword_splits(names)
+    held_out = [name for name, split in splits.items() if split != TRAIN]
+    if len(splits) == len(names):
+        return held_out
+    return [name for name in held_out if _is_bare_keyword(name)]
 
 
-def _keyword(name: str) -> re.Match[str] | None:
-    """A folder that is named for a split counts first, then the file's own name, then any folder's."""
-    folder, _, base = name.rpartition("/")
-    plain = _NOTHING_ELSE.search(folder)
-    return _KEYWORD.search(plain[0] if plain else base) or _KEYWORD.search(folder)
+def _splits_of_numbered_files(names: list[str], *, hub: bool) -> dict[str, str] | None:
+    """Return the splits of files that are numbered in the Hub's way, if what precedes the numbers is a split's name."""
+    splits = {}
+    for name in names:
+        found = _NUMBERED_FILE.fullmatch(name)
+        if found:
+            splits[name] = found["split"]
+    split_names = set(splits.values())
+    has_train_prefix = any(split.startswith(TRAIN) for split in split_names)
+    if hub:
+        are_splits = has_train_prefix or not split_names.isdisjoint(_SPLIT_OF_KEYWORD)
+    else:
+        are_splits = has_train_prefix and len(split_names) > 1 and len(splits) == len(names)
+    return splits if are_splits else None
 
 
-def _is_plainly_named(name: str) -> bool:
-    return bool(_NOTHING_ELSE.search(stem_and_suffix(name)[0]))
+def _splits_by_keyword(names: list[str], where: str, *, hub: bool) -> dict[str, str] | None:
+    splits = _keyword_splits(names)
+    split_names = set(splits.values())
+    all_have_keywords = len(splits) == len(names)
+    few_have_keywords = 2 * len(splits) < len(names)
+
+    if split_names <= {TRAIN}:
+        return None
+    # Files that are all "test" are what the user chose to train on, unless the Hub calls them so.
+    if len(split_names) == 1 and not (hub and all_have_keywords):
+        return None
+    if _look_like_titles(list(splits), few_have_keywords=few_have_keywords):
+        return None
+    if all_have_keywords or (hub and TRAIN in split_names):
+        return splits
+
+    bare_splits = {split for name, split in splits.items() if _is_bare_keyword(name)}
+    if few_have_keywords and len(bare_splits) < 2:  # The keywords are there by chance.
+        return None
+    held_out = [name for name, split in splits.items() if split != TRAIN]
+    without_split = [name for name in names if name not in splits]
+    raise UsageError(
+        f"in {where}, {listed(held_out, 3)} looks held out, but {listed(without_split, 3)} names no split. Say which "
+        "files are held out, with --split NAME=SOURCE, or leave some out with --exclude. --split train=SOURCE trains "
+        "on them all."
+    )
+
+
+def _look_like_titles(names: list[str], *, few_have_keywords: bool) -> bool:
+    """Return whether names with keywords are those of articles, such as "Night train.txt" and "Turing test.txt".
+
+    The files of real splits are tables, or lie in folders that are named for them, or differ in nothing else.
+    """
+    if any(stem_and_suffix(name)[1] in TABLES for name in names):
+        return False
+    if all(_BARE_KEYWORD.search(name.rpartition("/")[0]) for name in names):
+        return False
+    remainders = {re.sub(r"\d", "", _KEYWORD.sub("", name)) for name in names}
+    return len(remainders) > 1 or few_have_keywords
+
+
+def _keyword_splits(names: list[str]) -> dict[str, str]:
+    """Return the split of each name that has a keyword."""
+    splits = {}
+    for name in names:
+        keyword = _find_keyword(name)
+        if keyword:
+            splits[name] = _SPLIT_OF_KEYWORD[keyword[1].lower()]
+    return splits
+
+
+def _find_keyword(name: str) -> re.Match[str] | None:
+    """Find a name's keyword. A folder that is named for a split counts first, then the file, and then any folder."""
+    folders, _, file_name = name.rpartition("/")
+    split_folder = _BARE_KEYWORD.search(folders)
+    return _KEYWORD.search(split_folder[0] if split_folder else file_name) or _KEYWORD.search(folders)
+
+
+def _is_bare_keyword(name: str) -> bool:
+    stem, _ = stem_and_suffix(name)
+    return bool(_BARE_KEYWORD.search(stem))

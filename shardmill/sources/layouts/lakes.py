@@ -1,84 +1,150 @@
-"""Tables whose folders hold files that are no longer part of them: Delta, Iceberg and Hudi."""
+"""Tables whose folders hold files that are no longer part of them. Delta is read, and Iceberg and Hudi are refused."""
 
 import os
 import re
-from contextlib import suppress
+from enum import StrEnum
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from shardmill.common.threads import map_ahead
 from shardmill.errors import DeniedError, UsageError, import_extra
+from shardmill.format.splits import TRAIN
 from shardmill.sources.layouts.layout import Layout
-from shardmill.storage import Location
+from shardmill.storage import Location, s3
 
+
+class TableFormat(StrEnum):
+    DELTA = "Delta"
+    HUDI = "Hudi"
+    ICEBERG = "Iceberg"
+
+
+class _Marker(NamedTuple):
+    """The files by which a table is known. They lie in a folder just below its root."""
+
+    folder: str
+    file_pattern: str
+
+    def compile(self) -> re.Pattern[str]:
+        return re.compile(rf"(?P<root>.*)/{re.escape(self.folder)}/{self.file_pattern}")
+
+
+# A Delta table may carry the others' metadata too, for their readers. A later marker wins, so Delta's is the last.
 _MARKERS = {
-    "Delta": ("_delta_log", r"\d{20}\.[^/]*"),
-    "Hudi": (".hoodie", r"hoodie\.properties"),
-    "Iceberg": ("metadata", r"[^/]*\.metadata\.json(\.gz)?"),
+    TableFormat.ICEBERG: _Marker("metadata", r"[^/]*\.metadata\.json(\.gz)?"),
+    TableFormat.HUDI: _Marker(".hoodie", r"hoodie\.properties"),
+    TableFormat.DELTA: _Marker("_delta_log", r"\d{20}\.[^/]*"),
 }
-_PATTERNS = {kind: re.compile(rf"(.*)/{re.escape(folder)}/{file}") for kind, (folder, file) in _MARKERS.items()}
-_BELOW_THE_ROOT = re.compile(r"(/[^/]*=[^/]*)*/[^/]*$")
+_MAY_BE_MARKER = re.compile("_delta_log|hoodie|metadata")
+_PARTITIONS_AND_FILE = re.compile(r"(/[^/]*=[^/]*)*/[^/]*$")
+_REMEDY = "Write its current rows to a new folder of Parquet files, and build from that."
 
 
-def find_tables(folder: Location, names: list[str], *, whole: bool) -> dict[str, str]:
-    """The kind of each table, by its root. A glob or a partition's folder shows no log, so that is looked for."""
-    urls = [f"{folder.url}/{name}" for name in names if "/" in name and re.search("_delta_log|hoodie|metadata", name)]
-    roots = {_BELOW_THE_ROOT.sub("", f"{folder.url}/{name}") for name in names if name.endswith(".parquet")}
-    roots |= {root.removesuffix("/data") for root in roots}
-    unseen = [root for root in roots if not (whole and f"{root}/".startswith(f"{folder.url}/"))]
+def find_tables(folder: Location, names: list[str], *, whole: bool) -> dict[str, TableFormat]:
+    """Return the format of each table within or around the folder, by the URL of its root.
 
-    def markers(place: Location) -> list[str]:
-        with suppress(DeniedError):  # outside the source, where there may be no permission to look
-            return [f"{place.url}/{name}" for name in place.walk()]
+    `names` are the files that the source matches. `whole` says that the source is the folder itself, and no glob in it.
+    """
+    urls = [f"{folder.url}/{name}" for name in names if "/" in name and _MAY_BE_MARKER.search(name)]
+    # A glob, or a source that is one partition's folder, shows no log. So that is looked for where it would be.
+    unseen_folders = [
+        Location(root, folder.options) / marker.folder
+        for root in _unlisted_roots(folder, names, whole=whole)
+        for marker in _MARKERS.values()
+    ]
+    for found_urls in map_ahead(_list_if_allowed, unseen_folders):
+        urls += found_urls
+
+    tables = {}
+    for table_format, marker in _MARKERS.items():
+        pattern = marker.compile()
+        for url in urls:
+            found = pattern.fullmatch(url)
+            if found:
+                tables[found["root"]] = table_format
+    return tables
+
+
+def _unlisted_roots(folder: Location, names: list[str], *, whole: bool) -> list[str]:
+    """Return the folders that would be the roots of the Parquet files' tables, and that `names` don't show in full."""
+    roots = {_PARTITIONS_AND_FILE.sub("", f"{folder.url}/{name}") for name in names if name.endswith(".parquet")}
+    roots |= {root.removesuffix("/data") for root in roots}  # Iceberg keeps its files there.
+    if not whole:
+        return list(roots)
+    return [root for root in roots if not f"{root}/".startswith(f"{folder.url}/")]
+
+
+def _list_if_allowed(folder: Location) -> list[str]:
+    try:
+        return [f"{folder.url}/{name}" for name in folder.walk()]
+    except DeniedError:  # It lies outside the source, where there may be no permission to look.
         return []
 
-    places = [Location(root, folder.options) / marker for root in unseen for marker, _ in _MARKERS.values()]
-    urls += [url for found in map_ahead(markers, places) for url in found]
-    # A Delta table may carry the others' metadata too, for their readers, so it is entered last.
-    return {m[1]: kind for kind in reversed(_PATTERNS) for url in urls if (m := _PATTERNS[kind].fullmatch(url))}
 
-
-def open_table(root: Location, kind: str) -> Layout:
-    remedy = "Write its current rows to a new folder of Parquet files, and build from that."
-    if kind != "Delta":
-        raise UsageError(f"{root} is an Apache {kind} table, whose files may hold rows that were deleted. {remedy}")
+def open_table(root: Location, table_format: TableFormat) -> Layout:
+    """Return the files of a table's latest version. Raise `UsageError` if they wouldn't give exactly its rows."""
+    if table_format is not TableFormat.DELTA:
+        raise UsageError(
+            f"{root} is an Apache {table_format} table, whose files may hold rows that were deleted. {_REMEDY}"
+        )
     deltalake = import_extra("deltalake", "delta", f"{root} is a Delta table")
     try:
-        table = deltalake.DeltaTable(root.url, storage_options=_store_options(root))
-        actions, settings = pa.table(table.get_add_actions(flatten=True)), table.metadata().configuration
-        features = table.protocol().reader_features or []
-        has_deletions = "deletionVectors" in features and any(batch.num_rows for batch in table.deletion_vectors())
+        table = deltalake.DeltaTable(root.url, storage_options=_deltalake_options(root))
+        data_files = pa.table(table.get_add_actions(flatten=True))
+        feature = _unsupported_feature(table)
     except (deltalake.exceptions.DeltaError, OSError) as error:
-        raise UsageError(f"the Delta table {root} can't be read: {error}. {remedy}") from None
-    if has_deletions or settings.get("delta.columnMapping.mode", "none") != "none":
-        feature = "deletion vectors" if has_deletions else "column mapping"
-        raise UsageError(f"the Delta table {root} uses {feature}, which shardmill can't follow. {remedy}")
-    absent = dict.fromkeys(field.name for field in table.schema().fields)  # a column added later is null in older files
-    partitions = table.metadata().partition_columns
-    rows = actions.select(["path", *(f"partition.{name}" for name in partitions)]).to_pylist() if len(actions) else []
-    constants = {unquote(row["path"]): absent | {name: row[f"partition.{name}"] for name in partitions} for row in rows}
+        raise UsageError(f"the Delta table {root} can't be read: {error}. {_REMEDY}") from None
+    if feature:
+        raise UsageError(f"the Delta table {root} uses {feature}, which shardmill can't follow. {_REMEDY}")
+
+    constants = _constants_by_file(table, data_files)
     return Layout(
-        root, f"version {table.version()} of a Delta table", dict.fromkeys(sorted(constants), "train"), constants
+        root=root,
+        description=f"version {table.version()} of a Delta table",
+        files=dict.fromkeys(sorted(constants), TRAIN),
+        constants=constants,
     )
 
 
-def _store_options(root: Location) -> dict[str, str]:
-    """deltalake has its own client. For S3 it gets the endpoint and credentials that s3fs has found."""
+def _unsupported_feature(table: Any) -> str | None:
+    """Return the name of a feature by which a Delta table's rows differ from those in its files, if it uses one."""
+    features = table.protocol().reader_features or []
+    if "deletionVectors" in features and any(batch.num_rows for batch in table.deletion_vectors()):
+        return "deletion vectors"
+    if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+        return "column mapping"
+    return None
+
+
+def _constants_by_file(table: Any, data_files: pa.Table) -> dict[str, dict[str, Any]]:
+    """Return, for each file, its partition's values and a null for every other column, which an old file may lack."""
+    if len(data_files) == 0:
+        return {}
+    nulls = dict.fromkeys(field.name for field in table.schema().fields)
+    partition_fields = {column: f"partition.{column}" for column in table.metadata().partition_columns}
+    constants = {}
+    for file in data_files.select(["path", *partition_fields.values()]).to_pylist():
+        partition = {column: file[field] for column, field in partition_fields.items()}
+        constants[unquote(file["path"])] = nulls | partition
+    return constants
+
+
+def _deltalake_options(root: Location) -> dict[str, str]:
+    """Return the settings of deltalake's own client. For S3 they are the endpoint and credentials that s3fs found."""
     if not root.is_s3:
         return {name: str(value) for name, value in root.options.items()}
-    from fsspec.asyn import sync
+    client = root.fs.s3.meta
+    options = {"aws_region": client.region_name or "us-east-1", "aws_allow_http": "true"}
+    if "amazonaws.com" not in client.endpoint_url or os.environ.get("AWS_ENDPOINT_URL"):
+        options["aws_endpoint_url"] = client.endpoint_url
 
-    fs = root.fs
-    options = {"aws_region": fs.s3.meta.region_name or "us-east-1", "aws_allow_http": "true"}
-    if "amazonaws.com" not in (endpoint := fs.s3.meta.endpoint_url) or os.environ.get("AWS_ENDPOINT_URL"):
-        options["aws_endpoint_url"] = endpoint
-    if fs.anon:
+    credentials = s3.session_credentials(root.fs)
+    if credentials is None:
         return options | {"aws_skip_signature": "true"}
-    found = sync(fs.loop, sync(fs.loop, fs.session.get_credentials).get_frozen_credentials)
-    secrets = {
-        "aws_access_key_id": found.access_key,
-        "aws_secret_access_key": found.secret_key,
-        "aws_token": found.token,
-    }
-    return options | {name: value for name, value in secrets.items() if value}
+    options["aws_access_key_id"] = credentials.access_key_id
+    options["aws_secret_access_key"] = credentials.secret_access_key
+    if credentials.token:
+        options["aws_token"] = credentials.token
+    return options

@@ -1,4 +1,4 @@
-"""A folder that has its own account of which files are its data."""
+"""A layout: a folder that has its own account of which files are its data."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,12 +7,20 @@ from shardmill.format.manifest import Manifest
 from shardmill.storage import Location
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Layout:
+    """What a Delta table's log, a Hub dataset's card or the like says of its folder."""
+
     root: Location
-    kind: str  # for messages, such as "version 3 of a Delta table"
-    files: dict[str, str]  # the split of each, by its path from the root, in row order
-    constants: dict[str, dict[str, Any]] = field(default_factory=dict)  # by file, for SourceFile.constants
+    description: str
+    """What the folder is read as, such as "version 3 of a Delta table". It is empty if that needs no note."""
+    files: dict[str, str]
+    """The split of each data file, by its path from the root, in row order."""
+    constants: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The value of each column that a file may lack, by the file's path."""
     manifest: Manifest | None = None
-    split_picks: bool = True  # whether --split NAME=SOURCE takes only the split of that name
-    is_subset: bool = False  # whether it is one of the choices that --subset has
+    """The version that is read, if the folder is a shardmill dataset."""
+    split_picks: bool = True
+    """Whether --split NAME=SOURCE takes only the layout's split of that name, and not all of its files."""
+    is_subset: bool = False
+    """Whether it is one of the choices that --subset has."""
