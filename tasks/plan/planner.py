@@ -88,6 +88,7 @@ def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> 
         receipts,
         recipe_hash=recipe_hash,
         shard_size=shard_size,
+        cuts_csv=_cuts_csv(prepared.job),
         request=prepared.recipe.request,
         open_file=prepared.open,
     )
@@ -103,6 +104,11 @@ def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> 
     return list(with_unique_keys(shards, earlier.kept))
 
 
+def _cuts_csv(job: Job) -> bool:
+    """Return whether large CSV files are read in ranges. Not with --max-tokens, since finding the cuts reads it all."""
+    return not job.encode.max_tokens
+
+
 def _find_cuttable(prepared: PreparedJob, files: list[SourceFile], shard_size: int) -> dict[str, str]:
     """Return the format of each file that is larger than a shard and can be read in ranges, by URL."""
     request = prepared.recipe.request
@@ -112,8 +118,8 @@ def _find_cuttable(prepared: PreparedJob, files: list[SourceFile], shard_size: i
             dialect = detect(prepared.open(file), request)
         except SourceError:
             return None  # Its shard will say why.
-        if dialect.format == "csv" and prepared.job.encode.max_tokens:
-            return None  # Finding its cuts would read all of it.
+        if dialect.format == "csv" and not _cuts_csv(prepared.job):
+            return None
         return dialect.format if can_cut(dialect, request) else None
 
     large = [file for file in files if file.size > shard_size]

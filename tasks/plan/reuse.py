@@ -84,11 +84,13 @@ class EarlierShards:
         *,
         recipe_hash: str,
         shard_size: int,
+        cuts_csv: bool,
         request: ReadRequest,
         open_file: Callable[[SourceFile], SourceBytes],
     ) -> None:
         self._recipe_hash = recipe_hash
         self._shard_size = shard_size
+        self._cuts_csv = cuts_csv
         self._request = request
         self._open_file = open_file
         self._earlier_sizes: dict[str, int] = {}  # by URL
@@ -177,7 +179,8 @@ class EarlierShards:
                 if file.size != source.size and not is_grown_last_file:
                     return []
                 is_range_of_file = len(built.sources) == 1 and source.end - source.start < file.size
-                ranges.append(FileRange(file, source.start, source.end, needs_cuts=is_range_of_file))
+                may_be_csv_range = is_range_of_file and self._cuts_csv  # A receipt doesn't tell the file's format.
+                ranges.append(FileRange(file, source.start, source.end, needs_cuts=may_be_csv_range))
             if built.basis != basis(ranges, self._recipe_hash, self._shard_size):
                 return []
             shards.append(Shard(built.key, tuple(ranges), basis=built.basis))

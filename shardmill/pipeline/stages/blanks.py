@@ -4,8 +4,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from shardmill.format.arrays import Array, offsets, to_numpy
+from shardmill.options.shape import ShapeKind
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Values
+
+_NO_TURNS: tuple[object, ...] = (None, "", [])
+_NO_MESSAGES = (*_NO_TURNS, "[]")  # A CSV cell spells its list as JSON. As a prompt, that would be a text.
 
 
 class Blanks(StreamingStage):
@@ -20,7 +24,8 @@ class Blanks(StreamingStage):
 
     def _is_blank(self, values: Values) -> Array:
         if isinstance(values, list):  # conversations
-            return np.array([value in (None, "", []) for value in values])
+            blanks = _NO_MESSAGES if self.recipe.shape.kind is ShapeKind.CHAT else _NO_TURNS
+            return np.array([value in blanks for value in values])
         is_blank: Array = (np.diff(offsets(values)) == 0) | to_numpy(values.is_null())
         if not self.recipe.read.keep_blank:
             is_blank |= to_numpy(pc.utf8_is_space(values))

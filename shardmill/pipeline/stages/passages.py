@@ -32,7 +32,7 @@ class Passages(StreamingStage):
     """Each passage becomes a record of its own, with a copy of its text's kept columns."""
 
     def applies(self) -> bool:
-        return self.recipe.encode.stride is not None or self._is_pair
+        return self.recipe.encodes_text and (self.recipe.encode.stride is not None or self._is_pair)
 
     def adds(self) -> list[StoredColumn]:
         return [StoredColumn(TOKEN_TYPE_IDS, "list<int32>")] if self._is_pair else []
