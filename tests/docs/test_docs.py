@@ -8,7 +8,7 @@ import pytest
 from tests.docs import options_page
 from tests.support.building import ROOT, build, write
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_options_page_is_current():
@@ -22,6 +22,12 @@ def test_links_lead_somewhere():
             assert target.exists(), f"{page}: {path}"
             headings = re.findall(r"(?m)^#+ (.+)", target.read_text()) if anchor else [""]
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page}: {anchor}"
+
+
+def test_the_source_files_that_the_manual_names_exist():
+    for page in PAGES:
+        for path in re.findall(r"`((?:shardmill|tasks|flows|tests)/[\w/.]*)`", page.read_text()):
+            assert (ROOT / path).exists(), f"{page}: {path}"
 
 
 @pytest.mark.parametrize("with_torch", [False, True])
