@@ -83,6 +83,11 @@ class Recipe:
         return [column.name for column in self.kept]
 
     @property
+    def named_by_keep(self) -> list[str]:
+        """The columns that --keep names. Unlike `kept`, these are known before any record is read."""
+        return [item.partition(":")[0] for item in comma_separated(self.read.keep)]
+
+    @property
     def keeps_all(self) -> bool:
         """Whether every column of the sources is stored."""
         return self.encode.no_tokenize and not self.read.keep
@@ -101,8 +106,7 @@ class Recipe:
     def request(self) -> ReadRequest:
         """What the sources' readers are asked for."""
         first_text = next(iter(self.shape.texts.values()), self.read.text_column)
-        named_by_keep = [item.partition(":")[0] for item in comma_separated(self.read.keep)]
-        hints = (first_text, *named_by_keep)
+        hints = (first_text, *self.named_by_keep)
         if self.transform:  # It may use any column.
             return ReadRequest(self.read, wanted=None, header_hints=hints)
         return ReadRequest(self.read, wanted=self.wanted, closed=self.keeps_all, header_hints=hints)

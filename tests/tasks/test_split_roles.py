@@ -97,3 +97,13 @@ def test_without_a_tokenizer_a_nested_text_column_identifies_a_record(tmp_path):
     build(write(tmp_path / "in.jsonl", records), tmp_path / "out", validation_fraction=0.3, text_column="page.body")
     training, validation = ({row["id"] % 100 for row in rows(tmp_path / "out", s)} for s in ("train", "validation"))
     assert validation and not training & validation
+
+
+def test_without_a_tokenizer_a_text_that_is_not_kept_still_decides_the_split(tmp_path):
+    with_text = [{"id": number, "text": str(number % 50)} for number in range(300)]
+    without_text = [{"id": number} for number in range(300, 600)]
+    source = write(tmp_path / "in.jsonl", with_text + without_text)
+    build(source, tmp_path / "out", validation_fraction=0.3, keep=["id"])
+    training, validation = (column(tmp_path / "out", "id", split=split) for split in ("train", "validation"))
+    assert not {number % 50 for number in training if number < 300} & {n % 50 for n in validation if n < 300}
+    assert 60 < sum(number >= 300 for number in validation) < 120

@@ -230,7 +230,9 @@ class _Records:
 
     def _blank(self, file_format):
         blanks = [[]] if self._case.shape == "chat" else ["", "  "]
-        blanks.append("" if file_format == "csv" else None)  # CSV has no null.
+        # CSV has no null. And where a null text isn't stored, the columns that are stored identify its record.
+        is_text_known = is_tokenized(self._case) or self._case.options.get("keep") != ["id"]
+        blanks.append(None if is_text_known and file_format != "csv" else "")
         return {"id": self._new_id()} | dict.fromkeys(self._case.columns, self._chance.choice(blanks))
 
     def _new_id(self):
