@@ -1,7 +1,9 @@
-"""shardmill trace."""
+"""The command `shardmill trace`, which prints the samples of a training step and where they came from."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,6 +11,14 @@ from shardmill.cli.options import storage_option, store_options
 from shardmill.cli.rows import print_json, print_under
 from shardmill.common.text import inert, listed
 from shardmill.errors import UsageError
+
+if TYPE_CHECKING:
+    from shardmill.reader.io.catalog import Catalog
+    from shardmill.reader.state import State
+    from shardmill.reader.trace import Piece
+
+Decode = Callable[[Any], str]  # It takes a row or a list of ids.
+_FILES_SHOWN = 5
 
 
 @click.command()
@@ -31,38 +41,74 @@ def trace(urls: tuple[str, ...], state_file: Path, step: int | None, as_json: bo
 
     For a mix, name each dataset, in any order.
     """
-    from shardmill.format.manifest import read_manifest
+    # These are imported here so that `shardmill --help` doesn't wait for NumPy and pyarrow.
     from shardmill.reader.dataset import dataset_of
+    from shardmill.reader.trace import trace as trace_step
+
+    state = _read_state(state_file)
+    if step is None:
+        step = state.step
+    samples = trace_step(_open_all_splits(urls, storage), state, step)
+
+    decoders: dict[Catalog, Decode | None] = {}
+    for catalog in {piece.catalog for pieces in samples for piece in pieces}:
+        dataset = dataset_of(catalog)
+        decoders[catalog] = dataset.decode if dataset.vocab_size else None
+
+    for number, pieces in enumerate(samples):
+        if not pieces:  # This sample only fills up an epoch's last batch.
+            continue
+        if as_json:
+            documents = [_describe(piece, decoders[piece.catalog]) for piece in pieces]
+            print_json({"step": step, "sample": number, "documents": documents})
+        else:
+            for piece in pieces:
+                _print_piece(f"step {step}, sample {number}", piece, decoders[piece.catalog])
+
+
+def _open_all_splits(urls: tuple[str, ...], storage: tuple[str, ...]) -> "list[Catalog]":
+    """Return every split of the datasets. A state knows its data only by content, so any of them may be the one."""
+    from shardmill.format.manifest import read_manifest
     from shardmill.reader.io.catalog import catalog_of_version
-    from shardmill.reader.state import STATE_FILE, find_state, parse_state
-    from shardmill.reader.trace import trace as samples_of
     from shardmill.storage import Location
 
-    state = parse_state(find_state(_read_json(state_file / STATE_FILE if state_file.is_dir() else state_file)))
-    roots = [Location(url, store_options(storage)) for url in urls]
-    manifests = zip(roots, map(read_manifest, roots), strict=True)
-    splits = [catalog_of_version(root, manifest, split) for root, manifest in manifests for split in manifest.splits]
-    step = state.step if step is None else step
-    samples = samples_of(splits, state, step)
-    datasets = {piece.catalog: dataset_of(piece.catalog) for sample in samples for piece in sample}
-    for number, sample in enumerate(samples):
-        described = []
-        for piece in sample:
-            decode = datasets[piece.catalog].decode if datasets[piece.catalog].vocab_size else None
-            if as_json:
-                origin = {"dataset": piece.catalog.root.url, "files": piece.files, "place": piece.place}
-                described.append(origin | {"decoded": decode and decode(piece.values), "values": piece.values})
-            else:
-                origin_text = f"{inert(listed(piece.files, 5))}, {piece.place}"
-                print_under(
-                    f"step {step}, sample {number}, from {origin_text}",
-                    piece.values,
-                    decode,
-                    has_target=bool(piece.catalog.other_ids),
-                    whole=True,
-                )
-        if as_json and sample:
-            print_json({"step": step, "sample": number, "documents": described})
+    catalogs = []
+    for url in urls:
+        root = Location(url, store_options(storage))
+        manifest = read_manifest(root)
+        catalogs += [catalog_of_version(root, manifest, split) for split in manifest.splits]
+    return catalogs
+
+
+def _describe(piece: "Piece", decode: Decode | None) -> dict[str, Any]:
+    """Return one document of a sample as --json prints it."""
+    return {
+        "dataset": piece.catalog.root.url,
+        "files": piece.files,
+        "place": piece.place,
+        "decoded": decode(piece.values) if decode else None,
+        "values": piece.values,
+    }
+
+
+def _print_piece(sample_name: str, piece: "Piece", decode: Decode | None) -> None:
+    files = inert(listed(piece.files, _FILES_SHOWN))
+    print_under(
+        f"{sample_name}, from {files}, {piece.place}",
+        piece.values,
+        decode,
+        has_target=bool(piece.catalog.other_ids),
+        whole=True,
+    )
+
+
+def _read_state(path: Path) -> "State":
+    """Return the stream's state in a JSON file or in a trainer's checkpoint folder."""
+    from shardmill.reader.state import STATE_FILE, find_state, parse_state
+
+    if path.is_dir():
+        path = path / STATE_FILE
+    return parse_state(find_state(_read_json(path)))
 
 
 def _read_json(path: Path) -> object:
