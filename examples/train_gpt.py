@@ -18,6 +18,8 @@ GLOBAL_BATCH = 8
 
 
 class TinyGPT(nn.Module):
+    """One transformer block. Called with a batch of ids, it returns the loss of predicting each next token."""
+
     def __init__(self, vocab_size: int, seq_len: int, width: int = 32) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocab_size, width)
@@ -28,7 +30,16 @@ class TinyGPT(nn.Module):
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         causal = nn.Transformer.generate_square_subsequent_mask(ids.shape[1])
         hidden = self.block(self.tokens(ids) + self.positions.weight, causal, is_causal=True)
-        return nn.functional.cross_entropy(self.head(hidden[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+        logits = self.head(hidden[:, :-1])
+        next_ids = ids[:, 1:]
+        return nn.functional.cross_entropy(logits.flatten(0, 1), next_ids.flatten())
+
+
+def save_checkpoint(path: str, stateful: dict, step: int) -> None:
+    """Write a new file and rename it, so that a kill never leaves half a checkpoint."""
+    states = {name: component.state_dict() for name, component in stateful.items()}
+    torch.save(states | {"step": step}, f"{path}.new")
+    os.replace(f"{path}.new", path)
 
 
 def main() -> None:
@@ -48,28 +59,25 @@ def main() -> None:
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(TinyGPT(dataset.vocab_size, args.seq_len))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    stateful, done = {"model": model, "optimizer": optimizer, "loader": loader}, 0
+    stateful = {"model": model, "optimizer": optimizer, "loader": loader}
+    steps_done = 0
     if os.path.exists(args.checkpoint):
         saved = torch.load(args.checkpoint)
-        done = saved["step"]
-        for name, part in stateful.items():
-            part.load_state_dict(saved[name])
+        steps_done = saved["step"]
+        for name, component in stateful.items():
+            component.load_state_dict(saved[name])
 
-    for step, batch in zip(range(done + 1, args.steps + 1), loader, strict=False):
+    for step, batch in zip(range(steps_done + 1, args.steps + 1), loader, strict=False):
         loss = model(batch["input_ids"])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         total = loss.detach()
         dist.all_reduce(total)
-        if dist.get_rank() == 0:  # the stream's state is the same on every rank, so one copy is enough
+        if dist.get_rank() == 0:  # The stream's state is the same on every rank, so one copy is enough.
             print(f"step {step} loss {total / dist.get_world_size():.5f}")
             if step % args.save_every == 0:
-                torch.save(
-                    {name: part.state_dict() for name, part in stateful.items()} | {"step": step},
-                    f"{args.checkpoint}.new",
-                )
-                os.replace(f"{args.checkpoint}.new", args.checkpoint)
+                save_checkpoint(args.checkpoint, stateful, step)
     dist.destroy_process_group()
 
 
