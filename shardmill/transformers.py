@@ -1,6 +1,5 @@
 """Hugging Face's trainers for shardmill's datasets. Each is loaded on first use, since TRL may not be installed."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from shardmill.errors import import_extra
@@ -13,9 +12,20 @@ __all__ = ["SFTTrainer", "Trainer"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'shardmill.transformers' has no attribute {name!r}")
-    extra, module = ("transformers", "base") if name == "Trainer" else ("trl", "sft")
+    if name == "Trainer":
+        _check_installed(name, extra="transformers")
+        from shardmill.integrations.trainer.base import Trainer
+
+        return Trainer
+    if name == "SFTTrainer":
+        _check_installed(name, extra="trl")
+        from shardmill.integrations.trainer.sft import SFTTrainer
+
+        return SFTTrainer
+    raise AttributeError(f"module 'shardmill.transformers' has no attribute {name!r}")
+
+
+def _check_installed(trainer: str, extra: str) -> None:
+    """Raise an error that names the extra if a library is missing. Each extra is named after its main library."""
     for library in ("torch", "accelerate", extra):
-        import_extra(library, extra, f"shardmill's {name} builds on {library}")
-    return getattr(import_module(f"shardmill.integrations.trainer.{module}"), name)
+        import_extra(library, extra, f"shardmill's {trainer} builds on {library}")

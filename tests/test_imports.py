@@ -11,10 +11,10 @@ from tests.support.building import ROOT
 LAYERS = [
     *("errors", "common", "storage", "format", "options", "reader", "export"),
     *("chat", "records", "sources", "tokenizer", "curate", "dedup", "report", "pipeline", "tasks", "flows"),
-    *("integrations", "torch", "tensorflow", "transformers", "__init__", "cli", "__main__"),
+    *("integrations", "torch", "lightning", "tensorflow", "transformers", "__init__", "cli", "__main__"),
 ]
 """Each may import only those before it."""
-READING = {"reader", "integrations", "torch", "tensorflow", "transformers", "__init__"}
+READING = {"reader", "integrations", "torch", "lightning", "tensorflow", "transformers", "__init__"}
 PACKAGE = ROOT / "shardmill"
 FILES = [
     Path(top, name) for top, _, names in os.walk(PACKAGE, followlinks=True) for name in names if name[-3:] == ".py"

@@ -51,7 +51,7 @@ def surface(module):
         yield from (line for name in found.__all__ for line in members(f"{module}:{name}", getattr(found, name)))
 
 
-NEEDS = {"shardmill.torch": "torch", "shardmill.tensorflow": "tensorflow"}
+NEEDS = {"shardmill.torch": "torch", "shardmill.lightning": "torchdata", "shardmill.tensorflow": "tensorflow"}
 MODULES = ["cli", "shardmill", "shardmill.flows", *NEEDS]
 
 

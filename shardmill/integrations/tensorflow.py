@@ -1,15 +1,21 @@
-"""Streams for TensorFlow and Keras."""
+"""`to_tf_dataset`, which gives a stream to TensorFlow and Keras."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from shardmill.format.arrays import Array
 from shardmill.format.columns import SAMPLE_MASK
+from shardmill.reader.core import StreamCore
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix
-from shardmill.reader.stream import Stream, internals
+from shardmill.reader.stream import Stream, core_of
+
+Columns = str | Sequence[str]
+_NUMERIC_KINDS = "biuf"  # NumPy's codes for booleans, signed and unsigned integers, and floats.
+_DATETIME_KIND = "M"
 
 
 def to_tf_dataset(
@@ -20,7 +26,7 @@ def to_tf_dataset(
     initial_epoch: int = 0,
     **options: Any,
 ) -> Any:
-    """A `tf.data.Dataset` of batches with known shapes. Each pass over it is the next epoch.
+    """Return a `tf.data.Dataset` of batches with known shapes. Each pass over it is the next epoch.
 
     Args:
         dataset: A Dataset, a Mix, or the URL of a dataset.
@@ -30,38 +36,63 @@ def to_tf_dataset(
         initial_epoch: The epoch of the first pass, as for `model.fit`.
         **options: The arguments of `shardmill.Stream`.
     """
-    labels = _names(label)
     if features is not None:
-        options["columns"] = [*_names(features), *labels]
+        options["columns"] = _as_list(features) + _as_list(label)
     stream = Stream(dataset, **options)
     stream.set_epoch(initial_epoch)
-    batcher, cursor = internals(stream)
-    size = batcher.local.batch_size
-    specs = {
-        name: tf.TensorSpec((size, *spec.shape), spec.dtype if spec.dtype.kind in "biuf" else tf.string)
-        for name, spec in batcher.collator.specs.items()
-    }
+    core = core_of(stream)
+    if features is None:
+        features = _all_but_label(core, label)
 
-    def batches() -> Iterator[dict[str, Array]]:
-        for batch in batcher.run(cursor, cursor.begin_loop(restart=True), {}):
-            yield {name: values.astype(str) if values.dtype.kind == "M" else values for name, values in batch.items()}
-
-    def arrange(batch: dict[str, Any]) -> Any:
-        unlabelled = [name for name in batch if name not in labels and not (labels and name == SAMPLE_MASK)]
-        inputs = _select(batch, unlabelled if features is None else features)
-        if label is None:
-            return inputs
-        weights = (tf.cast(batch[SAMPLE_MASK], tf.float32),) if SAMPLE_MASK in batch else ()
-        return inputs, _select(batch, label), *weights
-
-    length = tf.data.INFINITE_CARDINALITY if cursor.epochs is None else len(stream)
-    generated = tf.data.Dataset.from_generator(batches, output_signature=specs)
-    return generated.map(arrange).apply(tf.data.experimental.assert_cardinality(length))
+    batches = tf.data.Dataset.from_generator(partial(_next_loop, core), output_signature=_tensor_specs(core))
+    elements = batches.map(partial(_as_element, features=features, label=label))
+    length = tf.data.INFINITE_CARDINALITY if core.cursor.epochs is None else len(stream)
+    return elements.apply(tf.data.experimental.assert_cardinality(length))
 
 
-def _names(columns: str | Sequence[str] | None) -> list[str]:
-    return [columns] if isinstance(columns, str) else list(columns or ())
+def _all_but_label(core: StreamCore, label: Columns | None) -> list[str]:
+    """Return the names of the arrays that are features when the user names none."""
+    left_out = _as_list(label)
+    if left_out:
+        left_out.append(SAMPLE_MASK)  # With a label, this becomes the samples' weights.
+    return [name for name in core.specs if name not in left_out]
 
 
-def _select(batch: dict[str, Any], columns: str | Sequence[str]) -> Any:
-    return batch[columns] if isinstance(columns, str) else {name: batch[name] for name in columns}
+def _tensor_specs(core: StreamCore) -> dict[str, Any]:
+    specs = {}
+    for name, spec in core.specs.items():
+        dtype = spec.dtype if spec.dtype.kind in _NUMERIC_KINDS else tf.string
+        specs[name] = tf.TensorSpec((core.batch_size, *spec.shape), dtype)
+    return specs
+
+
+def _next_loop(core: StreamCore) -> Iterator[dict[str, Array]]:
+    """Yield the batches of the stream's next loop, with dates as text, since TensorFlow has no type for them."""
+    for batch in core.begin_loop(restart=True):
+        yield {
+            name: values.astype(str) if values.dtype.kind == _DATETIME_KIND else values
+            for name, values in batch.items()
+        }
+
+
+def _as_element(batch: dict[str, Any], features: Columns, label: Columns | None) -> Any:
+    """Return a batch as Keras takes it: the features, then any label, then any weights of the samples."""
+    inputs = _select(batch, features)
+    if label is None:
+        return inputs
+    if SAMPLE_MASK in batch:
+        return inputs, _select(batch, label), tf.cast(batch[SAMPLE_MASK], tf.float32)
+    return inputs, _select(batch, label)
+
+
+def _select(batch: dict[str, Any], columns: Columns) -> Any:
+    """Return one tensor for one column's name, or a dict of tensors for a list of names."""
+    if isinstance(columns, str):
+        return batch[columns]
+    return {name: batch[name] for name in columns}
+
+
+def _as_list(columns: Columns | None) -> list[str]:
+    if isinstance(columns, str):
+        return [columns]
+    return list(columns or ())

@@ -1,20 +1,42 @@
-"""Which training library is calling. Some of them change what a stream must do, and tell it nothing."""
+"""A look at the call stack, for guards that stop a library from using a stream in a way that would lose samples.
+
+What is found here may only decide whether an error is raised. It must never change which batches are delivered.
+The guards that concern only `StreamDataset` are in `shardmill.integrations.guards`.
+"""
 
 import inspect
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from shardmill.errors import UsageError
 
-_DIVIDERS = ("DataLoaderDispatcher", "IterableDatasetShard")
+ACCELERATE_LOADERS = "accelerate.data_loader"
+_DIVIDING_CLASSES = ("DataLoaderDispatcher", "IterableDatasetShard")
+
+
+def calling_frames() -> Iterator[FrameType]:
+    """Yield the frames of the call stack, from the innermost outwards.
+
+    A loader worker that was forked also has the frames that its parent had at the fork.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_in(frame: FrameType, *modules: str) -> bool:
+    """Return whether the frame runs code of one of these modules, or of a module inside one of them."""
+    name = str(frame.f_globals.get("__name__"))
+    return any(name == module or name.startswith(f"{module}.") for module in modules)
 
 
 def refuse_second_division(world_size: int) -> None:
-    """Accelerate shares an iterable out among the processes, and a stream is one process's share already."""
-    for frame in _frames_of("accelerate.data_loader") if world_size > 1 else ():
-        loader = frame.f_locals.get("self")
-        if any(type(part).__name__ in _DIVIDERS for part in (loader, getattr(loader, "dataset", None))):
+    """Raise if Accelerate is sharing out among its processes a stream that is one process's share already."""
+    if world_size == 1:
+        return
+    for frame in calling_frames():
+        if is_in(frame, ACCELERATE_LOADERS) and _divides(frame.f_locals.get("self")):
             raise UsageError(
                 f"this stream is one process's share of {world_size}, and Accelerate would divide it again, so that "
                 "most samples were never seen. Use shardmill.transformers.Trainer in place of transformers.Trainer. "
@@ -22,26 +44,7 @@ def refuse_second_division(world_size: int) -> None:
             )
 
 
-def is_under_accelerate() -> bool:
-    return any(_frames_of("accelerate.data_loader"))
-
-
-def lightning_loop() -> Any:
-    """The loop of Lightning's that is calling, if any."""
-    loops = (frame.f_locals.get("self") for frame in _frames_of("lightning.pytorch.loops", "pytorch_lightning.loops"))
-    return next((loop for loop in loops if hasattr(loop, "trainer")), None)
-
-
-def hugging_face_loop() -> tuple[Any, int | None]:
-    """The Trainer that is calling in order to train, if any, and its epoch once it has begun one."""
-    frames = {frame.f_code.co_name: frame.f_locals for frame in _frames_of("transformers.trainer")}
-    if "train" not in frames or "evaluate" in frames or "predict" in frames:
-        return None, None
-    return frames["train"]["self"], frames.get("_inner_training_loop", {}).get("epoch")
-
-
-def _frames_of(*modules: str) -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if str(frame.f_globals.get("__name__")).startswith(modules):
-            yield frame
+def _divides(loader: object) -> bool:
+    """Return whether this object of Accelerate's, or the dataset that it wraps, divides what it reads."""
+    dataset = getattr(loader, "dataset", None)
+    return type(loader).__name__ in _DIVIDING_CLASSES or type(dataset).__name__ in _DIVIDING_CLASSES

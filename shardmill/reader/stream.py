@@ -1,10 +1,13 @@
-"""A stream of training batches that resumes exactly, at any world size."""
+"""`Stream`, the public class that delivers training batches and resumes exactly, at any world size.
+
+This file checks its arguments, and saves and loads its states. A `Batcher` makes the batches, and a `Cursor` keeps
+the position.
+"""
 
 import logging
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -16,6 +19,7 @@ from shardmill.errors import Stalled, TransientError, UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batch.batcher import Batcher, RankSettings
 from shardmill.reader.callers import refuse_second_division
+from shardmill.reader.core import StreamCore
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.io.catalog import Catalog
@@ -36,14 +40,14 @@ from shardmill.reader.state import (
 )
 
 T = TypeVar("T")
-TIMEOUT = 600.0
-_GROUPS_THAT_MIX_WELL = 16
-_MUCH_PUT_OFF = 0.1  # of an epoch
+DEFAULT_TIMEOUT = 600.0
+_GROUPS_THAT_MIX_WELL = 16  # A shuffle window with fewer row groups than this gets a warning.
+_MUCH_PUT_OFF = 0.1  # It is logged when `continue_from` skips more than this share of an epoch.
 _log = logging.getLogger("shardmill")
 
 
 class Stream:
-    """Batches as dicts of NumPy arrays.
+    """Training batches, as dicts of NumPy arrays. Iterate over it, and save `state_dict()` with the model.
 
     The global batch at a step depends only on the data, the seed, the global batch size and the sequence
     and shuffle settings. Rank r gets its r-th slice. A loop goes on from where the last one stopped.
@@ -82,127 +86,170 @@ class Stream:
         drop_last: bool = True,
         shuffle_window: int | str = 256 * MIB,
         memory_limit: int | str | None = None,
-        timeout: float = TIMEOUT,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        rank = int(os.environ.get("RANK", 0)) if rank is None else rank
-        world_size = int(os.environ.get("WORLD_SIZE", 1)) if world_size is None else world_size
-        counts = {"batch_size": batch_size, "seq_len": seq_len, "epochs": epochs, "world_size": world_size}
-        for name, count in (counts | {"global_batch_size": global_batch_size}).items():
-            if count is not None and (not isinstance(count, int | np.integer) or count < 1):
-                raise UsageError(f"{name} is {count!r}. It must be a whole number, at least 1.")
+        if rank is None:
+            rank = int(os.environ.get("RANK", 0))
+        if world_size is None:
+            world_size = int(os.environ.get("WORLD_SIZE", 1))
+        _check_counts(
+            batch_size=batch_size,
+            seq_len=seq_len,
+            epochs=epochs,
+            world_size=world_size,
+            global_batch_size=global_batch_size,
+        )
         if not 0 <= rank < world_size:
             raise UsageError(f"rank {rank} is not within world_size {world_size}. Ranks count from 0.")
         if not timeout > 0:
             raise UsageError(f"timeout is {timeout!r}. It must be a positive number of seconds.")
-        catalogs, weights = map(list, zip(*opened(partial(parts_of, dataset), timeout), strict=True))
+
+        parts = open_within(timeout, lambda: parts_of(dataset))
+        catalogs = [catalog for catalog, _ in parts]
+        weights = [weight for _, weight in parts]
         if len(catalogs) > 1 and not drop_last:
             raise UsageError("a Mix has no last batch to fill, since its parts start over. Leave out drop_last.")
-        memory = None if memory_limit is None else _size("memory_limit", memory_limit)
-        window = _size("shuffle_window", shuffle_window)
-        length = None if seq_len is None or seq_len == catalogs[0].pack else int(seq_len)
-        global_batch = int(global_batch_size or batch_size * world_size)
-        settings = Settings(int(seed), bool(shuffle), window, length, bool(drop_last), global_batch)
-        self._fixed_global_batch = global_batch_size
-        self._local = RankSettings(rank, world_size, int(batch_size), columns, memory, timeout)
-        self._open(catalogs, weights, settings, from_the_start(len(catalogs)), step=0)
-        self._cursor = Cursor(epochs, self._batcher.calendar)
-        for part in self._batcher.parts:
-            _warn_if_coarse(part)
+        if seq_len == catalogs[0].pack:  # Packed rows are sequences of that length already.
+            seq_len = None
+
+        self._given_global_batch_size = global_batch_size
+        self._local = RankSettings(
+            rank=rank,
+            world_size=world_size,
+            batch_size=int(batch_size),
+            columns=columns,
+            memory_limit=None if memory_limit is None else _parse_size_argument("memory_limit", memory_limit),
+            timeout=timeout,
+        )
+        settings = Settings(
+            seed=int(seed),
+            shuffle=bool(shuffle),
+            shuffle_window=_parse_size_argument("shuffle_window", shuffle_window),
+            seq_len=None if seq_len is None else int(seq_len),
+            drop_last=bool(drop_last),
+            global_batch_size=int(global_batch_size or batch_size * world_size),
+        )
+        batcher = self._make_batcher(catalogs, weights, settings, since=from_the_start(len(catalogs)), step=0)
+        self._core = StreamCore(batcher, Cursor(epochs, batcher.calendar))
+        for part in batcher.parts:
+            _warn_if_groups_are_large(part)
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         refuse_second_division(self._local.world_size)
-        return self._batcher.run(self._cursor, self._cursor.begin_loop(restart=False), {})
+        return self._core.begin_loop(restart=False)
 
     def __len__(self) -> int:
-        """The batches that a whole loop delivers on this rank."""
-        if (stop := self._cursor.stop) is None:
+        """Return how many batches a whole loop delivers on this rank."""
+        cursor = self._core.cursor
+        if cursor.stop is None:
             raise TypeError("a stream with epochs=None has no end.")
-        steps = stop - self._cursor.calendar.start_of(self._cursor.first_epoch)
-        return steps * self._batcher.samples_per_step // self._local.batch_size
+        return (cursor.stop - cursor.start) * self._core.batches_per_step
 
     def __bool__(self) -> bool:
-        return True
+        return True  # Python would otherwise ask `__len__`, which raises for a stream without an end.
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop start at this epoch, unless a state from that very loop was just loaded."""
-        self._cursor.set_epoch(epoch)
+        self._core.cursor.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
         """Go to a global batch, counted from 0 over all epochs, without reading any before it."""
         if not isinstance(step, int | np.integer):
             raise UsageError(f"step is {step!r}. It must be a whole number.")
-        self._cursor.seek(int(step))
+        self._core.cursor.seek(int(step))
 
     def state_dict(self) -> dict[str, Any]:
-        """A small dict of JSON values, the same on every rank. It counts only batches that were delivered."""
-        batcher, cursor = self._batcher, self._cursor
+        """Return the position as a small dict of JSON values.
+
+        It counts only batches that were delivered, and is the same on every rank.
+        """
+        batcher = self._core.batcher
+        cursor = self._core.cursor
+        data = [
+            PartState(version=catalog.version, digest=catalog.digest, weight=weight)
+            for catalog, weight in zip(batcher.catalogs, batcher.weights, strict=True)
+        ]
         state = State(
-            data=[PartState(c.version, c.digest, w) for c, w in zip(batcher.catalogs, batcher.weights, strict=True)],
+            data=data,
             settings=batcher.settings,
             first_epoch=cursor.first_epoch,
             step=cursor.step,
             samples_in_step=cursor.samples_in_step,
             world_size=self._local.world_size if cursor.samples_in_step else None,
         )
+        # A state names a later version only when it needs one, so that older releases can load all the others.
         if batcher.since != from_the_start(len(batcher.parts)):
-            state.format_version, state.continued = CONTINUED_VERSION, batcher.since
+            state.format_version = CONTINUED_VERSION
+            state.continued = batcher.since
         if batcher.schedule.period:
-            state.order_version, state.period = BLENDED_ORDER, batcher.schedule.period
+            state.order_version = BLENDED_ORDER
+            state.period = batcher.schedule.period
         saved: dict[str, Any] = msgspec.to_builtins(state)
         return saved
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a saved state, with the version of the data that it was saved on."""
-        state, batcher, local = parse_state(state_dict), self._batcher, self._local
-        global_batch = self._fixed_global_batch or state.settings.global_batch_size
-        check_settings(state.settings, msgspec.structs.replace(batcher.settings, global_batch_size=int(global_batch)))
-        if (weights := [part.weight for part in state.data]) != batcher.weights:
-            raise UsageError(
-                f"this state is from a mix with the weights {weights}, not {batcher.weights}. Use the same, "
-                "or call continue_from to change them."
+        state = parse_state(state_dict)
+        self._check_can_load(state)
+        batcher = self._core.batcher
+        catalogs = [_version_in_state(ours, saved) for ours, saved in zip(batcher.catalogs, state.data, strict=True)]
+        has_same_order = (
+            state.settings == batcher.settings
+            and catalogs == batcher.catalogs
+            and state.continuation == batcher.since
+            and (state.period or None) == batcher.schedule.period
+        )
+        if not has_same_order:
+            self._core.batcher = self._make_batcher(
+                catalogs,
+                batcher.weights,
+                state.settings,
+                since=state.continuation,
+                step=state.step,
+                order_of=state,
             )
-        if state.samples_in_step and (state.world_size != local.world_size or state.samples_in_step % local.batch_size):
-            raise UsageError(
-                f"this state was saved within a global batch, at world_size {state.world_size}. Resume with the "
-                "same world_size and batch_size, or save after an optimizer step."
-            )
-        catalogs = list(map(_as_saved, batcher.catalogs, state.data))
-        ours = batcher.settings, batcher.catalogs, batcher.since, batcher.schedule.period
-        if (state.settings, catalogs, state.continuation, state.period or None) != ours:
-            self._open(catalogs, weights, state.settings, state.continuation, state.step, state)
-        self._cursor.load(state, self._batcher.calendar)
+        self._core.cursor.load(state, self._core.batcher.calendar)
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
         """Go on from the state of a stream with other weights, parts, global batch size or shuffle window.
 
         Returns how many samples of each dataset are put off to its next epoch. Steps go on counting.
         """
-        saved, batcher, local = parse_state(find_state(state)), self._batcher, self._local
+        saved = parse_state(find_state(state))
         if saved.samples_in_step:
             raise UsageError("this state was saved within a global batch. Save one after an optimizer step.")
-        global_batch = int(self._fixed_global_batch or local.batch_size * local.world_size)
-        changes = {"global_batch_size": global_batch, "shuffle_window": batcher.settings.shuffle_window}
-        settings = msgspec.structs.replace(batcher.settings, **changes)
-        check_settings(msgspec.structs.replace(saved.settings, **changes), settings)
-        catalogs, since = continuation(saved, batcher.catalogs, batcher.weights, settings)
-        data = [(catalog.digest, weight) for catalog, weight in zip(catalogs, batcher.weights, strict=True)]
-        is_unchanged = (settings, data) == (saved.settings, [(part.digest, part.weight) for part in saved.data])
-        since = saved.continuation if is_unchanged else since
-        self._open(catalogs, batcher.weights, settings, since, saved.step, saved if is_unchanged else None)
-        self._cursor.load(saved, self._batcher.calendar)
-        self._cursor.seek(saved.step)  # the old loop may have ended
-        for part in () if is_unchanged else self._batcher.parts:
+        settings = self._settings_to_continue_with(saved.settings)
+        weights = self._core.batcher.weights
+        catalogs, since = continuation(saved, self._core.catalogs, weights, settings)
+        is_unchanged = (
+            settings == saved.settings
+            and [catalog.digest for catalog in catalogs] == [part.digest for part in saved.data]
+            and weights == [part.weight for part in saved.data]
+        )
+        if is_unchanged:  # This is a plain resume, which keeps the state's order and skips nothing.
+            batcher = self._make_batcher(
+                catalogs, weights, settings, since=saved.continuation, step=saved.step, order_of=saved
+            )
+        else:
+            batcher = self._make_batcher(catalogs, weights, settings, since=since, step=saved.step)
+        self._core.batcher = batcher
+        self._core.cursor.load(saved, batcher.calendar)
+        self._core.cursor.seek(saved.step)  # The saved loop may have ended, so find the loop that holds this step.
+
+        if is_unchanged:
+            return {part.catalog.name: 0 for part in batcher.parts}
+        for part in batcher.parts:
             _warn_if_much_is_put_off(part)
-        return {part.catalog.name: 0 if is_unchanged else part.place.put_off for part in self._batcher.parts}
+        return {part.catalog.name: part.place.put_off for part in batcher.parts}
 
     def stats(self) -> dict[str, Any]:
-        """This rank's batches, wait, bytes read and retries, and each dataset's epochs and samples put off."""
-        parts, epochs = (
-            self._batcher.parts,
-            self._batcher.schedule.epochs_done(self._cursor.step - self._batcher.since.step),
-        )
+        """Return this rank's batches, wait, bytes read and retries, and each dataset's epochs and samples put off."""
+        batcher = self._core.batcher
+        cursor = self._core.cursor
+        parts = batcher.parts
+        epochs = batcher.schedule.epochs_done(cursor.step - batcher.since.step)
         return {
-            "batches": self._cursor.batches,
+            "batches": cursor.batches,
             "wait_seconds": sum(part.stats.wait_seconds for part in parts),
             "bytes_read": sum(part.stats.bytes_read for part in parts),
             "retries": sum(part.stats.retries for part in parts),
@@ -210,21 +257,66 @@ class Stream:
             "put_off": {part.catalog.name: part.place.put_off for part in parts},
         }
 
-    def _open(
+    def _make_batcher(
         self,
         catalogs: list[Catalog],
         weights: list[float],
         settings: Settings,
+        *,
         since: Continuation,
         step: int,
-        saved: State | None = None,
-    ) -> None:
-        make = partial(Batcher, catalogs, weights, settings, since, self._local, step, saved)
-        self._batcher: Batcher = opened(make, self._local.timeout)
+        order_of: State | None = None,
+    ) -> Batcher:
+        """Return a batcher that will start at `step`. A mix gets the order that `order_of` names, or the newest."""
+        return open_within(
+            self._local.timeout,
+            lambda: Batcher(catalogs, weights, settings, since, self._local, step, order_of),
+        )
+
+    def _check_can_load(self, state: State) -> None:
+        """Raise unless this stream's settings, weights and ranks let it go on exactly from the state."""
+        batcher = self._core.batcher
+        # A stream that was given no global batch size takes the state's.
+        global_batch_size = int(self._given_global_batch_size or state.settings.global_batch_size)
+        check_settings(state.settings, msgspec.structs.replace(batcher.settings, global_batch_size=global_batch_size))
+        weights = [part.weight for part in state.data]
+        if weights != batcher.weights:
+            raise UsageError(
+                f"this state is from a mix with the weights {weights}, not {batcher.weights}. Use the same, "
+                "or call continue_from to change them."
+            )
+        if not state.samples_in_step:
+            return
+        if state.world_size != self._local.world_size or state.samples_in_step % self._local.batch_size:
+            raise UsageError(
+                f"this state was saved within a global batch, at world_size {state.world_size}. Resume with the "
+                "same world_size and batch_size, or save after an optimizer step."
+            )
+
+    def _settings_to_continue_with(self, saved: Settings) -> Settings:
+        """Return the settings that this stream was made with. Raise if one differs that may not change."""
+        # The batcher may have taken its global batch size from a loaded state, so that is worked out again.
+        global_batch_size = int(self._given_global_batch_size or self._local.batch_size * self._local.world_size)
+        ours = msgspec.structs.replace(self._core.batcher.settings, global_batch_size=global_batch_size)
+        saved_with_changes = msgspec.structs.replace(
+            saved,
+            global_batch_size=ours.global_batch_size,
+            shuffle_window=ours.shuffle_window,
+        )
+        check_settings(saved_with_changes, ours)
+        return ours
 
 
-def opened(open_data: Callable[[], T], timeout: float) -> T:
-    """A store that refuses is an error within seconds, since the address may be wrong. One may also be silent."""
+def core_of(stream: Stream) -> StreamCore:
+    """Return the stream's internal interface. This is a function so that `Stream` gains no public member."""
+    return stream._core  # noqa: SLF001
+
+
+def open_within(timeout: float, open_data: Callable[[], T]) -> T:
+    """Return the result of `open_data`, or raise if the store is silent for `timeout` seconds.
+
+    A store that refuses is not waited for. It is an error within seconds, since the address may be wrong.
+    """
     try:
         return Watchdog(timeout).run(open_data)
     except Stalled:
@@ -233,19 +325,23 @@ def opened(open_data: Callable[[], T], timeout: float) -> T:
         ) from None
 
 
-def internals(stream: Stream) -> tuple[Batcher, Cursor]:
-    """For the integrations. Loading a state may replace the batcher, but never the cursor."""
-    return stream._batcher, stream._cursor  # noqa: SLF001
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is None:
+            continue
+        if not isinstance(count, int | np.integer) or count < 1:
+            raise UsageError(f"{name} is {count!r}. It must be a whole number, at least 1.")
 
 
-def _size(name: str, size: int | str) -> int:
+def _parse_size_argument(name: str, size: int | str) -> int:
     try:
         return parse_size(size)
     except UsageError as error:
         raise UsageError(f"{name}: {error}") from None
 
 
-def _as_saved(catalog: Catalog, saved: PartState) -> Catalog:
+def _version_in_state(catalog: Catalog, saved: PartState) -> Catalog:
+    """Return the version of a dataset that has the content that a state was saved on."""
     if found := catalog.with_content(saved.digest):
         return found
     which = f"version {saved.version} of a dataset" if saved.version else "Parquet files"
@@ -255,13 +351,14 @@ def _as_saved(catalog: Catalog, saved: PartState) -> Catalog:
     )
 
 
-def _warn_if_coarse(part: Part) -> None:
-    sizes, window = part.catalog.sizes, part.settings.window
-    if (
-        part.settings.shuffle
-        and not part.catalog.manifest
-        and sizes.sum() > window < sizes.mean() * _GROUPS_THAT_MIX_WELL
-    ):
+def _warn_if_groups_are_large(part: Part) -> None:
+    """Warn of Parquet files, written by another tool, whose row groups are too large to shuffle well."""
+    if not part.settings.shuffle or part.catalog.manifest:
+        return
+    sizes = part.catalog.sizes
+    window = part.settings.window
+    needs_several_windows = sizes.sum() > window
+    if needs_several_windows and window < sizes.mean() * _GROUPS_THAT_MIX_WELL:
         warnings.warn(
             f"The row groups of {part.catalog.root} average {format_size(sizes.mean())}, too large to mix "
             f"well in a shuffle window of {format_size(window)}. Rebuild it with shardmill build --no-tokenize, "

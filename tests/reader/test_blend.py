@@ -15,7 +15,7 @@ from shardmill.reader.io.feed import Feed
 from shardmill.reader.order.blend import Blend
 from shardmill.reader.order.first_mix_order import FirstMixOrder
 from shardmill.reader.order.mix_schedule import MixSchedule
-from shardmill.reader.stream import internals
+from shardmill.reader.stream import core_of
 
 WEIGHTS = st.lists(st.floats(0.001, 10), min_size=2, max_size=60)
 
@@ -61,7 +61,7 @@ def ids(batches):
 
 
 def schedule_of(stream):
-    return internals(stream)[0].schedule
+    return core_of(stream).batcher.schedule
 
 
 def need(stream):

@@ -8,38 +8,75 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from shardmill import ShardmillError
+from shardmill.lightning import StreamLoader
+from shardmill.torch import StreamDataset
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
 
 class Noting(lightning.LightningModule):
-    def __init__(self):
+    """`make_loader` takes the trainer, and returns the training loader."""
+
+    def __init__(self, make_loader):
         super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.ones(1)), []
+        self.make_loader = make_loader
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.seen = []
+        self.validated = []
+
+    def train_dataloader(self):
+        return self.make_loader(self.trainer)
 
     def training_step(self, batch, index):
-        self.seen.append(batch["input_ids"].tolist())
+        batches = batch if isinstance(batch, list) else [batch]
+        self.seen += [one["input_ids"].tolist() for one in batches]
         return self.weight.sum()
 
     def validation_step(self, batch, index):
-        pass
+        if isinstance(batch, dict):
+            self.validated.append(batch["input_ids"].tolist())
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(loader, folder, saving, resume=None, validation=None, **options):
-    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer, module = lightning.Trainer(accelerator="cpu", callbacks=[saver], **quiet, **options), Noting()
-    trainer.fit(module, loader, validation, ckpt_path=resume)
-    return trainer.global_rank, module.seen
+class Scheduled(Noting):
+    """As a learning rate schedule does, it makes Lightning set up the loader before the checkpoint is restored."""
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
+def fit(make_loader, folder, saving, resume=None, *, make_validation=None, kind=Noting, callbacks=(), **options):
+    saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, enable_version_counter=False, **saving)
+    trainer = lightning.Trainer(callbacks=[saver, *callbacks], **QUIET, **options)
+    module = kind(make_loader)
+    trainer.fit(module, val_dataloaders=make_validation and make_validation(trainer), ckpt_path=resume)
+    return module
 
 
 if __name__ == "__main__":
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
-    from shardmill.torch import StreamDataset
-
     url, folder, epochs, *resume = sys.argv[1:]
-    loader = StatefulDataLoader(StreamDataset(url, 4, 8, epochs=json.loads(epochs)), batch_size=None)
-    options = {"devices": 2, "strategy": "ddp", "max_steps": 30}
-    rank, seen = fit(loader, folder, {"every_n_train_steps": 5}, *resume, **options)
-    Path(folder, f"{rank}.json").write_text(json.dumps(seen))
+    # Both are made before Lightning has started its processes.
+    training = StreamDataset(url, 4, 8, epochs=json.loads(epochs))
+    validation = StreamDataset(url, 4, 8, shuffle=False)
+    module = fit(
+        lambda trainer: StreamLoader(training, trainer),
+        folder,
+        {"every_n_train_steps": 5},
+        *resume,
+        make_validation=lambda trainer: StreamLoader(validation, trainer),
+        devices=2,
+        strategy="ddp",
+        max_steps=30,
+        num_sanity_val_steps=0,
+        val_check_interval=9,
+    )
+    results = {"seen": module.seen, "validated": list(module.validated), "refusal": ""}
+    try:
+        module.trainer.validate(module, torch.utils.data.DataLoader(validation, batch_size=None))
+    except ShardmillError as error:
+        results["refusal"] = str(error)
+    Path(folder, f"{module.global_rank}.json").write_text(json.dumps(results))

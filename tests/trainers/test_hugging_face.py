@@ -113,21 +113,87 @@ def test_two_processes_see_each_sample_once_and_one_can_take_over(url, numbers, 
     assert ["Use shardmill.transformers.Trainer" in message for message in refusals] == [True] * 8
 
 
-@pytest.mark.parametrize(("epochs", "workers"), [(1, None), (2, None), (None, None), (1, 0), (2, 1)])
-def test_the_stock_trainer_on_one_process_gets_every_sample_once(url, tmp_path, epochs, workers):
-    def run(resume=None):
-        arguments = {"per_device_train_batch_size": 1, "max_steps": 26, "save_strategy": "steps", "save_steps": 14}
-        source = StreamDataset(url, 12, 8, columns=["input_ids", "labels"], epochs=epochs)
-        trainer = make("stock", tmp_path, None, arguments, train_dataset=source)
-        if workers is None:
-            trainer.data_collator = lambda batches: batches[0]
-        else:
-            trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(source, None, num_workers=workers)
-        trainer.train(resume)
-        return trainer.seen
+def stock_trainer(source, folder, workers=None, **arguments):
+    """With a number of workers, the trainer has a plain DataLoader of the user's in place of Accelerate's."""
+    usual = {"per_device_train_batch_size": 1, "max_steps": 26, "save_strategy": "steps", "save_steps": 14}
+    trainer = make("stock", folder, None, usual | arguments, train_dataset=source)
+    if workers is None:
+        trainer.data_collator = lambda batches: batches[0]
+    else:
+        trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(source, None, num_workers=workers)
+    return trainer
 
+
+def run_stock(source, folder, resume=None, **options):
+    trainer = stock_trainer(source, folder, **options)
+    trainer.train(resume and str(folder / f"checkpoint-{resume}"))
+    return trainer.seen
+
+
+def labelled(url, **options):
+    """It has six batches in an epoch."""
+    return StreamDataset(url, 12, 8, columns=["input_ids", "labels"], **options)
+
+
+@pytest.mark.parametrize(("epochs", "workers"), [(1, None), (None, None), (5, None), (None, 0)])
+def test_the_stock_trainer_on_one_process_gets_every_sample_once(url, tmp_path, epochs, workers):
     expected = ids(islice(shardmill.Stream(url, 12, 8, epochs=None), 26))
-    assert (run(), run(str(tmp_path / "checkpoint-14"))) == (expected, expected[14:])
+    assert run_stock(labelled(url, epochs=epochs), tmp_path, workers=workers) == expected
+    assert run_stock(labelled(url, epochs=epochs), tmp_path, resume=14, workers=workers) == expected[14:]
+
+
+def test_the_stock_trainer_refuses_passes_that_would_overlap(url, tmp_path):
+    with pytest.raises(UsageError, match=r"Leave out epochs, and multiply any num_train_epochs by 2"):
+        run_stock(labelled(url, epochs=2), tmp_path, max_steps=-1, num_train_epochs=2)
+    seen = run_stock(labelled(url), tmp_path, max_steps=-1, num_train_epochs=4)
+    assert seen == ids(shardmill.Stream(url, 12, 8, epochs=4))
+
+
+@pytest.mark.parametrize(("epochs", "workers"), [(1, 0), (2, 1)])
+def test_the_stock_trainer_resumes_through_a_plain_loader_once_the_epoch_is_set(url, tmp_path, epochs, workers):
+    expected = ids(islice(shardmill.Stream(url, 12, 8, epochs=None), 26))
+    assert run_stock(labelled(url, epochs=epochs), tmp_path, workers=workers) == expected
+    source = labelled(url, epochs=epochs)
+    for epoch in (0, 1):
+        source.set_epoch(epoch)
+        with pytest.raises(UsageError, match=r"Call the dataset's set_epoch\(2\) before train\(\)"):
+            run_stock(source, tmp_path, resume=14, workers=workers)
+    source.set_epoch(2)
+    assert run_stock(source, tmp_path, resume=14, workers=workers) == expected[14:]
+
+
+@pytest.mark.parametrize("kind", ["stock", *KINDS])
+def test_a_dataset_that_a_callback_reads_is_not_moved_by_the_trainers_epoch(url, numbers, tmp_path, kind):
+    fresh, rewound, chosen = [], [], []
+    probe = StreamDataset(url, 12, 8, epochs=2)
+
+    class Probing(transformers.TrainerCallback):
+        def on_epoch_end(self, args, state, control, **others):
+            fresh.append(ids(StreamDataset(url, 12, 8)))
+            probe.set_epoch(0)
+            rewound.append(ids(torch.utils.data.DataLoader(probe, None)))
+            probe.set_epoch(len(chosen))  # This is the number of the trainer's own epoch.
+            chosen.append(ids(probe))
+
+    if kind == "stock":
+        trainer = stock_trainer(labelled(url), tmp_path, max_steps=18, save_strategy="no")
+    else:
+        arguments = {"per_device_train_batch_size": 12, "max_steps": 18}
+        trainer = make(kind, tmp_path, None, arguments, train_dataset=url, seq_len=8, tokenizer=numbers)
+    trainer.add_callback(Probing())
+    trainer.train()
+    expected = ids(shardmill.Stream(url, 12, 8, epochs=4))
+    assert trainer.seen == expected[:18]
+    assert fresh == [expected[:6]] * 3
+    assert rewound == [expected[:12]] * 3
+    assert chosen == [expected[0:12], expected[6:18], expected[12:24]]
+
+
+def test_the_model_runs_only_on_the_batches(url, tmp_path):
+    model, calls = small_model(**GPT2), []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    make("stock", tmp_path, model, {"max_steps": 2}, train_dataset=labelled(url)).train()
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("epochs", [1, None])

@@ -1,4 +1,4 @@
-"""What both trainers add to their base class. Any other kind of dataset goes to that class untouched."""
+"""`Trainer`, and what it and `SFTTrainer` add to their base classes in order to train from streams."""
 
 import inspect
 import json
@@ -12,168 +12,232 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from shardmill.errors import UsageError
 from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
 from shardmill.integrations.torch import StreamDataset
-from shardmill.integrations.trainer.boundaries import Layout, choose_layout
-from shardmill.integrations.trainer.inputs import Inputs, check_tokenizer
-from shardmill.integrations.trainer.loaders import SOURCES, EvalLoader, TrainLoader
+from shardmill.integrations.trainer.boundaries import BatchFormat, choose_batch_format
+from shardmill.integrations.trainer.eval_loader import EvalLoader
+from shardmill.integrations.trainer.inputs import ModelInputs, check_tokenizer
+from shardmill.integrations.trainer.sources import each_source, is_streamed
+from shardmill.integrations.trainer.train_loader import SavedState, TrainLoader
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.state import STATE_FILE
-from shardmill.reader.stream import Stream
+
+_DATASET_ARGUMENTS = ("train_dataset", "eval_dataset")
 
 
-def is_ours(source: Any) -> bool:
-    sources = source.values() if isinstance(source, dict) else [source]
-    if any(isinstance(one, Stream) for one in sources):
-        raise UsageError("a trainer takes no Stream. Pass the URL, or a shardmill.torch.StreamDataset in its place.")
-    return any(isinstance(one, SOURCES) for one in sources)
+class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
+    """A trainer that reads shardmill's datasets with loaders of its own, and keeps the stream's state in checkpoints.
 
+    Any other kind of dataset goes to the base class untouched. Once the training loader is made, `train_dataset` is
+    the StreamDataset that it reads, so that the user can call `seek` on that.
+    """
 
-class Streaming(transformers.Trainer):  # type: ignore[misc]
     train_dataset: Any
     eval_dataset: Any
 
     def __init__(self, *args: Any, seq_len: int | None = None, **kwargs: Any) -> None:
-        given = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
-        sources = {name: given[name] for name in ("train_dataset", "eval_dataset") if is_ours(given.get(name))}
-        self._seq_len, self._own_collator = seq_len, given.get("data_collator")
-        self._train_source: Any = None
+        arguments = dict(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        streamed = {name: arguments[name] for name in _DATASET_ARGUMENTS if is_streamed(arguments.get(name))}
+        self._seq_len = seq_len
+        self._given_collator = arguments.get("data_collator")
+        self._train_source: Any = None  # This is `train_dataset` as the user gave it.
         self._train_loader: TrainLoader | None = None
-        self._eval_loaders: dict[Any, EvalLoader] = {}  # kept, so that a run evaluates on one version throughout
-        self._evaluating: EvalLoader | None = None
-        self._checkpoint: Path | None = None
-        self._layout: Layout | None = None
-        super().__init__(**self._for_base_class(given, sources))
-        for name, source in sources.items():
+        self._checkpoint: Path | None = None  # While a resumed `train` runs, this holds the stream's state.
+        self._batch_format: BatchFormat | None = None
+        # These are kept, by source and batch size, so that a run evaluates on one version throughout.
+        self._eval_loaders: dict[tuple[Any, int], EvalLoader] = {}
+        self._running_eval_loader: EvalLoader | None = None
+        self._eval_loss_sum = 0.0
+        self._eval_weight = 0
+
+        super().__init__(**self._arguments_for_base_class(arguments, streamed))
+        for name, source in streamed.items():
             setattr(self, name, source)
-        if "train_dataset" in sources:  # so that a mistake shows now
+
+        # The loaders are made now, so that a mistake shows before any training.
+        if "train_dataset" in streamed:
             self.get_train_dataloader()
-        evaluated = sources.get("eval_dataset", {})
-        for source in filter(is_ours, evaluated.values() if isinstance(evaluated, dict) else [evaluated]):
-            self._eval_loader(source)
+        for source in each_source(streamed.get("eval_dataset")):
+            if is_streamed(source):
+                self._eval_loader(source)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        self._checkpoint = Path(folder) if folder and not self.args.ignore_data_skip else None
+        folder = resume_from_checkpoint
+        if resume_from_checkpoint is True:
+            folder = get_last_checkpoint(self.args.output_dir)
+        if folder and not self.args.ignore_data_skip:
+            self._checkpoint = Path(folder)
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._checkpoint = None
-            if self._train_loader:
+            if self._train_loader is not None:
                 self._train_loader.close()
 
     def get_train_dataloader(self) -> Any:
-        if not (self._train_loader and self.train_dataset is self._train_loader.stream):
-            self._train_source, self._train_loader = self.train_dataset, None
-        if not is_ours(self._train_source):
-            return super().get_train_dataloader()
-        loader = TrainLoader(self._train_source, self.args, self._train_batch_size, self._seq_len, self._inputs)
-        self._check_options(loader)
         earlier = self._train_loader
-        placed = earlier.stream if earlier and not earlier.was_read else self._train_source
-        loader.start_at(placed.state_dict() if isinstance(placed, StreamDataset) else None, self._saved_state())
-        self._train_loader, self.train_dataset = loader, loader.stream
+        if earlier is None or self.train_dataset is not earlier.stream:  # The user has set a new dataset.
+            self._train_source = self.train_dataset
+            self._train_loader = None
+        if not is_streamed(self._train_source):
+            return super().get_train_dataloader()
+        loader = TrainLoader(
+            self._train_source,
+            self.args,
+            batch_size=self._train_batch_size,
+            seq_len=self._seq_len,
+            make_inputs=self._make_inputs,
+        )
+        self._check_options(loader)
+        loader.start_at(placed=self._placed_state(), checkpoint=self._checkpoint_state())
+        self._train_loader = loader
+        self.train_dataset = loader.stream
         return loader
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(dataloader, TrainLoader):
+        if isinstance(dataloader, TrainLoader):  # It has loaded the checkpoint's state, and has nothing to skip.
             return dataloader
         return super().get_resumed_dataloader(dataloader, *args, **kwargs)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not is_ours(eval_dataset) or self._is_name(eval_dataset):
+        if not is_streamed(eval_dataset) or self._names_eval_dataset(eval_dataset):
             return super().evaluate(eval_dataset, *args, **kwargs)
-        usual, self.eval_dataset = self.eval_dataset, eval_dataset  # as an argument, TRL would try to tokenize it
+        # TRL would try to tokenize a dataset that came as an argument, so it is passed as the trainer's own.
+        own_dataset = self.eval_dataset
+        self.eval_dataset = eval_dataset
         try:
             return super().evaluate(None, *args, **kwargs)
         finally:
-            self.eval_dataset = usual
+            self.eval_dataset = own_dataset
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        source = self.eval_dataset[eval_dataset] if self._is_name(eval_dataset) else eval_dataset
-        source = self.eval_dataset if source is None else source
-        return self._eval_loader(source) if is_ours(source) else super().get_eval_dataloader(eval_dataset)
+        source = eval_dataset
+        if eval_dataset is None:
+            source = self.eval_dataset
+        elif self._names_eval_dataset(eval_dataset):
+            source = self.eval_dataset[eval_dataset]
+        if is_streamed(source):
+            return self._eval_loader(source)
+        return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        return self._eval_loader(test_dataset) if is_ours(test_dataset) else super().get_test_dataloader(test_dataset)
+        if is_streamed(test_dataset):
+            return self._eval_loader(test_dataset)
+        return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        """The loss is the mean over all trained tokens, so that it depends on neither batch size nor world size."""
+        """Evaluate, with a loss that is the mean over all trained tokens, whatever the batch size and world size."""
         if not isinstance(dataloader, EvalLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        averages, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
-        self._evaluating, self.gather_function, self._loss_sum, self._weight = dataloader, dataloader.gather, 0.0, 0
+        self._running_eval_loader = dataloader
+        self._eval_loss_sum = 0.0
+        self._eval_weight = 0
+        self.gather_function = dataloader.gather
+        # Each process's loss must be the mean of its own batch, since `prediction_step` weighs it as that.
+        averages_across_devices = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = False
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
-            self.args.average_tokens_across_devices, self._evaluating = averages, None
-        loss_sum, weight = map(sum, zip(*gather_object([(self._loss_sum, self._weight)]), strict=True))
-        if weight:
-            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = loss_sum / weight
+            self.args.average_tokens_across_devices = averages_across_devices
+            self._running_eval_loader = None
+
+        totals = gather_object([(self._eval_loss_sum, self._eval_weight)])
+        total_loss = sum(loss for loss, _ in totals)
+        total_weight = sum(weight for _, weight in totals)
+        if total_weight:
+            prefix = kwargs.get("metric_key_prefix", "eval")
+            output.metrics[f"{prefix}_loss"] = total_loss / total_weight
         return output
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().prediction_step(*args, **kwargs)
-        if self._evaluating and self._evaluating.weight and result[0] is not None:
-            self._loss_sum += float(result[0]) * self._evaluating.weight
-            self._weight += self._evaluating.weight
+        loss = result[0]
+        loader = self._running_eval_loader
+        if loader is not None and loader.weight and loss is not None:
+            self._eval_loss_sum += float(loss) * loader.weight
+            self._eval_weight += loader.weight
         return result
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
-        is_streamed = self._evaluating or (self._train_loader and model.training)
-        if not (
-            is_streamed and POSITION_IDS in inputs and ATTENTION_MASK not in inputs and hasattr(self.model, "config")
-        ):
+        """Compute the loss, with the documents of each packed or joined row kept apart."""
+        if not self._has_joined_documents(model, inputs):
             return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
-        self._layout = self._layout or choose_layout(model, inputs[INPUT_IDS].device)
-        result = super().compute_loss(model, self._layout(inputs), return_outputs, *args, **kwargs)
-        if return_outputs and (logits := result[1].get("logits")) is not None:
-            result[1]["logits"] = logits.reshape(*inputs[INPUT_IDS].shape, -1)
+        if self._batch_format is None:
+            self._batch_format = choose_batch_format(model, inputs[INPUT_IDS].device)
+        result = super().compute_loss(model, self._batch_format(inputs), return_outputs, *args, **kwargs)
+        if return_outputs:
+            _, outputs = result
+            if outputs.get("logits") is not None:  # The model may have been given the batch as one row.
+                outputs["logits"] = outputs["logits"].reshape(*inputs[INPUT_IDS].shape, -1)
         return result
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._train_loader and self.args.should_save:  # first, so that no checkpoint looks whole without it
+        # The state is written first, so that no checkpoint looks whole without it.
+        if self._train_loader is not None and self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             (folder / STATE_FILE).write_text(json.dumps(self._train_loader.stream.state_dict()))
         super()._save_checkpoint(model, trial)
 
-    def _saved_state(self) -> Any:
+    def _arguments_for_base_class(self, arguments: dict[str, Any], streamed: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments with a stand-in for each streamed dataset, which passes the base class's checks."""
+        return arguments | {name: [None] for name in streamed}
+
+    def _check_options(self, loader: TrainLoader) -> None:
+        """Raise if the arguments ask for something that these batches don't have. This is for subclasses."""
+
+    def _placed_state(self) -> SavedState | None:
+        """Return the state of the StreamDataset that the user may have moved, if there is one."""
+        if self._train_loader is not None and not self._train_loader.was_read:
+            return self._train_loader.stream.state_dict()
+        if isinstance(self._train_source, StreamDataset):
+            return self._train_source.state_dict()
+        return None
+
+    def _checkpoint_state(self) -> SavedState | None:
+        """Return the stream's state in the checkpoint that is being resumed, if there is one."""
         if self._checkpoint is None:
             return None
-        if not (path := self._checkpoint / STATE_FILE).exists():
+        path = self._checkpoint / STATE_FILE
+        if not path.exists():
             raise UsageError(
                 f"{path} is missing, so it is unknown which samples were trained on. Restore it, or set "
                 "ignore_data_skip=True and choose where to go on with trainer.train_dataset.seek(step)."
             )
-        return json.loads(path.read_text())
+        state: SavedState = json.loads(path.read_text())
+        return state
 
-    def _for_base_class(self, given: dict[str, Any], sources: dict[str, Any]) -> dict[str, Any]:
-        """Its arguments, with stand-ins that pass its checks of the datasets."""
-        return given | {name: [None] for name in sources}
-
-    def _check_options(self, loader: TrainLoader) -> None:
-        """Raise if the arguments ask for something that these batches don't have."""
-
-    def _inputs(self, catalogs: list[Catalog]) -> Inputs:
+    def _make_inputs(self, catalogs: list[Catalog]) -> ModelInputs:
+        """Return what the model needs from these datasets. Raise if this trainer can't use them."""
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise UsageError(
                 "this trainer shares samples out among all processes, which is wrong with tensor, context or sequence "
                 "parallelism. Use a StreamDataset with its data-parallel rank and world_size in a loop of your own."
             )
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)  # A processor holds one.
         for catalog in catalogs:
-            check_tokenizer(getattr(self.processing_class, "tokenizer", self.processing_class), catalog)
-        return Inputs(self.model, catalogs, self._own_collator)
+            check_tokenizer(tokenizer, catalog)
+        return ModelInputs(self.model, catalogs, self._given_collator)
 
     def _eval_loader(self, source: Any) -> EvalLoader:
-        if (key := (source, self.args.eval_batch_size)) not in self._eval_loaders:
-            seq_len = self._train_loader.seq_len if self._train_loader else self._seq_len
-            self._eval_loaders[key] = EvalLoader(source, self.args, seq_len, self._inputs)
+        key = (source, self.args.eval_batch_size)
+        if key not in self._eval_loaders:
+            seq_len = self._seq_len if self._train_loader is None else self._train_loader.seq_len
+            self._eval_loaders[key] = EvalLoader(source, self.args, seq_len=seq_len, make_inputs=self._make_inputs)
         return self._eval_loaders[key]
 
-    def _is_name(self, value: Any) -> bool:
+    def _names_eval_dataset(self, value: Any) -> bool:
+        """Return whether this is a key of the trainer's dict of evaluation datasets, and so is no URL."""
         return isinstance(value, str) and isinstance(self.eval_dataset, dict) and value in self.eval_dataset
 
+    def _has_joined_documents(self, model: Any, inputs: Any) -> bool:
+        """Return whether this is a stream's batch of packed or joined rows, for one of transformers' models."""
+        is_training_on_stream = self._train_loader is not None and model.training
+        if self._running_eval_loader is None and not is_training_on_stream:
+            return False
+        return POSITION_IDS in inputs and ATTENTION_MASK not in inputs and hasattr(self.model, "config")
 
-class Trainer(Streaming):
+
+class Trainer(StreamingTrainer):
     """`transformers.Trainer`, whose datasets may also be a URL, a Dataset, a Mix or a StreamDataset.
 
     With `seq_len`, documents are joined and cut into sequences of that length.

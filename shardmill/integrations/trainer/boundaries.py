@@ -1,6 +1,7 @@
-"""Keep the documents of a row from attending to each other.
+"""Keep the documents of a packed or joined row from attending to each other.
 
-Models differ in how they must be told, and one that wasn't told trains on without a word. So this asks the model.
+Models differ in how they must be told where a document ends, and one that wasn't told trains on without a word. So
+each way of telling it is tried on the model itself, with a few tiny inputs.
 """
 
 from collections.abc import Callable
@@ -13,33 +14,55 @@ from shardmill.errors import UsageError
 from shardmill.format.columns import INPUT_IDS, POSITION_IDS
 from shardmill.integrations.trainer.inputs import Batch
 
-Layout = Callable[[Batch], Batch]
-_HALF = 8
+# It takes a batch whose `position_ids` restart at each document, and returns the model's arguments.
+BatchFormat = Callable[[Batch], Batch]
+
+_PROBE_ROWS = 2
+_PROBE_ROW_LENGTH = 16
+_HALF_ROW = _PROBE_ROW_LENGTH // 2
+# A boundary must cut one document's influence on the next by this factor. It may not fall to exactly 0, since
+# rounding in a mixture of experts depends on the rest of the batch.
+_LEAST_REDUCTION = 10
 
 
 def as_rows(batch: Batch) -> Batch:
-    return batch | {"use_cache": False}  # with a cache, transformers doesn't look at where positions restart
+    """Return the batch for a model that finds the boundaries from where the positions restart."""
+    return batch | {"use_cache": False}  # With a cache, transformers doesn't look at where they restart.
 
 
 def as_one_row(batch: Batch) -> Batch:
-    """As flash attention and recurrent layers need it."""
-    shape, is_first = batch[INPUT_IDS].shape, batch[POSITION_IDS].flatten() == 0
-    edges = torch.cat([is_first, is_first.new_ones(1)]).nonzero().flatten().int()
+    """Return the batch as one long row with explicit boundaries, which flash attention and recurrent layers need."""
+    batch_shape = batch[INPUT_IDS].shape
+    row = {}
+    for name, value in batch.items():
+        has_value_per_token = getattr(value, "shape", None) == batch_shape
+        row[name] = value.reshape(1, -1) if has_value_per_token else value
+
+    starts_document = batch[POSITION_IDS].flatten() == 0
+    is_edge = torch.cat([starts_document, starts_document.new_ones(1)])  # The last document's end is an edge too.
+    edges = is_edge.nonzero().flatten().int()
     longest = int(edges.diff().max())
-    row = {name: v.reshape(1, -1) if getattr(v, "shape", None) == shape else v for name, v in batch.items()}
-    row |= {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
-    return as_rows(row) | {"seq_idx": (is_first.cumsum(0) - 1).int()[None]}
+    document_of_token = starts_document.cumsum(0) - 1
+    return as_rows(row) | {
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges,
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "seq_idx": document_of_token.int().unsqueeze(0),
+    }
 
 
-def choose_layout(model: Any, device: Any) -> Layout:
+def choose_batch_format(model: Any, device: Any) -> BatchFormat:
+    """Return the first format in which this model keeps documents apart. Raise if there is none."""
     was_training = model.training
     model.eval()
     try:
-        for layout in (as_rows, as_one_row):
-            with suppress(TypeError), torch.no_grad():
-                # Not exactly 0, since rounding in a mixture of experts depends on the rest of the batch.
-                if _influence(model, layout, _HALF, device) <= _influence(model, layout, 2 * _HALF, device) / 10:
-                    return layout
+        for batch_format in (as_rows, as_one_row):
+            with suppress(TypeError), torch.no_grad():  # The model may not take this format's arguments.
+                across_boundary = _influence(model, batch_format, device, document_length=_HALF_ROW)
+                within_document = _influence(model, batch_format, device, document_length=_PROBE_ROW_LENGTH)
+                if across_boundary <= within_document / _LEAST_REDUCTION:
+                    return batch_format
     finally:
         model.train(was_training)
     raise UsageError(
@@ -48,11 +71,18 @@ def choose_layout(model: Any, device: Any) -> Layout:
     )
 
 
-def _influence(model: Any, layout: Layout, document: int, device: Any) -> float:
-    """How far the logits of each row's second half move with its first half, for documents of this length."""
-    places = torch.arange(4 * _HALF, device=device).view(2, -1)
-    ids, logits = places % 11 + 1, []
-    for shift in (0, 13):
-        batch = {INPUT_IDS: ids + shift * (places % (2 * _HALF) < _HALF), POSITION_IDS: places % document}
-        logits.append(model(**layout(batch))["logits"].reshape(2, 2 * _HALF, -1)[:, _HALF:].float())
-    return float((logits[0] - logits[1]).abs().mean())
+def _influence(model: Any, batch_format: BatchFormat, device: Any, *, document_length: int) -> float:
+    """Return how far the logits of each row's second half move when the tokens of its first half are changed."""
+    offsets = torch.arange(_PROBE_ROWS * _PROBE_ROW_LENGTH, device=device).view(_PROBE_ROWS, -1)
+    positions = offsets % document_length
+    ids = offsets % 11 + 1  # Any varied ids will do, if they are small enough for every vocabulary.
+    changed_ids = ids.clone()
+    changed_ids[:, :_HALF_ROW] += 13
+
+    def second_half_logits(input_ids: Any) -> Any:
+        output = model(**batch_format({INPUT_IDS: input_ids, POSITION_IDS: positions}))
+        logits = output["logits"].reshape(_PROBE_ROWS, _PROBE_ROW_LENGTH, -1)
+        return logits[:, _HALF_ROW:].float()
+
+    change = second_half_logits(ids) - second_half_logits(changed_ids)
+    return float(change.abs().mean())
