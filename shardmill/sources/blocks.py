@@ -1,60 +1,119 @@
-"""Cut chunks of bytes into blocks of whole lines, passing over any line too long to hold."""
+"""Blocks of whole records, which the readers of text formats cut from a file's chunks and then parse.
+
+A record that is over --max-record-size is never held whole. It is passed over, and a reject takes its place.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 from msgspec.structs import asdict
 
-from shardmill.common.text import GIB, KIB, format_size
+from shardmill.common.text import GIB, format_size
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.receipt import Reject
 from shardmill.records.batch import SHOWN_CONTENT, Origins, Records, Values
-from shardmill.sources.content import Dialect, LineCount, SourceBytes
+from shardmill.sources.content import LineCount
 from shardmill.sources.rejects import MissingField, NotUtf8
 
 NOT_UTF8 = "not valid UTF-8; if the file has a legacy encoding, pass it with --encoding (such as cp1252)"
+LF = ord("\n")
+CR = ord("\r")
 _LONGEST_SKIP = GIB
 
+PositionUnit = Literal["line", "byte", "record"]
+"""What positions in a file count. A range that starts within a file knows no line numbers, so it counts bytes."""
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Block:
-    """Whole records, end to end, each with its line ending."""
+    """Some whole records, end to end, each with its line ending. A record's number in the block is its *row*."""
 
     url: str
-    unit: str
+    unit: PositionUnit
     data: bytes
-    edges: Array
-    positions: Array
-    numbers: Array  # as in Origins
+    edges: Array  # Where each record starts in `data`, and then where the last one ends.
+    positions: Array  # Where each record starts in the file.
+    numbers: Array  # The line on which each record starts, within the range that is read.
 
     def __len__(self) -> int:
         return len(self.positions)
 
     @property
     def view(self) -> Array:
+        """The data as an array of bytes."""
         return np.frombuffer(self.data, np.uint8)
 
     def items(self) -> list[bytes]:
-        edges = self.edges.tolist()
-        return [self.data[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+        """Return the bytes of each record."""
+        return [self.data[start:end] for start, end in pairwise(self.edges.tolist())]
+
+    def place(self, row: int) -> str:
+        """Return a record's position as people read it, such as "line 7"."""
+        return f"{self.unit} {self.positions[row]}"
 
     def where(self, mask: Array) -> "Block":
+        """Return a block of the records for which the mask is true."""
         if mask.all():
             return self
         sizes = np.diff(self.edges)
-        data = self.view[np.repeat(mask, sizes)].tobytes()
-        return Block(self.url, self.unit, data, running_total(sizes[mask]), self.positions[mask], self.numbers[mask])
+        return replace(
+            self,
+            data=self.view[np.repeat(mask, sizes)].tobytes(),
+            edges=running_total(sizes[mask]),
+            positions=self.positions[mask],
+            numbers=self.numbers[mask],
+        )
 
     def without_empty_lines(self) -> "Block":
-        first = self.view[self.edges[:-1]]
-        return self.where(((first != 10) & (first != 13)) | (np.diff(self.edges) > 1 + (first == 13)))
+        first_bytes = self.view[self.edges[:-1]]
+        sizes = np.diff(self.edges)
+        is_only_lf = (first_bytes == LF) & (sizes == 1)
+        is_only_cr_or_crlf = (first_bytes == CR) & (sizes <= 2)
+        return self.where(~(is_only_lf | is_only_cr_or_crlf))
+
+    def within(self, limit: int) -> Iterator["Block | Reject"]:
+        """Yield the block in order, with a reject in place of each record that is over the limit."""
+        sizes = np.diff(self.edges)
+        start = 0
+        for row in np.flatnonzero(sizes > limit).tolist():
+            if start < row:
+                yield self._slice(start, row)
+            yield self.reject(row, too_large(int(sizes[row]), limit))
+            start = row + 1
+        if start < len(self):
+            yield self._slice(start, len(self))
+
+    def _slice(self, start: int, stop: int) -> "Block":
+        edges = self.edges[start : stop + 1]
+        return replace(
+            self,
+            data=self.data[edges[0] : edges[-1]],
+            edges=edges - edges[0],
+            positions=self.positions[start:stop],
+            numbers=self.numbers[start:stop],
+        )
+
+    def records(self, columns: dict[str, Values], rows: list[int] | None = None, surrogates: int = 0) -> Records:
+        """Return a batch of the `columns` that were parsed from these rows, or from all."""
+        chosen = slice(None) if rows is None else rows
+        origins = Origins.in_file(
+            self.url,
+            self.unit,
+            positions=self.positions[chosen],
+            sizes=np.diff(self.edges)[chosen],
+            numbers=self.numbers[chosen],
+        )
+        return Records(origins, columns, surrogates=surrogates)
 
     def reject(self, row: int, reason: str) -> Reject:
-        start, end = int(self.edges[row]), int(self.edges[row + 1])
-        content = self.data[start : min(end, start + SHOWN_CONTENT)]
-        return raw_reject(self.url, f"{self.unit} {self.positions[row]}", reason, content, end - start)
+        start = int(self.edges[row])
+        size = int(self.edges[row + 1]) - start
+        content = self.data[start : start + min(size, SHOWN_CONTENT)]
+        return raw_reject(self.url, self.place(row), reason, content=content, size=size)
 
     def reject_not_utf8(self, row: int) -> NotUtf8:
         return NotUtf8(**asdict(self.reject(row, NOT_UTF8)))
@@ -62,161 +121,82 @@ class Block:
     def reject_missing_field(self, row: int, reason: str, column: str) -> MissingField:
         return MissingField(**asdict(self.reject(row, reason)), column=column)
 
-    def within(self, limit: int) -> Iterator["Block | Reject"]:
-        """The block in order, with a reject in place of each record over the limit."""
-        sizes, start = np.diff(self.edges), 0
-        for row in [*np.flatnonzero(sizes > limit).tolist(), len(self)]:
-            if row > start:
-                edges = self.edges[start : row + 1]
-                data = self.data[edges[0] : edges[-1]]
-                yield Block(
-                    self.url, self.unit, data, edges - edges[0], self.positions[start:row], self.numbers[start:row]
-                )
-            if row < len(self):
-                yield self.reject(row, too_large(int(sizes[row]), limit))
-            start = row + 1
 
-    def records(self, columns: dict[str, Values], rows: list[int] | None = None, surrogates: int = 0) -> Records:
-        chosen = slice(None) if rows is None else rows
-        sizes = np.diff(self.edges)[chosen]
-        origins = Origins.in_file(self.url, self.unit, self.positions[chosen], sizes, self.numbers[chosen])
-        return Records(origins, columns, surrogates=surrogates)
+Blocks = Iterator[Block | Reject]
 
 
-def raw_reject(url: str, place: str, reason: str, content: bytes, size: int | None = None) -> Reject:
+@dataclass
+class FilePosition:
+    """Where in a file the next record starts. Whatever cuts the file into blocks moves it on."""
+
+    url: str
+    unit: PositionUnit
+    value: int = 1  # Lines and records count from 1, and bytes from 0.
+    lines: LineCount = field(default_factory=LineCount)
+
+    def __str__(self) -> str:
+        return f"{self.unit} {self.value}"
+
+    def advance(self, *, size: int, lines: int) -> None:
+        """Move past so many bytes, which make so many lines."""
+        self.value += size if self.unit == "byte" else lines
+        self.lines.passed += lines
+
+    def block(self, data: bytes, *, edges: Array, lines_before: Array) -> Block:
+        """Return a block of records that starts here. `lines_before` counts the lines of `data` before each record."""
+        offsets = edges[:-1] if self.unit == "byte" else lines_before
+        return Block(
+            url=self.url,
+            unit=self.unit,
+            data=data,
+            edges=edges,
+            positions=self.value + offsets,
+            numbers=self.lines.passed + 1 + lines_before,
+        )
+
+    def reject_too_large(self, start: bytes, size: int, limit: int) -> Reject:
+        """Return a reject for the record that starts here, of which only the `start` was kept."""
+        return raw_reject(self.url, str(self), too_large(size, limit), content=start, size=size)
+
+    def check_skip(self, size: int, limit: int) -> None:
+        """Give up on the record that starts here if it never seems to end, as in a decompression bomb."""
+        if size > max(_LONGEST_SKIP, 2 * limit):
+            cause = f"has a record of over {format_size(size)} at {self}, far beyond --max-record-size."
+            raise SourceError({self.url: f"{cause} Check its --format and line endings."})
+
+
+def raw_reject(url: str, place: str, reason: str, *, content: bytes, size: int) -> Reject:
+    """Return a reject for a record that has not been parsed. `content` need only be its start."""
     shown = content[:SHOWN_CONTENT].rstrip(b"\r\n").decode(errors="backslashreplace")
-    return Reject(url, place, reason, len(content) if size is None else size, shown)
+    return Reject(file=url, position=place, reason=reason, size=size, content=shown)
 
 
 def too_large(size: int, limit: int) -> str:
+    """Return the reason for rejecting a record of this size."""
     return f"{format_size(size)} is over --max-record-size {format_size(limit)}"
 
 
-def check_skip(url: str, place: str, size: int, limit: int) -> None:
-    """Give up on a record that never seems to end, as in a decompression bomb."""
-    if size > max(_LONGEST_SKIP, 2 * limit):
-        cause = f"has a record of over {format_size(size)} at {place}, far beyond --max-record-size. "
-        remedy = "Check its --format and line endings."
-        raise SourceError({url: cause + remedy})
-
-
-def read_lines(content: SourceBytes, dialect: Dialect, start: int, end: int, limit: int) -> Iterator[Block | Reject]:
-    """The lines that start in [start, end). Line numbers are known only from a file's start."""
-    if start == 0 and end >= content.file.size:
-        return cut_lines(content.text(dialect), content.url, "line", 1, limit, dialect.newline, content.lines)
-    chunks = _to_line_end(content, start - 1 if start else dialect.bom, end, dialect.newline)
-    if start == 0:
-        return cut_lines(chunks, content.url, "line", 1, limit, dialect.newline, content.lines)
-    return _after_first_line(content, chunks, start, end, limit, dialect.newline)
-
-
-def _to_line_end(content: SourceBytes, start: int, end: int, newline: bytes) -> Iterator[bytes]:
-    chunk = b""
-    for chunk in content.chunks(start, end):
-        yield chunk
-    if not chunk.endswith(newline):
-        for chunk in content.peek(max(start, end)):
-            yield chunk[: chunk.find(newline) + 1 or None]
-            if newline in chunk:
-                break
-
-
-def _after_first_line(
-    content: SourceBytes, chunks: Iterator[bytes], start: int, end: int, limit: int, newline: bytes
-) -> Iterator[Block | Reject]:
-    at = start - 1
-    for chunk in chunks:
-        skipped = chunk.find(newline) + 1
-        at += skipped or len(chunk)
-        if at >= end:
-            return
-        if skipped:
-            rest = (data for part in ([chunk[skipped:]], chunks) for data in part)
-            yield from cut_lines(rest, content.url, "byte", at, limit, newline, content.lines)
-            return
-
-
-def accounted(
-    chunks: Iterable[bytes], url: str, cut: Callable[[Iterator[bytes]], Iterator[Block | Reject]]
-) -> Iterator[Block | Reject]:
-    """What `cut` makes of the chunks. Every byte must come out again, in a block or a reject."""
-    taken = given = 0
-
-    def counted() -> Iterator[bytes]:
-        nonlocal taken
-        for chunk in chunks:
-            taken += len(chunk)
-            yield chunk
-
-    source = counted()
-    for item in cut(source):
-        given += len(item.data) if isinstance(item, Block) else item.size
-        yield item
-    if any(source) or not taken <= given <= taken + 1:  # a last line is given its line end
-        raise unread(url, given)
-
-
 def unread(url: str, reached: int) -> SourceError:
+    """Return the error for a file whose reader stopped before its end."""
     return SourceError({url: f"was not read to its end, but only for {reached:,} bytes. Check it, and its --format."})
 
 
-def cut_lines(
-    chunks: Iterable[bytes],
-    url: str,
-    unit: str,
-    position: int,
-    limit: int,
-    newline: bytes = b"\n",
-    lines: LineCount | None = None,
-) -> Iterator[Block | Reject]:
-    count = lines or LineCount()
-    return accounted(chunks, url, lambda counted: _cut_lines(counted, url, unit, position, limit, newline, count))
+def cut_every_byte(chunks: Iterable[bytes], url: str, cut: Callable[[Iterator[bytes]], Blocks]) -> Blocks:
+    """Yield what `cut` makes of the chunks, and fail unless every byte comes out again, in a block or a reject."""
+    bytes_in = 0
+    bytes_out = 0
 
+    def counting() -> Iterator[bytes]:
+        nonlocal bytes_in
+        for chunk in chunks:
+            bytes_in += len(chunk)
+            yield chunk
 
-def _cut_lines(
-    chunks: Iterable[bytes], url: str, unit: str, position: int, limit: int, newline: bytes, lines: LineCount
-) -> Iterator[Block | Reject]:
-    held: list[bytes] = []  # the unfinished line; just its start once it is over the limit
-    size = 0
-    for chunk in _ending_in(chunks, newline):
-        ends = _line_ends(chunk, newline)
-        if size > limit and len(ends):
-            size += int(ends[0])
-            yield raw_reject(url, f"{unit} {position}", too_large(size, limit), held[0], size)
-            position += size if unit == "byte" else 1
-            lines.passed += 1
-            chunk, ends, held, size = chunk[ends[0] :], ends[1:] - ends[0], [], 0
-        if len(ends):
-            edges = np.concatenate([[0], ends + size])
-            steps = edges if unit == "byte" else np.arange(len(edges))
-            data = b"".join([*held, memoryview(chunk)[: ends[-1]]])
-            chunk, held, size = chunk[ends[-1] :], [], 0
-            numbers = lines.passed + np.arange(1, len(edges))
-            yield from Block(url, unit, data, edges, position + steps[:-1], numbers).within(limit)
-            lines.passed += len(ends)
-            position += int(steps[-1])
-        held.append(chunk)
-        if (size := size + len(chunk)) > limit:
-            held = [b"".join(part[:SHOWN_CONTENT] for part in held)[:SHOWN_CONTENT]]
-            check_skip(url, f"{unit} {position}", size, limit)
-
-
-def _line_ends(chunk: bytes, newline: bytes) -> Array:
-    """`find` is five times as fast as NumPy between line ends, so it goes on for as long as lines are long."""
-    ends: list[int] = []
-    at = 0
-    while len(ends) < 16 + at // KIB:
-        if not (at := chunk.find(newline, at) + 1):
-            return np.array(ends, np.int64)
-        ends.append(at)
-    rest = np.flatnonzero(np.frombuffer(chunk, np.uint8, offset=at) == newline[0])
-    return np.concatenate([ends, rest + (at + 1)])
-
-
-def _ending_in(chunks: Iterable[bytes], newline: bytes) -> Iterator[bytes]:
-    last = newline
-    for chunk in chunks:
-        if chunk:
-            yield (last := chunk)
-    if not last.endswith(newline):
-        yield newline
+    counted = counting()
+    for item in cut(counted):
+        bytes_out += len(item.data) if isinstance(item, Block) else item.size
+        yield item
+    has_chunks_left = any(counted)
+    # One byte more may come out, since a last line is given its line end.
+    if has_chunks_left or bytes_out not in (bytes_in, bytes_in + 1):
+        raise unread(url, bytes_out)

@@ -1,10 +1,12 @@
 """Decompress a stream in bounded pieces, and notice when it is cut off or followed by junk.
 
 The file classes of the standard library, `zstandard` and fsspec each let one of those pass in silence.
+A compressed file is one or more *members*, end to end, each of which needs a decompressor of its own.
 """
 
 import bz2
 import lzma
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -20,69 +22,109 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_MOST_AT_ONCE = MIB
-_SLICE = MIB // 8
+MAGIC_SIZE = 16  # This many bytes of a file's start tell its compression.
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b"),
+    "zstd": re.compile(
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
+    ),  # It may start with a frame that is to be skipped.
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+}
+
+_MOST_OUTPUT_AT_ONCE = MIB
+# What follows a member in the input is copied, and a web crawl has a member for each page. So the input is kept small.
+_MOST_INPUT_AT_ONCE = MIB // 8
+_END_OF_CHUNK = b""
 _NOT_VALID: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 
+_ZSTD_FRAME_MAGIC = b"\x28\xb5\x2f\xfd"
+_ZSTD_LONGEST_HEADER = 18
+_ZSTD_SINGLE_SEGMENT_FLAG = 0x20
 
-def _start_member(codec: str) -> Any:
+
+def find_compression(start: bytes) -> str | None:
+    """Return the name of the compression that a file with this start has, if any."""
+    return next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
+
+
+def decompress(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
+    """Yield the content of every member, in order. All that one chunk gives is yielded before the next is taken."""
+    pieces = []
+    size = 0
+    for piece in _decompress_pieces(chunks, codec, url, budget):
+        pieces.append(piece)
+        size += len(piece)
+        if size >= _MOST_OUTPUT_AT_ONCE or (size and piece == _END_OF_CHUNK):
+            yield b"".join(pieces)
+            pieces = []
+            size = 0
+
+
+def _decompress_pieces(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
+    """Yield the output as it comes, and `_END_OF_CHUNK` after that of each chunk."""
+    member = None  # The decompressor of the member that is under way.
+    history = 0  # The bytes of its output that it may refer back to.
+    produced = 0
+    for data in _in_slices(chunks):
+        if data == _END_OF_CHUNK:
+            yield _END_OF_CHUNK
+        while data or (member is not None and not member.needs_input):
+            try:
+                if member is None:
+                    data = data.lstrip(b"\0")  # Members may have padding between them.
+                    if not data:
+                        break
+                    member = _new_decompressor(codec)
+                    history = _zstd_history(data) if codec == "zstd" else 0
+                    produced = 0
+                output = member.decompress(data, _MOST_OUTPUT_AT_ONCE)
+            except _NOT_VALID as error:
+                raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
+            produced += len(output)
+            if not budget.fits(min(history, produced), WINDOW_SHARE):
+                raise _history_too_long(url, history)
+            if member.eof:
+                data = member.unused_data
+                member = None
+            else:
+                data = b""  # The decompressor keeps any input that it hasn't used yet.
+            if output:
+                yield output
+    if member is not None:
+        raise SourceError({url: f"is cut off: its {codec} stream ends early. Copy it again."})
+
+
+def _in_slices(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        for offset in range(0, len(chunk), _MOST_INPUT_AT_ONCE):
+            yield chunk[offset : offset + _MOST_INPUT_AT_ONCE]
+        yield _END_OF_CHUNK
+
+
+def _new_decompressor(codec: str) -> Any:
     if codec == "zstd":
         return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
     if codec == "gzip":
         return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
-    return bz2.BZ2Decompressor() if codec == "bz2" else lzma.LZMADecompressor()
+    if codec == "bz2":
+        return bz2.BZ2Decompressor()
+    return lzma.LZMADecompressor()
 
 
-def _zstd_window(frame: bytes) -> int:
-    """The history that a frame may refer to, from its header (RFC 8878, section 3.1.1.1)."""
-    if len(frame) < 18 or not frame.startswith(b"\x28\xb5\x2f\xfd"):
+def _zstd_history(frame: bytes) -> int:
+    """Return the Window_Size in a frame's header (RFC 8878, section 3.1.1.1), or 0 if the header isn't all there."""
+    if len(frame) < _ZSTD_LONGEST_HEADER or not frame.startswith(_ZSTD_FRAME_MAGIC):
         return 0
-    if frame[4] & 0x20:  # a single segment: the window is the whole content
-        return zstd.get_frame_info(frame[:18]).decompressed_size or 0
-    return (8 + (frame[5] & 7)) << (7 + (frame[5] >> 3))
+    flags, window_descriptor = frame[4:6]
+    if flags & _ZSTD_SINGLE_SEGMENT_FLAG:  # It may refer to all of its content.
+        return zstd.get_frame_info(frame[:_ZSTD_LONGEST_HEADER]).decompressed_size or 0
+    exponent, eighths = divmod(window_descriptor, 8)
+    base = 1 << (10 + exponent)
+    return base + base // 8 * eighths
 
 
-def decompress(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
-    """The content of every member, in order."""
-    parts, size = [], 0
-    for part in _parts(chunks, codec, url, budget):
-        parts.append(part)
-        size += len(part)
-        if size >= _MOST_AT_ONCE or (size and not part):
-            yield b"".join(parts)
-            parts, size = [], 0
-
-
-def _in_slices(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """What follows a member is copied, and a crawl has a member for each page. An empty slice ends each chunk."""
-    for chunk in chunks:
-        yield from (chunk[at : at + _SLICE] for at in range(0, len(chunk), _SLICE))
-        yield b""
-
-
-def _parts(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
-    member, window, produced = None, 0, 0
-    for data in _in_slices(chunks):
-        if not data:
-            yield data
-        while data or (member is not None and not member.needs_input):
-            try:
-                if member is None:
-                    if not (data := data.lstrip(b"\0")):  # padding between members
-                        break
-                    member, produced = _start_member(codec), 0
-                    window = _zstd_window(data) if codec == "zstd" else 0
-                out, data = member.decompress(data, _MOST_AT_ONCE), b""
-            except _NOT_VALID as error:
-                raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
-            produced += len(out)
-            if not budget.fits(min(window, produced), WINDOW_SHARE):
-                cause = f"was compressed with a long window, {format_size(window)}, which must fit in memory. "
-                remedy = f"Pass --worker-memory {size_flag(window * WINDOW_SHARE)}, or compress it without --long."
-                raise TooLargeError({url: cause + remedy})
-            if member.eof:
-                data, member = member.unused_data, None
-            if out:
-                yield out
-    if member is not None:
-        raise SourceError({url: f"is cut off: its {codec} stream ends early. Copy it again."})
+def _history_too_long(url: str, history: int) -> TooLargeError:
+    cause = f"was compressed with a long window, {format_size(history)}, which must fit in memory."
+    remedy = f"Pass --worker-memory {size_flag(history * WINDOW_SHARE)}, or compress it without --long."
+    return TooLargeError({url: f"{cause} {remedy}"})

@@ -1,4 +1,7 @@
-"""The batches that a transform gets."""
+"""Regroup a file's records into the batches that a transform gets.
+
+Where those end depends on the records alone, and never on how the file was fetched or on the worker's memory.
+"""
 
 import re
 from dataclasses import replace
@@ -14,39 +17,56 @@ from shardmill.sources.columns import Parsed
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * MIB
 
+# This finds, in the name of an Arrow type, what wouldn't survive the way to Python and back: nanoseconds, and times or
+# decimals within other values.
+_LOST_IN_PYTHON = re.compile(r"\[ns|<.*: (time|date|duration|decimal)")
+
 
 def even_batches(batches: Parsed, most_rows: int | None) -> Parsed:
-    """One file's records as Python lists, in batches that depend on the records alone."""
+    """Yield one file's records with Python lists as columns. A batch ends at `most_rows`, or once it has 4 MiB."""
+    most_rows = most_rows or BATCH_ROWS
     waiting: list[Records] = []
-    most_rows, rows, size = most_rows or BATCH_ROWS, 0, 0
+    waiting_rows = 0
+    waiting_bytes = 0
     for item in batches:
         if not isinstance(item, Records):
             yield item
             continue
-        total, start = running_total(item.origins.sizes), 0
+        bytes_before = running_total(item.origins.sizes)
+        start = 0
         while start < len(item):
-            full_at = int(np.searchsorted(total, total[start] + BATCH_BYTES - size))
-            stop = min(full_at, start + most_rows - rows, len(item))
-            waiting.append(replace(item[start:stop], surrogates=0 if start else item.surrogates))
-            rows, size, start = rows + stop - start, size + int(total[stop] - total[start]), stop
-            if rows >= most_rows or size >= BATCH_BYTES:
+            stop_for_bytes = int(np.searchsorted(bytes_before, bytes_before[start] + BATCH_BYTES - waiting_bytes))
+            stop_for_rows = start + most_rows - waiting_rows
+            stop = min(stop_for_bytes, stop_for_rows, len(item))
+            # The count of surrogates goes with the first slice, so that it is counted once.
+            waiting.append(replace(item[start:stop], surrogates=item.surrogates if start == 0 else 0))
+            waiting_rows += stop - start
+            waiting_bytes += int(bytes_before[stop] - bytes_before[start])
+            start = stop
+            if waiting_rows >= most_rows or waiting_bytes >= BATCH_BYTES:
                 yield _join(waiting)
-                waiting, rows, size = [], 0, 0
+                waiting = []
+                waiting_rows = 0
+                waiting_bytes = 0
     if waiting:
         yield _join(waiting)
 
 
-def _join(parts: list[Records]) -> Records:
-    names = dict.fromkeys(name for part in parts for name in part.columns)
-    columns = {name: _join_column([part.columns.get(name, [None] * len(part)) for part in parts]) for name in names}
-    return Records(
-        Origins.join([part.origins for part in parts]), columns, surrogates=sum(part.surrogates for part in parts)
-    )
+def _join(batches: list[Records]) -> Records:
+    columns = {}
+    for name in dict.fromkeys(name for batch in batches for name in batch.columns):
+        pieces = [batch.columns.get(name, [None] * len(batch)) for batch in batches]
+        columns[name] = pa.concat_arrays(pieces) if _must_stay_in_arrow(pieces) else _join_as_list(pieces)
+    origins = Origins.join([batch.origins for batch in batches])
+    return Records(origins, columns, surrogates=sum(batch.surrogates for batch in batches))
 
 
-def _join_column(parts: list[Values]) -> Values:
-    """Nanoseconds, and times within other values, stay in Arrow, since they wouldn't survive the way back."""
-    kinds = {str(getattr(part, "type", "")) for part in parts}
-    if len(kinds) == 1 and re.search(r"\[ns|<.*: (time|date|duration|decimal)", kinds.pop()):
-        return pa.concat_arrays(parts)
-    return [value for part in parts for value in as_list(part)]
+def _must_stay_in_arrow(pieces: list[Values]) -> bool:
+    if any(isinstance(piece, list) for piece in pieces):
+        return False
+    type_names = {str(piece.type) for piece in pieces}
+    return len(type_names) == 1 and bool(_LOST_IN_PYTHON.search(type_names.pop()))
+
+
+def _join_as_list(pieces: list[Values]) -> Values:
+    return [value for piece in pieces for value in as_list(piece)]

@@ -3,8 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from types import NoneType
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,29 +13,43 @@ from shardmill.errors import UsageError
 from shardmill.format import tensors
 from shardmill.format.arrays import is_list, is_numeric, to_numpy
 from shardmill.format.manifest import StoredColumn, Tensor
-from shardmill.records.batch import as_list
+from shardmill.records.batch import Values, as_list
 
 _FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError)
-_DEEPEST = 32  # lists that nest deeper are stored as JSON text; Parquet's readers give up at about 100 levels
+# Lists that nest deeper are stored as JSON text. Parquet's readers give up at about 100 levels.
+_DEEPEST = 32
 _ALIASES = {"int": "int64", "float": "float64", "str": "string", "bytes": "binary", "json": "string"}
+_PLAINER_TYPES = {
+    pa.large_string(): pa.string(),
+    pa.string_view(): pa.string(),
+    pa.large_binary(): pa.binary(),
+    pa.binary_view(): pa.binary(),
+    pa.date64(): pa.date32(),
+    pa.time32("s"): pa.time32("ms"),
+}
 
 
 @dataclass(frozen=True)
 class TypedColumn:
+    """A column with its settled type, and with the rules for which values fit it. `conform` applies them."""
+
     name: str
     type: pa.DataType
     tensor: Tensor | None = None
-    json: bool = False  # stored as JSON text: the one lossless form for objects whose fields vary
-    strict: bool = False  # only text will do; a number isn't turned into its digits
-    declared: bool = False  # whether the user gave the type. If not, only values that it holds unchanged fit.
-    is_json_text: bool = False  # for `json`: whether the source has it as JSON text already
-    source: str = ""  # where an undeclared type came from
+    json: bool = False  # Whether it is stored as JSON text, the one lossless form for objects whose fields vary.
+    strict: bool = False  # Whether only text will do, so that a number isn't turned into its digits.
+    declared: bool = False  # Whether the user gave the type. If not, only values that it holds unchanged fit.
+    is_json_text: bool = False  # With `json`, whether the source has it as JSON text already.
+    source: str = ""  # Where a type that wasn't declared came from, for messages.
 
     def describe(self) -> StoredColumn:
-        return StoredColumn(self.name, "json" if self.json else str(self.type).replace("item: ", ""), self.tensor)
+        """Return the column as a manifest records it."""
+        type_name = "json" if self.json else str(self.type).replace("item: ", "")
+        return StoredColumn(self.name, type_name, self.tensor)
 
 
 def named_column(name: str, type_name: str) -> TypedColumn:
+    """Return the column that --keep NAME:TYPE declares."""
     return TypedColumn(name, _parse_type(type_name), json=type_name == "json", declared=True)
 
 
@@ -54,7 +66,7 @@ def _parse_type(text: str) -> pa.DataType:
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """A type for the same values that Parquet gives back unchanged, and that every reader knows."""
+    """Return a type for the same values that Parquet gives back unchanged, and that every reader knows."""
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
     if pa.types.is_dictionary(kind):
@@ -67,67 +79,85 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
         return pa.struct([(field.name, plain_type(field.type)) for field in kind])
     if pa.types.is_timestamp(kind) and kind.unit == "s":
         return pa.timestamp("ms", kind.tz)
-    narrower = {
-        pa.large_string(): pa.string(),
-        pa.string_view(): pa.string(),
-        pa.large_binary(): pa.binary(),
-        pa.binary_view(): pa.binary(),
-        pa.date64(): pa.date32(),
-        pa.time32("s"): pa.time32("ms"),
-    }
-    return narrower.get(kind, kind)
+    return _PLAINER_TYPES.get(kind, kind)
 
 
-def infer_column(name: str, samples: list[Any]) -> TypedColumn:
-    """A column that holds every sample. Each sample is one batch's column."""
+def infer_column(name: str, samples: list[Values]) -> TypedColumn:
+    """Return a column that can hold every sample. Each sample is the column of one batch."""
     for values in samples:
         if isinstance(values, pa.FixedShapeTensorArray):
-            row = values[:1].to_numpy_ndarray()
-            tensor = Tensor(row.dtype.name, row.shape[1:])
+            first_row = values[:1].to_numpy_ndarray()
+            tensor = Tensor(first_row.dtype.name, first_row.shape[1:])
             return TypedColumn(name, tensors.stored_type(tensor), tensor)
     try:
-        arrays = [_to_arrow(values) for values in samples]
-        kinds = [plain_type(array.type) for array in arrays]
-        if pa.uint64() in kinds and all(map(pa.types.is_integer, set(kinds) - {pa.null()})):
-            kinds = [array.cast(pa.uint64()).type for array in arrays]
-        schemas = [pa.schema({name: kind}) for kind in kinds or [pa.null()]]
-        kind = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        kind = _common_type(name, samples)
     except _FAILURES:
-        scalars = all(not isinstance(v, list | dict) for s in samples if isinstance(s, list) for v in s)
-        scalars &= all(isinstance(s, list) or not s.type.num_fields for s in samples)
-        return TypedColumn(name, pa.string(), json=not scalars)
-    if ("struct<" in str(kind) or str(kind).count("<") > _DEEPEST) and any(
-        isinstance(values, list) for values in samples
-    ):
+        return TypedColumn(name, pa.string(), json=any(map(_has_nested_values, samples)))
+
+    is_from_untyped_source = any(isinstance(values, list) for values in samples)
+    if is_from_untyped_source and _is_better_as_json(kind):
         return TypedColumn(name, pa.string(), json=True)
-    column = TypedColumn(name, _without_null(kind))
-    # Long integers beside fractions, for one, have no numeric type in common.
-    return (
-        TypedColumn(name, pa.string()) if is_numeric(kind) and any(conform(s, column)[1] for s in samples) else column
-    )
+    column = TypedColumn(name, _with_text_for_null(kind))
+    if is_numeric(kind) and not all(_fits(values, column) for values in samples):
+        # Long integers beside fractions, for one, have no numeric type in common.
+        return TypedColumn(name, pa.string())
+    return column
 
 
-def _without_null(kind: pa.DataType) -> pa.DataType:
+def _common_type(name: str, samples: list[Values]) -> pa.DataType:
+    arrays = [_to_arrow(values) for values in samples]
+    kinds = [plain_type(array.type) for array in arrays]
+    are_integers = all(pa.types.is_integer(kind) or pa.types.is_null(kind) for kind in kinds)
+    if are_integers and pa.uint64() in kinds:
+        # Arrow would choose int64. The cast fails if any value is negative.
+        kinds = [array.cast(pa.uint64()).type for array in arrays]
+    schemas = [pa.schema({name: kind}) for kind in kinds or [pa.null()]]
+    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+
+
+def _has_nested_values(values: Values) -> bool:
+    if isinstance(values, list):
+        return any(isinstance(value, list | dict) for value in values)
+    return bool(values.type.num_fields)
+
+
+def _is_better_as_json(kind: pa.DataType) -> bool:
+    """Return whether a type has objects, whose fields may vary in later records, or lists that nest too deeply."""
+    depth = 0
+    while is_list(kind):
+        kind = kind.value_type
+        depth += 1
+    return bool(pa.types.is_struct(kind)) or depth > _DEEPEST
+
+
+def _with_text_for_null(kind: pa.DataType) -> pa.DataType:
     if is_list(kind):
-        return pa.list_(_without_null(kind.value_type))
+        return pa.list_(_with_text_for_null(kind.value_type))
     return pa.string() if pa.types.is_null(kind) else kind
 
 
-def conform(values: Any, column: TypedColumn, first: int = 0) -> tuple[pa.Array | None, dict[int, str]]:
-    """The values as the column's type, or else the reason for each row that doesn't fit.
+def _fits(values: Values, column: TypedColumn) -> bool:
+    _, reasons = conform(values, column)
+    return not reasons
 
-    With some rows left out by their reasons, a second call gives the array.
+
+def conform(values: Values, column: TypedColumn, first: int = 0) -> tuple[pa.Array | None, dict[int, str]]:
+    """Return the values as the column's type, or else None and the reason for each row that doesn't fit.
+
+    A second call, without those rows, gives the array. Rows are numbered from `first`.
     """
     try:
         return _convert(values, column), {}
     except _FAILURES as error:
         if len(values) == 1:
             return None, {first: _reason(column, error)}
+    # Halving finds the rows at fault. It also converts values that fit one by one, but have no Arrow type in common.
     half = len(values) // 2
     left, left_reasons = conform(values[:half], column, first)
     right, right_reasons = conform(values[half:], column, first + half)
-    reasons = left_reasons | right_reasons
-    return (None, reasons) if reasons else (pa.concat_arrays([left, right]), {})
+    if left_reasons or right_reasons:
+        return None, left_reasons | right_reasons
+    return pa.concat_arrays([left, right]), {}
 
 
 def _reason(column: TypedColumn, error: Exception) -> str:
@@ -140,14 +170,48 @@ def _reason(column: TypedColumn, error: Exception) -> str:
     return f'"{column.name}" is not {column.describe().type}{source} ({inert(str(error), 100)}); {remedy}'
 
 
-def _to_arrow(values: Any) -> pa.Array:
+def _convert(values: Values, column: TypedColumn) -> pa.Array:
+    """Return all the values as the column's type, or raise one of `_FAILURES`."""
+    if len(values) == 0:
+        return pa.nulls(0, column.type)
+    if column.json:
+        return _to_json_text(values, is_json_text=column.is_json_text)
+    if column.tensor:
+        return _to_tensors(values, column.tensor)
+    if isinstance(values, list) and column.type == pa.string() and not column.strict:
+        # Numbers and booleans become text as JSON spells them.
+        values = [json.dumps(value) if type(value) in (int, float, bool) else value for value in values]
+    array = _to_arrow(values)
+    return array if array.type == column.type else _checked_cast(array, column)
+
+
+def _to_json_text(values: Values, is_json_text: bool) -> pa.Array:
+    texts = []
+    for value in as_list(values):
+        stays_as_it_is = value is None or (is_json_text and isinstance(value, str))
+        texts.append(value if stays_as_it_is else json.dumps(value, ensure_ascii=False))
+    return pa.array(texts, pa.string())
+
+
+def _to_tensors(values: Values, tensor: Tensor) -> pa.Array:
+    if isinstance(values, list) and all(isinstance(value, np.ndarray) for value in values):
+        values = [value.reshape(-1) if value.shape == tensor.shape else value for value in values]
+    return tensors.to_stored(tensors.stack(_to_arrow(values), tensor), tensor)
+
+
+def _to_arrow(values: Values) -> pa.Array:
+    """Return a column as an Arrow array, of whatever type its values suggest."""
     if not isinstance(values, list):
         return values
-    if len({type(value) is bool for value in values if value is not None}) > 1:
-        raise TypeError("booleans among other values")  # Arrow would make numbers of them
-    values = [v.tolist() if isinstance(v, np.ndarray) and v.ndim != 1 else v for v in values]
-    if exact := next((value for value in values if getattr(value, "nanosecond", 0)), None):  # one of pandas' Timestamps
-        return pa.array(values, pa.timestamp("ns", exact.tzinfo))
+    is_boolean = {type(value) is bool for value in values if value is not None}
+    if is_boolean == {True, False}:
+        raise TypeError("booleans among other values")  # Arrow would make numbers of them.
+    # Arrow takes only NumPy arrays of one dimension.
+    values = [value.tolist() if isinstance(value, np.ndarray) and value.ndim != 1 else value for value in values]
+    # Arrow would cut pandas' Timestamps to microseconds.
+    with_nanoseconds = next((value for value in values if getattr(value, "nanosecond", 0)), None)
+    if with_nanoseconds is not None:
+        return pa.array(values, pa.timestamp("ns", with_nanoseconds.tzinfo))
     try:
         return pa.array(values)
     except OverflowError:
@@ -156,67 +220,76 @@ def _to_arrow(values: Any) -> pa.Array:
         return pa.array(values, pa.uint64())
 
 
-def _convert(values: Any, column: TypedColumn) -> pa.Array:
-    if len(values) == 0:
-        return pa.nulls(0, column.type)
-    if column.json:
-        as_is = str | None if column.is_json_text else NoneType
-        return pa.array(
-            [v if isinstance(v, as_is) else json.dumps(v, ensure_ascii=False) for v in as_list(values)], pa.string()
-        )
-    if column.type == pa.string() and not column.strict and isinstance(values, list):
-        values = [json.dumps(v) if type(v) in (int, float, bool) else v for v in values]  # as JSON spells them
-    if column.tensor and isinstance(values, list) and all(isinstance(value, np.ndarray) for value in values):
-        values = [value.reshape(-1) if value.shape == column.tensor.shape else value for value in values]
-    array = _to_arrow(values)
-    if column.tensor:
-        return tensors.to_stored(tensors.stack(array, column.tensor), column.tensor)
-    if array.type == column.type:
-        return array
+def _checked_cast(array: pa.Array, column: TypedColumn) -> pa.Array:
+    """Cast an array to the column's type, and refuse the casts by which Arrow would change a value in silence."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
-    textual = plain_type(array.type) in (pa.string(), pa.binary(), pa.null())
-    counted = array.type == pa.bool_() and column.type != pa.string()
-    if (column.strict and not textual) or counted or _loses_fields(array.type, column.type):
+    if not _may_cast(array.type, column):
         raise TypeError(f"found {array.type}")
-    if array.type == pa.string() and column.type != pa.binary():  # an empty CSV cell has no value
-        array = pc.if_else(pc.equal(array, ""), None, array)
+    if array.type == pa.string() and column.type != pa.binary():
+        array = pc.if_else(pc.equal(array, ""), None, array)  # An empty CSV cell has no value.
     cast = array.cast(column.type)
-    before, after = _innermost(array), _innermost(cast)
-    is_text = plain_type(before.type) == pa.string()
-    if is_text and pa.types.is_integer(after.type) and pc.any(pc.match_substring_regex(before, "[xX]")).as_py():
+
+    before = _innermost(array)
+    after = _innermost(cast)
+    if pa.types.is_integer(after.type) and _has_hexadecimal_text(before):
         raise ValueError("found a number that is not decimal")
     if not column.declared and not _is_unchanged(before, after):
         raise ValueError(f"{as_list(array)[0]!r} would change")
-    numeric = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-    if numeric and column.type == pa.bool_() and not np.isin(to_numpy(array.drop_null()), (0, 1)).all():
+    if column.type == pa.bool_() and _has_numbers_but_0_and_1(array):
         raise ValueError("found a number other than 0 and 1")
     return cast
 
 
+def _may_cast(found: pa.DataType, column: TypedColumn) -> bool:
+    if column.strict and plain_type(found) not in (pa.string(), pa.binary(), pa.null()):
+        return False
+    if found == pa.bool_() and column.type != pa.string():
+        return False
+    return not _loses_fields(found, column.type)
+
+
+def _loses_fields(found: pa.DataType, wanted: pa.DataType) -> bool:
+    """Return whether a cast would drop fields of a struct, which Arrow does without a word."""
+    if is_list(found) and is_list(wanted):
+        return _loses_fields(found.value_type, wanted.value_type)
+    if pa.types.is_struct(found) and pa.types.is_struct(wanted):
+        return any(
+            wanted.get_field_index(field.name) < 0 or _loses_fields(field.type, wanted[field.name].type)
+            for field in found
+        )
+    return False
+
+
+def _has_hexadecimal_text(array: pa.Array) -> bool:
+    return plain_type(array.type) == pa.string() and bool(pc.any(pc.match_substring_regex(array, "[xX]")).as_py())
+
+
+def _has_numbers_but_0_and_1(array: pa.Array) -> bool:
+    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
+    return is_number and not np.isin(to_numpy(array.drop_null()), (0, 1)).all()
+
+
 def _innermost(array: pa.Array) -> pa.Array:
+    """Return the values of lists, however deeply they nest, or any other array as it is."""
     return _innermost(array.flatten()) if is_list(array.type) else array
 
 
 def _is_unchanged(before: pa.Array, after: pa.Array) -> bool:
+    """Return whether the values that a cast gave would cast back to what they were."""
     if before.null_count == len(before) or plain_type(before.type) == after.type or after.type == pa.string():
         return True
     if pa.types.is_struct(before.type):
-        return all(
-            _is_unchanged(_innermost(before.field(f.name)), _innermost(after.field(f.name))) for f in before.type
-        )
-    if bool(getattr(before.type, "tz", None)) != bool(getattr(after.type, "tz", None)):
+        names = [field.name for field in before.type]
+        return all(_is_unchanged(_innermost(before.field(name)), _innermost(after.field(name))) for name in names)
+    if _has_time_zone(before.type) != _has_time_zone(after.type):
         return False
-    old, new = before.drop_null(), after.drop_null().cast(before.type)
-    return (
-        np.array_equal(to_numpy(old), to_numpy(new), equal_nan=True) if is_numeric(old.type) else bool(old.equals(new))
-    )
+    original = before.drop_null()
+    cast_back = after.drop_null().cast(before.type)
+    if is_numeric(original.type):
+        return np.array_equal(to_numpy(original), to_numpy(cast_back), equal_nan=True)
+    return bool(original.equals(cast_back))
 
 
-def _loses_fields(found: pa.DataType, wanted: pa.DataType) -> bool:
-    """Arrow casts a struct to a narrower one without a word."""
-    if is_list(found) and is_list(wanted):
-        return _loses_fields(found.value_type, wanted.value_type)
-    if pa.types.is_struct(found) and pa.types.is_struct(wanted):
-        return any(wanted.get_field_index(f.name) < 0 or _loses_fields(f.type, wanted[f.name].type) for f in found)
-    return False
+def _has_time_zone(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(kind) and kind.tz)

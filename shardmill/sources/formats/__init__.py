@@ -1,4 +1,8 @@
-"""One module for each format. A reader yields the records of a file that start in a range of its bytes."""
+"""The formats that a source file can have, each with a module and an entry in `FORMATS`.
+
+A format's reader takes the file, its dialect, the request, and a start and an end. It yields the records that start in
+that range of the file's bytes, and a reject for each bad one. It raises `SourceError` if it can't read on.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,23 +14,29 @@ from shardmill.sources.formats import arrow, csv, json_array, json_table, jsonl,
 
 @dataclass(frozen=True)
 class Format:
-    title: str
+    """How a format is recognised and read."""
+
+    title: str  # Its name for people.
     read: Callable[[SourceBytes, Dialect, ReadRequest, int, int], Parsed]
     suffixes: tuple[str, ...] = ()
-    magic: bytes | None = None  # what a file of a binary format starts with
-    from_footer: bool = False  # whether it reads what a footer points to, and counts the rows itself
-    in_ranges: bool = True  # whether a large file can be cut into shards
+    magic: bytes | None = None  # What a file of a binary format starts with.
+    from_footer: bool = False  # Whether it reads what a footer points to, and so checks its own count of rows.
+    in_ranges: bool = True  # Whether a large file can be cut into shards.
 
 
 FORMATS = {
-    "jsonl": Format("JSON Lines", jsonl.read_jsonl, ("jsonl", "ndjson", "json")),
+    "jsonl": Format("JSON Lines", jsonl.read_jsonl, suffixes=("jsonl", "ndjson", "json")),
     "json": Format("JSON", json_array.read_json, in_ranges=False),
     "json-table": Format("JSON", json_table.read_json_table, in_ranges=False),
-    "csv": Format("CSV", csv.read_csv, ("csv", "tsv")),
+    "csv": Format("CSV", csv.read_csv, suffixes=("csv", "tsv")),
     "text": Format("plain text", text.read_text),
-    "parquet": Format("Parquet", parquet.read_parquet, ("parquet", "pq"), b"PAR1\x15", from_footer=True),
-    "arrow": Format("Arrow", arrow.read_arrow_file, ("feather", "ipc"), b"ARROW1\0\0", from_footer=True),
-    "arrow-stream": Format("Arrow", arrow.read_arrow_stream, ("arrow",), b"\xff\xff\xff\xff", in_ranges=False),
-    "warc": Format("WARC, a record for each response", warc.read_crawl, ("warc",), b"WARC/1.", in_ranges=False),
-    "wet": Format("WET, a record for each page", warc.read_crawl, ("wet",), in_ranges=False),
+    "parquet": Format("Parquet", parquet.read_parquet, suffixes=("parquet", "pq"), magic=b"PAR1\x15", from_footer=True),
+    "arrow": Format("Arrow", arrow.read_arrow_file, suffixes=("feather", "ipc"), magic=b"ARROW1\0\0", from_footer=True),
+    "arrow-stream": Format(
+        "Arrow", arrow.read_arrow_stream, suffixes=("arrow",), magic=b"\xff\xff\xff\xff", in_ranges=False
+    ),
+    "warc": Format(
+        "WARC, a record for each response", warc.read_crawl, suffixes=("warc",), magic=b"WARC/1.", in_ranges=False
+    ),
+    "wet": Format("WET, a record for each page", warc.read_crawl, suffixes=("wet",), in_ranges=False),
 }

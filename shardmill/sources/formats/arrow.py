@@ -1,4 +1,8 @@
-"""Arrow streams and files, a record batch at a time. pyarrow decompresses a batch whole, so each is measured first."""
+"""Read Arrow streams and files, a record batch at a time.
+
+pyarrow decompresses a batch whole, whatever its size. So each *message*, which holds a schema, a dictionary or a batch,
+is measured here before pyarrow gets it.
+"""
 
 import struct
 from collections.abc import Iterator
@@ -6,114 +10,112 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from shardmill.options.budget import BATCH_COPIES
-from shardmill.sources.columnar import Selection, damage_reported
 from shardmill.sources.columns import Parsed, ReadRequest
 from shardmill.sources.content import ChunkFile, Dialect, SourceBytes
+from shardmill.sources.formats.arrow_metadata import Footer, MessagePlace, body_size, decompressed_size, parse_footer
+from shardmill.sources.formats.columnar import ColumnSelection, damage_reported
 from shardmill.storage.location import RandomAccessFile
 
 _OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+# A message starts with this marker, which old writers left out, and then with the size of its metadata in four bytes.
 _CONTINUATION = b"\xff\xff\xff\xff"
-_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
+# A file ends with the size of its footer in four bytes, and then with "ARROW1".
+_TRAILER_SIZE = 10
 
 
 def read_arrow_stream(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
+    """Yield the records of a whole file, which may be several streams end to end."""
     with damage_reported(content.url, "Arrow"):
-        file, row = ChunkFile(content.decompressed(content.chunks(), dialect.compression)), 1
-        while not file.at_end():  # streams may have been joined end to end
-            reader = pa.ipc.open_stream(ChunkFile(_messages(content, file)), options=_OPTIONS)
-            selection = Selection(content.url, request, reader.schema)
+        file = ChunkFile(content.decompressed(content.chunks(), dialect.compression))
+        row = 1
+        while not file.at_end():
+            reader = pa.ipc.open_stream(ChunkFile(_measured_stream(content, file)), options=_OPTIONS)
+            selection = ColumnSelection(content.url, request, reader.schema)
             for batch in reader:
-                yield from selection.records(batch, "row", row)
+                yield from selection.records(batch, unit="row", first_position=row)
                 row += batch.num_rows
 
 
-def _messages(content: SourceBytes, file: ChunkFile) -> Iterator[bytes]:
-    """One stream's bytes, in the pieces that pyarrow asks for."""
+def _measured_stream(content: SourceBytes, file: ChunkFile) -> Iterator[bytes]:
+    """Yield one stream's bytes in the pieces that pyarrow asks for, and refuse any that is too large."""
     while prefix := file.read(4):
-        length = file.read(4) if prefix == _CONTINUATION else b""
-        yield prefix + length
-        if not (size := struct.unpack("<I", length or prefix)[0]):
+        if prefix == _CONTINUATION:
+            prefix += file.read(4)
+        yield prefix
+        (metadata_size,) = struct.unpack("<I", prefix[4:] or prefix)
+        if metadata_size == 0:  # That marks the end of a stream.
             return
-        _check_fits(content, size)
-        yield (metadata := file.read(size))
-        _check_fits(content, size := _Table.root(metadata).number(3, "<q"))
-        body = file.read(size)
-        _check_fits(content, size, _decompressed_size(metadata, body) if len(body) == size else 0)
+        _check_fits(content, stored=metadata_size)
+        metadata = file.read(metadata_size)
+        yield metadata
+
+        stored = body_size(metadata)
+        _check_fits(content, stored=stored)
+        body = file.read(stored)
+        if len(body) == stored:  # Otherwise it is cut off, and pyarrow will say so.
+            _check_fits(content, stored=stored, decompressed=decompressed_size(metadata, body))
         yield body
 
 
 def read_arrow_file(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
-    """The same share of the file's batches as [start, end) is of its bytes."""
-    size, read = content.random_access(dialect.compression)
-    held_at, held = 0, memoryview(b"")
-
-    def fetch(at: int, metadata_size: int, body_size: int) -> int:
-        """Hold a message for pyarrow to read. Returns its size once decompressed."""
-        nonlocal held_at, held
-        if not 0 <= at <= at + metadata_size + body_size <= size:
-            raise OSError("a batch lies outside the file")
-        _check_fits(content, body_size)
-        held_at, held = at, memoryview(read(at, metadata_size + body_size))
-        return _decompressed_size(held[8 if held[:4] == _CONTINUATION else 4 : metadata_size], held[metadata_size:])
-
-    def read_held(at: int, count: int) -> bytes | memoryview:
-        is_held = held_at <= at and at + count <= held_at + len(held)
-        return held[at - held_at : at - held_at + count] if is_held else read(at, count)
-
+    """Yield the records of the same share of the file's batches as [start, end) is of its bytes."""
+    file = _ArrowFile(content, dialect.compression)
     with damage_reported(content.url, "Arrow"):
-        reader = pa.ipc.open_file(RandomAccessFile(size, read_held), options=_OPTIONS)
-        selection = Selection(content.url, request, reader.schema)
-        (footer_size,) = struct.unpack("<I", read(size - 10, 4))
-        footer = _Table.root(read(size - 10 - footer_size, footer_size))
-        dictionaries = sum(fetch(*block) + block[2] for block in footer.structs(2, "<qi4xq"))
-        blocks, stored = footer.structs(3, "<qi4xq"), max(content.file.size, 1)
-        count = len(blocks)
-        for number in range(count * start // stored, count if end >= content.file.size else count * end // stored):
-            _check_fits(content, blocks[number][2], dictionaries + fetch(*blocks[number]))
-            yield from selection.records(reader.get_batch(number), f"batch {number + 1}, row", 1)
+        reader = pa.ipc.open_file(RandomAccessFile(file.size, file.read), options=_OPTIONS)
+        selection = ColumnSelection(content.url, request, reader.schema)
+        footer = file.footer()
+        # Dictionaries are held throughout.
+        dictionary_bytes = sum(file.load(place) + place.body_size for place in footer.dictionaries)
+
+        count = len(footer.batches)
+        file_size = max(content.file.size, 1)
+        first = count * start // file_size
+        stop = count if end >= content.file.size else count * end // file_size
+        for number in range(first, stop):
+            place = footer.batches[number]
+            decompressed = file.load(place)
+            _check_fits(content, stored=place.body_size, decompressed=dictionary_bytes + decompressed)
+            # The rows of earlier batches aren't known without reading them, so rows count from each batch's start.
+            yield from selection.records(reader.get_batch(number), unit=f"batch {number + 1}, row", first_position=1)
 
 
-def _check_fits(content: SourceBytes, stored: int, decompressed: int = 0) -> None:
-    memory = BATCH_COPIES * (stored + decompressed)
-    content.check_fits("a record batch", max(stored, decompressed), memory, "save it in smaller batches")
+class _ArrowFile:
+    """The bytes of an Arrow file. The message that was measured last is held, so that pyarrow needn't fetch it."""
+
+    def __init__(self, content: SourceBytes, compression: str | None) -> None:
+        self._content = content
+        self.size, self._fetch = content.random_access(compression)
+        self._held = memoryview(b"")
+        self._held_offset = 0
+
+    def footer(self) -> Footer:
+        end = self.size - _TRAILER_SIZE
+        (footer_size,) = struct.unpack("<I", self._fetch(end, 4))
+        return parse_footer(self._fetch(end - footer_size, footer_size))
+
+    def load(self, place: MessagePlace) -> int:
+        """Fetch and hold a message. Return its decompressed size, or 0 if it isn't compressed."""
+        size = place.metadata_size + place.body_size
+        if place.offset < 0 or size < 0 or place.offset + size > self.size:
+            raise OSError("a batch lies outside the file")
+        _check_fits(self._content, stored=place.body_size)
+        message = memoryview(self._fetch(place.offset, size))
+        self._held = message
+        self._held_offset = place.offset
+        prefix_size = 8 if message[:4] == _CONTINUATION else 4
+        return decompressed_size(message[prefix_size : place.metadata_size], body=message[place.metadata_size :])
+
+    def read(self, offset: int, size: int) -> bytes | memoryview:
+        start = offset - self._held_offset
+        if start >= 0 and start + size <= len(self._held):
+            return self._held[start : start + size]
+        return self._fetch(offset, size)
 
 
-def _decompressed_size(metadata: bytes | memoryview, body: bytes | memoryview) -> int:
-    """0 unless it is compressed. Then each buffer starts with its size. Field numbers are those of Message.fbs."""
-    message = _Table.root(metadata)
-    kind, batch = message.number(1, "<B"), message.table(2)
-    batch = batch.table(1) if batch and kind == _DICTIONARY_BATCH else batch
-    if kind not in (_DICTIONARY_BATCH, _RECORD_BATCH) or batch is None or batch.table(3) is None:
-        return 0
-    return sum(max(struct.unpack_from("<q", body, at)[0], 0) for at, size in batch.structs(2, "<qq") if size)
-
-
-class _Table:
-    """As much of a FlatBuffers table as it takes to find those sizes, which pyarrow doesn't tell."""
-
-    def __init__(self, data: bytes | memoryview, pointer: int) -> None:
-        self._data, self._at = data, pointer + struct.unpack_from("<I", data, pointer)[0]
-
-    @classmethod
-    def root(cls, data: bytes | memoryview) -> "_Table":
-        return cls(data, 0)
-
-    def number(self, field: int, form: str) -> int:
-        return int(struct.unpack_from(form, self._data, at)[0]) if (at := self._find(field)) else 0
-
-    def table(self, field: int) -> "_Table | None":
-        return _Table(self._data, at) if (at := self._find(field)) else None
-
-    def structs(self, field: int, form: str) -> list[tuple[int, ...]]:
-        if not (at := self._find(field)):
-            return []
-        at += self.number(field, "<I")
-        size = struct.unpack_from("<I", self._data, at)[0] * struct.calcsize(form)
-        return list(struct.iter_unpack(form, self._data[at + 4 : at + 4 + size]))
-
-    def _find(self, field: int) -> int:
-        """Where a field is, or 0 if it is absent."""
-        fields = self._at - struct.unpack_from("<i", self._data, self._at)[0]
-        (size,), entry = struct.unpack_from("<H", self._data, fields), 4 + 2 * field
-        offset = struct.unpack_from("<H", self._data, fields + entry)[0] if entry < size else 0
-        return int(offset and self._at + offset)
+def _check_fits(content: SourceBytes, *, stored: int, decompressed: int = 0) -> None:
+    content.check_fits(
+        "a record batch",
+        size=max(stored, decompressed),
+        memory=BATCH_COPIES * (stored + decompressed),
+        remedy="save it in smaller batches",
+    )

@@ -1,9 +1,9 @@
-"""CSV and TSV. Every cell is text. Arrow parses regular blocks, and Python's `csv` the others."""
+"""Read CSV and TSV. Every cell is text. Arrow parses regular blocks, and Python's `csv` parses the others."""
 
+import codecs
 import csv
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,135 +15,166 @@ from shardmill.errors import ColumnError, SourceError
 from shardmill.format.arrays import one_array
 from shardmill.format.receipt import Reject
 from shardmill.records.batch import Records
-from shardmill.sources.blocks import Block, accounted
+from shardmill.sources.blocks import Block, Blocks, FilePosition, PositionUnit, cut_every_byte
 from shardmill.sources.columns import Parsed, ReadRequest, no_column, select_columns
-from shardmill.sources.content import Dialect, Header, SourceBytes, drop
+from shardmill.sources.content import Dialect, Header, SourceBytes, skip_bytes
 from shardmill.sources.formats.csv_cutter import CsvCutter
+from shardmill.sources.formats.csv_scan import CsvSyntax
+
+_NO_FIELD_SIZE_LIMIT = 2**31 - 1
 
 
 def read_csv(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
-    """The records from `start` to `end`, which must be cuts that `find_cuts` gave."""
+    """Yield the records from `start` to `end`. Within the file, those must be cuts that `find_cuts` gave."""
     header = dialect.header
     assert header is not None
-    try:
-        paths = select_columns(content.url, request, list(header.names))
-    except ColumnError as error:
-        hint = "" if request.options.columns else " If its first row is a record, name the columns with --columns A,B."
-        raise ColumnError({url: cause + hint for url, cause in error.causes.items()}) from None
-    for wanted in request.wanted or ():
-        if len(paths.get(wanted.name, ())) > 1:
-            raise ColumnError({content.url: no_column(wanted, header.names)})
-    numbers = {name: number for number, name in enumerate(header.names)}
-    places = {name: numbers[path[0]] for name, path in paths.items()}
     quoted = not request.options.no_quotes
-    for block in _blocks(content, dialect, request, start, end, "byte" if start else "line"):
-        if isinstance(block, Reject):
-            yield block
-        elif len(block := block.without_empty_lines()):
-            if quoted and not content.warning and (place := _rows_in_a_cell(block, header)):
-                content.warning = (
-                    f"{content.url}, {place}, has a quoted cell that holds what look like further rows. If quotes are "
-                    "ordinary text in this file, pass --no-quotes."
-                )
-            if records := _parse_at_once(block, header, places, quoted):
-                yield records
-            else:
-                yield from _parse_each(block, header, places, quoted)
+    parser = _Parser(header, _find_columns(content.url, header, request), quoted=quoted)
+    for item in _blocks(content, dialect, request, start=start, end=end, unit="byte" if start else "line"):
+        if isinstance(item, Reject):
+            yield item
+            continue
+        block = item.without_empty_lines()
+        if len(block) == 0:
+            continue
+        if quoted and not content.warning:
+            content.warning = _warning_of_rows_in_a_cell(block, header)
+        if records := parser.parse_at_once(block):
+            yield records
+        else:
+            yield from parser.parse_each(block)
 
 
 def find_cuts(content: SourceBytes, dialect: Dialect, request: ReadRequest, offsets: Sequence[int]) -> list[int]:
-    """For each ascending offset, where a record starts at or after it.
+    """Return, for each of some rising offsets, where the first record at or after it starts.
 
-    This reads the whole file: whether a byte is within quotes can't be told from the bytes near it.
+    This reads the whole file, because the bytes near an offset can't tell whether it is within quotes.
     """
-    cuts = [0] * offsets.count(0)
+    size = content.file.size
+    cuts = [0] * offsets.count(0)  # The first range has the header too.
     try:
-        for block in _blocks(content, dialect, request, 0, content.file.size, "byte"):
-            while isinstance(block, Block) and len(cuts) < len(offsets) and block.positions[-1] >= offsets[len(cuts)]:
-                cuts.append(int(block.positions[np.searchsorted(block.positions, offsets[len(cuts)])]))
-    except SourceError:  # it fails again, and names the line rather than the byte
-        deque(_blocks(content, dialect, request, 0, content.file.size, "line"), maxlen=0)
+        for block in _blocks(content, dialect, request, start=0, end=size, unit="byte"):
+            if isinstance(block, Reject):
+                continue
+            while len(cuts) < len(offsets) and offsets[len(cuts)] <= block.positions[-1]:
+                row = np.searchsorted(block.positions, offsets[len(cuts)])
+                cuts.append(int(block.positions[row]))
+    except SourceError:
+        # Read in this way it fails again, but names the line rather than the byte.
+        for _ in _blocks(content, dialect, request, start=0, end=size, unit="line"):
+            pass
         raise
-    return cuts + [content.file.size] * (len(offsets) - len(cuts))
+    return cuts + [size] * (len(offsets) - len(cuts))
+
+
+def _find_columns(url: str, header: Header, request: ReadRequest) -> dict[str, int]:
+    """Return the number of the cell that holds each requested column."""
+    try:
+        paths = select_columns(url, request, list(header.names))
+    except ColumnError as error:
+        hint = "" if request.options.columns else " If its first row is a record, name the columns with --columns A,B."
+        raise ColumnError({file: cause + hint for file, cause in error.causes.items()}) from None
+    for wanted in request.wanted or ():
+        is_nested_field = len(paths.get(wanted.name, ())) > 1
+        if is_nested_field:
+            raise ColumnError({url: no_column(wanted, header.names)})
+    numbers = {name: number for number, name in enumerate(header.names)}
+    return {name: numbers[column] for name, (column,) in paths.items()}
 
 
 def _blocks(
-    content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int, unit: str
-) -> Iterator[Block | Reject]:
+    content: SourceBytes, dialect: Dialect, request: ReadRequest, *, start: int, end: int, unit: PositionUnit
+) -> Blocks:
     header = dialect.header
     assert header is not None
     chunks = content.chunks(start, end)
+    content.lines.passed = 0
+    position = FilePosition(content.url, unit, start if unit == "byte" else 1, content.lines)
     if start == 0:
-        chunks = drop(content.text(dialect, chunks), header.size)
-    position = (start or dialect.bom + header.size) if unit == "byte" else header.lines + 1
-    delimiter, quoted = header.delimiter.encode(), not request.options.no_quotes
-    content.lines.passed = 0 if start else header.lines
-    cutter = CsvCutter(
-        content.url,
-        delimiter,
-        quoted,
-        header.spaced,
-        request.record_limit,
-        unit,
-        position,
-        dialect.newline,
-        content.lines,
-    )
-    return accounted(chunks, content.url, cutter.blocks)
+        chunks = skip_bytes(content.text(dialect, chunks), header.size)
+        position.advance(size=dialect.bom + header.size, lines=header.lines)
+    syntax = CsvSyntax(delimiter=header.delimiter.encode(), quoted=not request.options.no_quotes, spaced=header.spaced)
+    cutter = CsvCutter(syntax, position, newline=dialect.newline, limit=request.record_limit)
+    return cut_every_byte(chunks, content.url, cutter.blocks)
 
 
-def _rows_in_a_cell(block: Block, header: Header) -> str | None:
-    """Two stray quotes make one valid cell of the rows between them. Such lines start with a number, or have tabs."""
+def _warning_of_rows_in_a_cell(block: Block, header: Header) -> str | None:
+    """Look for two stray quotes that have made one valid cell of the rows between them.
+
+    A line within a record looks like a row if it starts with a number, or in a TSV file if it has a tab.
+    """
     if len(header.names) < 2 or b'"' not in block.data:
         return None
-    delimiter = re.escape(header.delimiter.encode())
-    start = rb"\n[^\t\n]*\t" if header.delimiter == "\t" else rb"\n\d+" + delimiter + rb"[^\d ]"
-    found = np.array([line.start() + 1 for line in re.finditer(start, block.data)], np.int64)
-    rows = np.searchsorted(block.edges, found[~np.isin(found, block.edges)]) - 1
-    rows = rows[1:][rows[1:] == rows[:-1]]
-    return f"{block.unit} {block.positions[rows[0]]}" if len(rows) else None
-
-
-def _parse_at_once(block: Block, header: Header, places: dict[str, int], quoted: bool) -> Records | None:
-    if header.spaced or block.data.startswith(b"\xef\xbb\xbf"):  # Arrow would take that character for a BOM
+    if header.delimiter == "\t":
+        like_a_row = rb"\n[^\t\n]*\t"
+    else:
+        like_a_row = rb"\n\d+" + re.escape(header.delimiter.encode()) + rb"[^\d ]"
+    line_starts = np.array([match.start() + 1 for match in re.finditer(like_a_row, block.data)], np.int64)
+    within_records = line_starts[~np.isin(line_starts, block.edges)]
+    rows = np.searchsorted(block.edges, within_records) - 1
+    rows_with_several = rows[1:][rows[1:] == rows[:-1]]
+    if len(rows_with_several) == 0:
         return None
-    names = [str(place) for place in range(len(header.names))]
-    try:
-        # One block, since Arrow drops the LF of a quoted CRLF that falls on the edge between two.
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(block.data),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 1),
-            pyarrow.csv.ParseOptions(delimiter=header.delimiter, quote_char=quoted and '"', newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                include_columns=[names[place] for place in set(places.values())],
-            ),
-        )
-    except pa.ArrowInvalid:
-        return None
-    if table.num_rows != len(block):
-        return None
-    return block.records({name: one_array(table[names[place]]) for name, place in places.items()})
+    return (
+        f"{block.url}, {block.place(rows_with_several[0])}, has a quoted cell that holds what look like further rows. "
+        "If quotes are ordinary text in this file, pass --no-quotes."
+    )
 
 
-def _parse_each(block: Block, header: Header, places: dict[str, int], quoted: bool) -> Parsed:
-    csv.field_size_limit(2**31 - 1)
-    width = len(header.names)
-    lines = [item.decode(errors="surrogateescape") for item in block.items()]
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.spaced)
-    rows, found = [], []
-    for row, cells in enumerate(reader):
-        if len(cells) != width and not "".join(cells).strip():
-            continue
-        if len(cells) < width or any(cells[width:]):
-            yield block.reject(row, f"has {plural(len(cells), 'cell')} where the header has {width}")
-            continue
+class _Parser:
+    """The parser of one file's blocks. `columns` has the number of the cell that holds each requested column."""
+
+    def __init__(self, header: Header, columns: dict[str, int], *, quoted: bool) -> None:
+        self._header = header
+        self._columns = columns
+        self._quoted = quoted
+
+    def parse_at_once(self, block: Block) -> Records | None:
+        """Parse a block with Arrow, or return None if that may not give what Python would."""
+        # Arrow would take a U+FEFF at the start of a block for a BOM.
+        if self._header.spaced or block.data.startswith(codecs.BOM_UTF8):
+            return None
+        names = [str(number) for number in range(len(self._header.names))]
+        # It must be one of Arrow's blocks, since Arrow drops the LF of a quoted CRLF that falls between two.
+        reading = pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block.data) + 1)
         try:
-            found.append([cells[place].encode() for place in places.values()])
-            rows.append(row)
-        except UnicodeEncodeError:
-            yield block.reject_not_utf8(row)
-    if rows:
-        columns = (pa.array(values, pa.string()) for values in zip(*found, strict=True))
-        yield block.records(dict(zip(places, columns, strict=True)), rows)
+            parsing = pyarrow.csv.ParseOptions(
+                delimiter=self._header.delimiter, quote_char='"' if self._quoted else False, newlines_in_values=True
+            )
+            converting = pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                include_columns=[names[number] for number in set(self._columns.values())],
+            )
+            table = pyarrow.csv.read_csv(pa.BufferReader(block.data), reading, parsing, converting)
+        except pa.ArrowInvalid:
+            return None
+        if table.num_rows != len(block):
+            return None
+        return block.records({name: one_array(table[names[number]]) for name, number in self._columns.items()})
+
+    def parse_each(self, block: Block) -> Parsed:
+        """Parse a block record by record, so that a bad one costs only itself."""
+        csv.field_size_limit(_NO_FIELD_SIZE_LIMIT)
+        header = self._header
+        width = len(header.names)
+        texts = [item.decode(errors="surrogateescape") for item in block.items()]
+        quoting: Any = csv.QUOTE_MINIMAL if self._quoted else csv.QUOTE_NONE
+        reader = csv.reader(texts, delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.spaced)
+        good_rows = []
+        good_cells = []
+        for row, cells in enumerate(reader):
+            is_blank_line = len(cells) != width and not "".join(cells).strip()
+            if is_blank_line:
+                continue
+            # Further cells are let pass if they are empty.
+            if len(cells) < width or any(cells[width:]):
+                yield block.reject(row, f"has {plural(len(cells), 'cell')} where the header has {width}")
+                continue
+            try:
+                good_cells.append([cells[number].encode() for number in self._columns.values()])
+                good_rows.append(row)
+            except UnicodeEncodeError:
+                yield block.reject_not_utf8(row)
+        if good_rows:
+            arrays = [pa.array(values, pa.string()) for values in zip(*good_cells, strict=True)]
+            yield block.records(dict(zip(self._columns, arrays, strict=True)), good_rows)

@@ -1,156 +1,109 @@
-"""Cut CSV into blocks of whole records, with the quoting rules of Python's `csv` module.
+"""Cut the chunks of a CSV file into blocks of whole records. A record may have several lines, within quotes."""
 
-A quote opens a cell only at the cell's start. Where a quoted cell is closed wrongly, or never, just the
-record's first line is rejected, and reading goes on from the next.
-"""
-
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from shardmill.errors import SourceError
-from shardmill.format.arrays import Array
-from shardmill.format.receipt import Reject
 from shardmill.records.batch import SHOWN_CONTENT
-from shardmill.sources.blocks import Block, check_skip, raw_reject, too_large
-from shardmill.sources.content import CHUNK, LineCount
+from shardmill.sources.blocks import Blocks, FilePosition
+from shardmill.sources.content import CHUNK
+from shardmill.sources.formats.csv_scan import CsvSyntax, Scan, scan_at_once, scan_each
 
-BAD_QUOTE = "a quoted cell isn't closed properly; if quotes are ordinary text in this file, pass --no-quotes"
-_REST_OF_CELL = re.compile(rb'[^"]*+(?:""[^"]*+)*+"')
-_LINE_END = re.compile(rb"\r\n?|\n")
-
-
-@dataclass
-class _Scan:
-    ends: Array
-    bad: list[int] = field(default_factory=list)
-    resume: bytes = b""  # a few bytes that leave a scanner in the state in which the unfinished record leaves it
-
-
-def _scan_regular(data: bytes, delimiter: bytes, quoted: bool) -> _Scan | None:
-    """All record ends at once, or None if some quoted cell is closed wrongly."""
-    view = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero((view == 10) | (view == 13) if b"\r" in data else view == 10)
-    ends = ends[(view[ends] == 10) | (view[np.minimum(ends + 1, len(view) - 1)] != 10)]
-    if not quoted or b'"' not in data:
-        return _Scan(ends + 1)
-    quotes = np.flatnonzero(view == 34)
-    firsts = np.flatnonzero(np.diff(quotes, prepend=-2) > 1)
-    starts, lengths = quotes[firsts], np.diff(firsts, append=len(quotes))
-    is_edge = np.zeros(256, np.bool_)
-    is_edge[[10, 13, delimiter[0]]] = True
-    at_cell_start = is_edge[view[starts - 1]] | (starts == 0)
-    # A run of an even number of quotes changes nothing. An odd one toggles the state at a cell's start,
-    # and elsewhere leaves us outside: it either closes a cell or is plain text.
-    odd = lengths % 2 == 1
-    toggles = np.cumsum(odd & at_cell_start)
-    inside = (toggles - np.maximum.accumulate(np.where(odd & ~at_cell_start, toggles, 0))) % 2 == 1
-    was_inside = np.concatenate([[False], inside])
-    after_closing = (starts + lengths)[~inside & (was_inside[:-1] | at_cell_start)]
-    if not is_edge[view[after_closing[after_closing < len(view)]]].all():
-        return None
-    return _Scan(ends[~was_inside[np.searchsorted(starts, ends)]] + 1)
-
-
-def _scan_each(data: bytes, delimiter: bytes, quoted: bool, spaced: bool, final: bool) -> _Scan:
-    """Record by record: slower, but it mends bad quoting and needs no memory for a huge record."""
-    not_an_edge = rb"[^\r\n" + re.escape(delimiter) + rb"]"
-    opening = rb'(?<!%b) *"' % not_an_edge if spaced else rb'"(?<!%b")' % not_an_edge
-    special = re.compile(rb"\r\n?|\n|" + opening) if quoted else _LINE_END
-    ends, bad, resume = [0], [], b"x" + (data.rstrip(b" ") if spaced else data)[-1:]
-    at = 0
-    while found := special.search(data, at):
-        at = found.end()
-        if not found[0].endswith(b'"'):
-            ends.append(at)
-            continue
-        cell = _REST_OF_CELL.match(data, at)
-        if not final and (cell is None or cell.end() == len(data)):
-            resume = b'"' if cell is None else b'""'
-            break
-        if cell and data[cell.end()] in b"\r\n" + delimiter:
-            at = cell.end()
-        elif line := _LINE_END.search(data, ends[-1]):
-            bad.append(len(ends) - 1)
-            ends.append(at := line.end())
-        else:
-            resume = b'""x'
-            break
-    return _Scan(np.array(ends[1:], np.int64), bad, resume)
+_BAD_QUOTE = "a quoted cell isn't closed properly; if quotes are ordinary text in this file, pass --no-quotes"
+_MOST_SCANNED_AT_ONCE = 3 * CHUNK
 
 
 @dataclass
+class _Skipped:
+    """What has been let go of a record that is too large to hold."""
+
+    start: bytes  # This is kept for its reject.
+    size: int = 0
+    lines: int = 0
+
+
 class CsvCutter:
-    url: str
-    delimiter: bytes
-    quoted: bool
-    spaced: bool
-    limit: int
-    unit: str
-    position: int
-    newline: bytes
-    lines: LineCount
+    """The cutter of one range of a CSV file, which starts at a record's start, at `position`.
 
-    def blocks(self, chunks: Iterable[bytes]) -> Iterator[Block | Reject]:
-        held = b""
-        skipped, skipped_lines, shown = (0, 0, b"")  # of an oversized record, whose bytes are let go as they pass
-        for chunk, final in _with_end(chunks):
+    `blocks` gives a reject in place of each record that is over `limit` bytes or has wrong quoting.
+    """
+
+    def __init__(self, syntax: CsvSyntax, position: FilePosition, *, newline: bytes, limit: int) -> None:
+        self._syntax = syntax
+        self._position = position
+        self._newline = newline
+        self._limit = limit
+
+    def blocks(self, chunks: Iterable[bytes]) -> Blocks:
+        held = b""  # The unfinished record, or once its start has been skipped, a stand-in and the rest.
+        skipped = None
+        for chunk, is_final in _with_end(chunks):
             data = held + chunk
-            scan = self._scan(data, final)
+            scan = self._scan(data, is_final)
+
             if skipped and len(scan.ends):
-                if 0 in scan.bad:
-                    raise self._runaway()
-                size = skipped + int(scan.ends[0])
-                yield raw_reject(self.url, self._place, too_large(size, self.limit), shown, size)
-                lines = skipped_lines + data.count(self.newline, 0, scan.ends[0])
-                self.position += size if self.unit == "byte" else lines
-                self.lines.passed += lines
-                data, skipped, skipped_lines = data[scan.ends[0] :], 0, 0
-                scan = self._scan(data, final)
-            held = data[scan.ends[-1] :] if len(scan.ends) else data
+                if 0 in scan.bad_rows:
+                    raise self._runaway_quote()
+                first_end = int(scan.ends[0])
+                skipped.size += first_end
+                skipped.lines += data.count(self._newline, 0, first_end)
+                yield self._position.reject_too_large(skipped.start, skipped.size, self._limit)
+                self._position.advance(size=skipped.size, lines=skipped.lines)
+                skipped = None
+                data = data[first_end:]
+                scan = self._scan(data, is_final)
+
             if len(scan.ends):
-                yield from self._emit(data[: scan.ends[-1]], scan)
-            if skipped + len(held) > max(self.limit, CHUNK):
-                resume = _scan_each(held, self.delimiter, self.quoted, self.spaced, final=False).resume
-                shown = shown if skipped else held[:SHOWN_CONTENT]
-                skipped_lines += held.count(self.newline)
-                skipped, held = skipped + len(held) - len(resume), resume
-                check_skip(self.url, self._place, skipped, self.limit)
+                held = data[scan.ends[-1] :]
+                yield from self._whole_records(data[: scan.ends[-1]], scan)
+            else:
+                held = data
+
+            unfinished_size = len(held) + (skipped.size if skipped else 0)
+            if unfinished_size > max(self._limit, CHUNK):
+                skipped = skipped or _Skipped(start=held[:SHOWN_CONTENT])
+                held = self._skip(held, skipped)
         if skipped:
-            raise self._runaway()
+            raise self._runaway_quote()
 
-    def _runaway(self) -> SourceError:
-        """The lines after a stray quote were let go as one oversized record, so they can't be read again."""
-        cause = f"can't be read past {self._place}, where a quote opens a cell that isn't closed properly."
-        return SourceError({self.url: f"{cause} Mend that, or pass --no-quotes if quotes are ordinary text here."})
+    def _scan(self, data: bytes, is_final: bool) -> Scan:
+        may_scan_at_once = len(data) <= _MOST_SCANNED_AT_ONCE and not is_final and not self._syntax.spaced
+        scan = scan_at_once(data, self._syntax) if may_scan_at_once else None
+        return scan or scan_each(data, self._syntax, is_final=is_final)
 
-    @property
-    def _place(self) -> str:
-        return f"{self.unit} {self.position}"
-
-    def _scan(self, data: bytes, final: bool) -> _Scan:
-        at_once = len(data) <= 3 * CHUNK and not final and not self.spaced
-        scan = _scan_regular(data, self.delimiter, self.quoted) if at_once else None
-        return scan or _scan_each(data, self.delimiter, self.quoted, self.spaced, final)
-
-    def _emit(self, data: bytes, scan: _Scan) -> Iterator[Block | Reject]:
+    def _whole_records(self, data: bytes, scan: Scan) -> Blocks:
         edges = np.concatenate([[0], scan.ends])
-        lines = np.searchsorted(np.flatnonzero(np.frombuffer(data, np.uint8) == self.newline[0]), edges)
-        steps = lines if self.unit == "line" else edges
-        block = Block(self.url, self.unit, data, edges, self.position + steps[:-1], self.lines.passed + 1 + lines[:-1])
-        self.position += int(steps[-1])
-        self.lines.passed += int(lines[-1])
-        good = np.ones(len(block), np.bool_)
-        good[scan.bad] = False
-        yield from (block.reject(row, BAD_QUOTE) for row in scan.bad)
-        yield from block.where(good).within(self.limit)
+        line_ends = np.flatnonzero(np.frombuffer(data, np.uint8) == self._newline[0])
+        block = self._position.block(data, edges=edges, lines_before=np.searchsorted(line_ends, edges[:-1]))
+        self._position.advance(size=len(data), lines=len(line_ends))
+        for row in scan.bad_rows:
+            yield block.reject(row, _BAD_QUOTE)
+        is_good = np.ones(len(block), np.bool_)
+        is_good[scan.bad_rows] = False
+        yield from block.where(is_good).within(self._limit)
+
+    def _skip(self, held: bytes, skipped: _Skipped) -> bytes:
+        """Count the held part of a record as skipped, and return a few bytes to hold in its place."""
+        stand_in = scan_each(held, self._syntax, is_final=False).stand_in
+        # The stand-in will be counted later, as if it were part of the file.
+        skipped.size += len(held) - len(stand_in)
+        skipped.lines += held.count(self._newline)
+        self._position.check_skip(skipped.size, self._limit)
+        return stand_in
+
+    def _runaway_quote(self) -> SourceError:
+        """Return the error for lines after a stray quote that were skipped as one record, and can't be read again."""
+        cause = f"can't be read past {self._position}, where a quote opens a cell that isn't closed properly."
+        remedy = "Mend that, or pass --no-quotes if quotes are ordinary text here."
+        return SourceError({self._position.url: f"{cause} {remedy}"})
 
 
 def _with_end(chunks: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
-    last = b"\n"
-    for chunk in chunks:
-        if chunk:
-            yield (last := chunk), False
-    yield b"" if last.endswith((b"\n", b"\r")) else b"\n", True
+    """Yield each chunk, with whether it is the last. A last one is added, which has any line end that was missing."""
+    chunk = b"\n"
+    for chunk in filter(None, chunks):
+        yield chunk, False
+    missing_line_end = b"" if chunk.endswith((b"\n", b"\r")) else b"\n"
+    yield missing_line_end, True

@@ -1,9 +1,13 @@
-"""JSON Lines. Arrow parses a block when that is sure to give what Python's `json` would."""
+"""Read JSON Lines.
 
+Arrow parses a whole block when that is sure to give what Python's `json` would. Any other block is parsed line by line,
+so that a bad record costs only itself.
+"""
+
+import codecs
 import json
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -18,20 +22,29 @@ from shardmill.format.receipt import Reject
 from shardmill.options import comma_separated
 from shardmill.options.budget import BYTES_PER_VALUE
 from shardmill.records.batch import Records
-from shardmill.sources.blocks import Block, read_lines
+from shardmill.sources.blocks import CR, Block
 from shardmill.sources.columns import Parsed, ReadRequest, match_path, unexpected_columns
 from shardmill.sources.content import Dialect, SourceBytes
+from shardmill.sources.formats.line_cutter import read_lines
 
 NO_FIELD = "no field"
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+CASE_BIT = 32  # A bracket differs from a brace only in lacking this bit, so one comparison can find both.
+
+# This leaves values unparsed, so that those which aren't wanted cost no time or memory.
+_TOP_LEVEL_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ARROW_TYPES = (pa.string(), pa.int64(), pa.float64(), pa.bool_())
-_SHALLOW = 500  # a line with fewer brackets than this can't nest too deeply for Python
 _ABSENT = object()
+
+_TYPES_FOR_ARROW = (pa.string(), pa.int64(), pa.float64(), pa.bool_())
+_LARGEST_BLOCK_FOR_ARROW = 4 * MIB
+_SHALLOW = 500  # A line with fewer brackets than this can't nest too deeply for Python.
+_EXACT_IN_A_FLOAT = 2**53
+# As Python objects, a record's values may take this many times --max-record-size.
+_MOST_GROWTH = 10
 
 
 class _BadRecord(Exception):
-    pass
+    """A line is to be rejected. The message is the reason."""
 
 
 class _MissingField(_BadRecord):
@@ -45,63 +58,114 @@ class _NotUtf8(_BadRecord):
 
 
 def read_jsonl(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
+    """Yield the records whose lines start in [start, end)."""
     return parse_blocks(read_lines(content, dialect, start, end, request.record_limit), request)
 
 
 def parse_blocks(blocks: Iterable[Block | Reject], request: ReadRequest) -> Parsed:
-    parser = _Parser(request)
-    for block in blocks:
-        if isinstance(block, Reject):
-            yield block
-        elif len(block := block.without_empty_lines()):
-            if records := parser.parse_at_once(block):
-                yield records
-            else:
-                yield from parser.parse_each(block)
+    """Yield the records in blocks of JSON Lines, and a reject for each bad one. Blank lines are passed over."""
+    line_parser = _LineParser(request)
+    may_use_arrow = bool(request.wanted) and all(column.type in _TYPES_FOR_ARROW for column in request.wanted or ())
+    for item in blocks:
+        if isinstance(item, Reject):
+            yield item
+            continue
+        block = item.without_empty_lines()
+        if len(block) == 0:
+            continue
+        if may_use_arrow and (records := _parse_with_arrow(block, request)):
+            yield records
+        else:
+            yield from line_parser.parse_block(block)
 
 
-class _Parser:
+def _parse_with_arrow(block: Block, request: ReadRequest) -> Records | None:
+    """Parse a whole block, or return None if the result may not be what Python would give."""
+    if len(block.data) > _LARGEST_BLOCK_FOR_ARROW or not _has_one_shallow_object_per_line(block):
+        return None
+    wanted = request.wanted or ()
+    try:
+        # The first record shows how the wanted names are spelled.
+        first_record = _TOP_LEVEL_FIELDS.decode(block.data[: block.edges[1]])
+        field_names = {}
+        for column in wanted:
+            field_name, *nested = match_path(column.name, first_record) or (column.name,)
+            if nested:
+                return None
+            field_names[column.name] = field_name
+        reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1)
+        parsing = pyarrow.json.ParseOptions(
+            explicit_schema=pa.schema({field_names[column.name]: column.type for column in wanted}),
+            unexpected_field_behavior="error" if request.closed else "ignore",
+        )
+        table = pyarrow.json.read_json(pa.BufferReader(block.data), reading, parsing)
+        table.validate(full=not _arrow_refuses_bad_text())
+    except (msgspec.DecodeError, pa.ArrowException, UnicodeError):
+        return None
+    if table.num_rows != len(block) or any(map(_is_doubtful, table.columns)):
+        return None
+    return block.records({name: one_array(table[field_name]) for name, field_name in field_names.items()})
+
+
+def _is_doubtful(column: pa.ChunkedArray) -> bool:
+    # Arrow gives null for a missing field too, and that may be an error, or be spelled in another way.
+    if column.null_count:
+        return True
+    # It rounds a long integer to a float without a word.
+    return column.type == pa.float64() and bool((abs(to_numpy(one_array(column))) >= _EXACT_IN_A_FLOAT).any())
+
+
+def _has_one_shallow_object_per_line(block: Block) -> bool:
+    """Return whether each line is shallow, and starts and ends with a brace.
+
+    Arrow ignores line ends. But no valid value holds a closing brace, white space and an opening one. So if Arrow then
+    finds as many rows as there are lines, each row is one line.
+    """
+    view = block.view
+    firsts = block.edges[:-1]
+    lasts = block.edges[1:] - 2
+    has_trailing_space = (view[lasts] == CR) | (view[lasts] == ord(" "))
+    lasts[has_trailing_space] -= 1
+    if (view[firsts] != ord("{")).any() or (view[lasts] != ord("}")).any():
+        return False
+    opens = (view | CASE_BIT) == ord("{")
+    if np.count_nonzero(opens) - len(block) < _SHALLOW:
+        return True
+    opens_by_line = np.diff(np.searchsorted(np.flatnonzero(opens), block.edges))
+    return bool(opens_by_line.max() < _SHALLOW)
+
+
+@cache
+def _arrow_refuses_bad_text() -> bool:
+    """Return whether Arrow checks UTF-8 as it parses. Newer releases do, ten times as fast as `validate` afterwards."""
+    for bad_text in (b"\xff", b"\xed\xa0\x80", rb"\ud800", rb"\udc00"):
+        record = pa.BufferReader(b'{"a": "%b"}' % bad_text)
+        try:
+            pyarrow.json.read_json(record, pyarrow.json.ReadOptions(use_threads=False))
+        except pa.ArrowInvalid:
+            continue
+        return False
+    return True
+
+
+class _LineParser:
+    """A parser of one line at a time, into Python values. It uses msgspec, and `json` for what msgspec refuses."""
+
     def __init__(self, request: ReadRequest) -> None:
         self._request = request
-        self._wanted = request.wanted or ()
-        self._flat = bool(self._wanted) and all(w.type in _ARROW_TYPES for w in self._wanted)
-        self._names = comma_separated(request.options.columns)
+        self._names_for_lists = comma_separated(request.options.columns)
+        self._surrogates = 0  # The lone surrogates that were replaced in the current block.
+
+    def parse_block(self, block: Block) -> Parsed:
         self._surrogates = 0
-
-    def parse_at_once(self, block: Block) -> Records | None:
-        if not self._flat or len(block.data) > 4 * MIB or not _is_plain(block):
-            return None
-        try:
-            names = _FIELDS.decode(block.data[: block.edges[1]])
-            paths = [match_path(wanted.name, names) or (wanted.name,) for wanted in self._wanted]
-            if any(len(path) > 1 for path in paths):
-                return None
-            table = pyarrow.json.read_json(
-                pa.BufferReader(block.data),
-                pyarrow.json.ReadOptions(use_threads=False, block_size=len(block.data) + 1),
-                pyarrow.json.ParseOptions(
-                    explicit_schema=pa.schema({p[0]: w.type for p, w in zip(paths, self._wanted, strict=True)}),
-                    unexpected_field_behavior="error" if self._request.closed else "ignore",
-                ),
-            )
-            table.validate(full=not _arrow_refuses_bad_text())
-        except (msgspec.DecodeError, pa.ArrowException, UnicodeError):
-            return None
-        # Arrow gives null for a missing field too, and that may be an error or spelled another way.
-        if table.num_rows != len(block) or any(column.null_count for column in table.columns):
-            return None
-        # It rounds a long integer to a float without a word.
-        if any(c.type == pa.float64() and (abs(to_numpy(one_array(c))) >= 2**53).any() for c in table.columns):
-            return None
-        return block.records({w.name: one_array(table[p[0]]) for p, w in zip(paths, self._wanted, strict=True)})
-
-    def parse_each(self, block: Block) -> Parsed:
-        rows, found, self._surrogates = [], [], 0
+        rows = []
+        records = []
         for row, line in enumerate(block.items()):
             if line.isspace():
                 continue
             try:
-                found.append(self._parse(line.removeprefix(b"\xef\xbb\xbf")))
+                # Files that were joined end to end may have a BOM on any line.
+                records.append(self._parse_line(line.removeprefix(codecs.BOM_UTF8)))
                 rows.append(row)
             except _NotUtf8:
                 yield block.reject_not_utf8(row)
@@ -110,30 +174,16 @@ class _Parser:
             except _BadRecord as error:
                 yield block.reject(row, str(error))
         if rows:
-            names = dict.fromkeys(name for record in found for name in record)
-            columns = {name: [record.get(name) for record in found] for name in names}
+            names = dict.fromkeys(name for record in records for name in record)
+            columns = {name: [record.get(name) for record in records] for name in names}
             yield block.records(columns, rows, self._surrogates)
 
-    def _parse(self, line: bytes) -> dict[str, Any]:
+    def _parse_line(self, line: bytes) -> dict[str, Any]:
         try:
             try:
-                # Values stay unparsed until they are wanted, so the others cost no time or memory.
-                return self._select(_FIELDS.decode(line))
-            except msgspec.DecodeError:  # also for NaN and lone surrogates, which Python's json takes
-                self._check_fits(line)
-                fields = json.loads(line.decode().rstrip("\r\n"))
-                if isinstance(fields, list) and len(fields) == len(self._names) > 0:
-                    fields = dict(zip(self._names, fields, strict=True))
-                if self._request.values_only:
-                    fields = {"": fields}
-                if not isinstance(fields, dict):
-                    hint = (
-                        f"; if it is a row, name its {len(fields)} values with --columns"
-                        if isinstance(fields, list)
-                        else ""
-                    )
-                    raise _BadRecord(f"not a JSON object{hint}") from None
-                return {self._mend(name): self._mend(value) for name, value in self._select(fields).items()}
+                return self._select(_TOP_LEVEL_FIELDS.decode(line))
+            except msgspec.DecodeError:
+                return self._parse_leniently(line)
         except UnicodeDecodeError:
             raise _NotUtf8 from None
         except RecursionError:
@@ -143,27 +193,46 @@ class _Parser:
         except ValueError as error:
             raise _BadRecord(f"not valid JSON: {error}") from None
 
+    def _parse_leniently(self, line: bytes) -> dict[str, Any]:
+        """Parse a line with `json`, which also takes NaN, lone surrogates and values that are not objects."""
+        self._check_fits(line)
+        value = json.loads(line.decode().rstrip("\r\n"))
+        names = self._names_for_lists
+        if names and isinstance(value, list) and len(value) == len(names):
+            value = dict(zip(names, value, strict=True))
+        if self._request.values_only:
+            value = {"": value}
+        if isinstance(value, list):
+            raise _BadRecord(f"not a JSON object; if it is a row, name its {len(value)} values with --columns")
+        if not isinstance(value, dict):
+            raise _BadRecord("not a JSON object")
+        record: dict[str, Any] = self._without_surrogates(self._select(value))
+        return record
+
     def _select(self, fields: dict[str, Any]) -> dict[str, Any]:
-        if self._request.wanted is None:
-            return {name: self._decode(value) for name, value in fields.items()}
-        record, used = {}, set()
-        for wanted in self._wanted:
-            path = (wanted.name,) if wanted.name in fields else match_path(wanted.name, fields)
+        """Return the requested columns of a record, parsed."""
+        request = self._request
+        if request.wanted is None:
+            return {name: self._parsed(value) for name, value in fields.items()}
+        record = {}
+        used = set()
+        for column in request.wanted:
+            path = (column.name,) if column.name in fields else match_path(column.name, fields)
             value = _ABSENT
             if path:
                 used.add(path[0])
-                value = self._decode(fields[path[0]])
+                value = self._parsed(fields[path[0]])
                 for name in path[1:]:
-                    value = value.get(name, _ABSENT) if isinstance(value, dict) else value and _ABSENT
-            if value is _ABSENT and wanted.need == "record":
-                reason = f'{NO_FIELD} "{wanted.name}" among {listed(fields) or "none"}; see {wanted.flag}'
-                raise _MissingField(reason, wanted.name)
-            record[wanted.name] = None if value is _ABSENT else value
-        if self._request.closed and len(used) < len(fields):
+                    value = _nested_field(value, name)
+            if value is _ABSENT and column.need == "record":
+                reason = f'{NO_FIELD} "{column.name}" among {listed(fields) or "none"}; see {column.flag}'
+                raise _MissingField(reason, column.name)
+            record[column.name] = None if value is _ABSENT else value
+        if request.closed and len(used) < len(fields):
             raise _BadRecord(unexpected_columns(name for name in fields if name not in used))
         return record
 
-    def _decode(self, value: Any) -> Any:
+    def _parsed(self, value: Any) -> Any:
         if not isinstance(value, msgspec.Raw):
             return value
         if len(value) > MIB and memoryview(value)[0] != ord('"'):
@@ -171,43 +240,25 @@ class _Parser:
         return msgspec.json.decode(value)
 
     def _check_fits(self, text: bytes) -> None:
-        """Millions of tiny values take far more memory as objects than as text."""
-        if len(text) > MIB and text.count(b",") * BYTES_PER_VALUE > 10 * self._request.record_limit:
+        """Refuse millions of tiny values, which take far more memory as objects than as text."""
+        if len(text) > MIB and text.count(b",") * BYTES_PER_VALUE > _MOST_GROWTH * self._request.record_limit:
             raise _BadRecord("holds too many values for --max-record-size")
 
-    def _mend(self, value: Any) -> Any:
+    def _without_surrogates(self, value: Any) -> Any:
+        """Return a value with U+FFFD for each lone surrogate, which UTF-8 can't hold, and count those."""
         if isinstance(value, str):
-            value, count = _SURROGATE.subn("\ufffd", value)
+            mended, count = _SURROGATE.subn("\ufffd", value)
             self._surrogates += count
-        elif isinstance(value, list):
-            value = [self._mend(item) for item in value]
-        elif isinstance(value, dict):
-            value = {self._mend(name): self._mend(item) for name, item in value.items()}
+            return mended
+        if isinstance(value, list):
+            return [self._without_surrogates(item) for item in value]
+        if isinstance(value, dict):
+            return {self._without_surrogates(name): self._without_surrogates(item) for name, item in value.items()}
         return value
 
 
-@cache
-def _arrow_refuses_bad_text() -> bool:
-    """Newer releases check UTF-8 as they parse, ten times as fast as `validate` does afterwards."""
-    for text in (b"\xff", b"\xed\xa0\x80", rb"\ud800", rb"\udc00"):
-        with suppress(pa.ArrowInvalid):
-            pyarrow.json.read_json(pa.BufferReader(b'{"a": "%b"}' % text), pyarrow.json.ReadOptions(use_threads=False))
-            return False
-    return True
-
-
-def _is_plain(block: Block) -> bool:
-    """Whether each line is shallow, and starts and ends with a brace.
-
-    Arrow ignores line ends. But no valid value holds a closing brace, white space and an opening one, so
-    with as many rows as lines, each row is then one line.
-    """
-    view, edges = block.view, block.edges
-    last = edges[1:] - 2
-    last -= (view[last] == 13) | (view[last] == 32)
-    if not ((view[edges[:-1]] == ord("{")).all() and (view[last] == ord("}")).all()):
-        return False
-    brackets = (view | 32) == ord("{")  # "[" differs from "{" in that one bit
-    if np.count_nonzero(brackets) - len(block) < _SHALLOW:
-        return True
-    return bool(np.diff(np.searchsorted(np.flatnonzero(brackets), edges)).max() < _SHALLOW)
+def _nested_field(value: Any, name: str) -> Any:
+    """Return a field of an object. A null or empty value stands for its own fields, and any other value has none."""
+    if isinstance(value, dict):
+        return value.get(name, _ABSENT)
+    return _ABSENT if value else value

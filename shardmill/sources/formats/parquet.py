@@ -1,189 +1,182 @@
-"""Parquet, read page by page, so that a huge row group needs no more memory than a small one."""
+"""Read Parquet a few rows at a time, so that a huge row group needs no more memory than a small one.
+
+Encodings hide the true size of rows: a dictionary's long value may be repeated in every row, at a few bits each.
+So pyarrow is first asked for one row, and then for as many more at a time as have proved safe.
+"""
 
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.common.text import KIB, MIB
 from shardmill.format.arrays import row_bytes
-from shardmill.format.thrift import decode_numbers
-from shardmill.options.budget import PAGE_COPIES
-from shardmill.sources.columnar import Selection, damage_reported
 from shardmill.sources.columns import Parsed, ReadRequest
 from shardmill.sources.content import CHUNK, Dialect, SourceBytes
+from shardmill.sources.formats.columnar import ColumnSelection, damage_reported
+from shardmill.sources.formats.parquet_pages import DecodingSurge, PageMonitor
 from shardmill.storage.location import RandomAccessFile
 
+# These limit the rows that pyarrow decodes in one call.
 _MOST_ROWS = 16384
-_CAREFUL_ROWS = 64  # at once, where long rows follow short ones
-_DICTIONARY_PAGE = 2
+_CAREFUL_ROWS = 64  # This is for where long rows may follow short ones.
+_FASTEST_GROWTH = 16
+
+# Each column has a read buffer of its own.
+_ALL_BUFFERS = 32 * MIB
+_SMALLEST_BUFFER = 64 * KIB
+_LARGEST_BUFFER = 4 * MIB
+
+# A dictionary is searched for its longest value only if it is small, and if that may allow far more rows at a time.
+_LARGEST_SEARCHED_DICTIONARY = 4 * MIB
+_GAIN_WORTH_A_SEARCH = 8
 
 
 def read_parquet(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
-    """The row groups that start in [start, end)."""
+    """Yield the records of the row groups that start in [start, end)."""
     with damage_reported(content.url, "Parquet"):
-        size, read = content.random_access(dialect.compression)
-        pages = _Pages(content, size, read)
+        size, fetch = content.random_access(dialect.compression)
+        pages = PageMonitor(content, size, fetch)
         source = RandomAccessFile(size, pages.read)
         footer = pq.ParquetFile(source, pre_buffer=False)
-        selection = Selection(content.url, request, footer.schema_arrow)
-        paths = set(selection.paths.values())
-        leaves = [
-            index
-            for index, leaf in enumerate(footer.reader.column_paths)
-            if any(tuple(leaf[:depth]) in paths for depth in range(1, len(leaf) + 1))
-        ]
-        buffer = min(max(32 * MIB // max(len(leaves), 1), 64 * KIB), 4 * MIB)
-        options = {"pre_buffer": False, "buffer_size": buffer, "page_checksum_verification": True}
-        open_file = partial(pq.ParquetFile, source, metadata=footer.metadata, **options)
-        groups = _RowGroups(open_file, leaves, pages, content.budget.decoded_batch)
+        selection = ColumnSelection(content.url, request, footer.schema_arrow)
+        reader = _RowGroupReader(
+            source,
+            footer.metadata,
+            leaves=_leaves_under(footer, set(selection.paths.values())),
+            pages=pages,
+            most_bytes=content.budget.decoded_batch,
+        )
+
+        # Offsets in a file that was compressed as a whole may lie past its stored size.
+        stop = end if end < content.file.size else math.inf
         row = 1
         for number in range(footer.num_row_groups):
             group = footer.metadata.row_group(number)
-            offset, stop = group.column(0).data_page_offset, row + group.num_rows
-            if group.num_rows and start <= offset and (offset < end or end >= content.file.size):
-                for batch in groups.read(number):
-                    yield from selection.records(batch, "row", row)
+            row_after_group = row + group.num_rows
+            offset = group.column(0).data_page_offset
+            if group.num_rows and start <= offset < stop:
+                for batch in reader.read(number):
+                    yield from selection.records(batch, unit="row", first_position=row)
                     row += batch.num_rows
-                if row != stop:
+                if row != row_after_group:
                     raise OSError(f"row group {number} has other rows than its footer counts")
-            row = stop
+            row = row_after_group
 
 
-class _Surge(Exception):
-    """Far more is about to be decoded than the rows so far suggest."""
+def _leaves_under(file: pq.ParquetFile, paths: Collection[tuple[str, ...]]) -> list[int]:
+    """Return the numbers of the leaves of some columns or fields. Parquet stores a nested column as several."""
+    leaves = []
+    for number, leaf_path in enumerate(file.reader.column_paths):
+        if any(tuple(leaf_path[:depth]) in paths for depth in range(1, len(leaf_path) + 1)):
+            leaves.append(number)
+    return leaves
 
 
-class _RowGroups:
-    """Gives about a chunk at a time. Encodings hide the true size of rows, so a step grows only as far as is safe."""
+class _RowGroupReader:
+    """A reader of some `leaves` of a file, in batches of about a chunk. No batch may decode to over `most_bytes`."""
 
-    def __init__(self, open_file: Callable[..., pq.ParquetFile], leaves: list[int], pages: "_Pages", most: int) -> None:
-        self._open, self._reader, self._leaves, self._pages, self._most_bytes = (
-            open_file,
-            open_file().reader,
-            leaves,
-            pages,
-            most,
-        )
+    def __init__(
+        self,
+        source: RandomAccessFile,
+        metadata: pq.FileMetaData,
+        *,
+        leaves: list[int],
+        pages: PageMonitor,
+        most_bytes: int,
+    ) -> None:
+        self._source = source
+        self._metadata = metadata
+        self._leaves = leaves
+        self._pages = pages
+        self._most_bytes = most_bytes
+        self._reader = self._open()
 
     def read(self, number: int) -> Iterator[pa.RecordBatch]:
-        given = 0
+        """Yield the rows of a row group."""
+        delivered = 0
         try:
-            for batch in self._batches(number, _MOST_ROWS, surge=2 * self._most_bytes):
-                given += batch.num_rows
+            for batch in self._batches(number, most_rows=_MOST_ROWS, surge_bytes=2 * self._most_bytes):
+                delivered += batch.num_rows
                 yield batch
-        except _Surge:
-            for batch in self._batches(number, _CAREFUL_ROWS, surge=math.inf):
-                yield batch[min(given, batch.num_rows) :]
-                given = max(given - batch.num_rows, 0)
+        except DecodingSurge:
+            # pyarrow can't go on from there. So the row group is read again, a few rows at a time.
+            to_skip = delivered
+            for batch in self._batches(number, most_rows=_CAREFUL_ROWS, surge_bytes=math.inf):
+                skipped = min(to_skip, batch.num_rows)
+                to_skip -= skipped
+                yield batch[skipped:]
 
-    def _batches(self, number: int, most: int, surge: float) -> Iterator[pa.RecordBatch]:
-        group, pages = self._reader.metadata.row_group(number), self._pages
+    def _open(self, as_dictionaries: list[int] | None = None) -> pq.ParquetReader:
+        even_share = _ALL_BUFFERS // max(len(self._leaves), 1)
+        file = pq.ParquetFile(
+            self._source,
+            metadata=self._metadata,
+            read_dictionary=as_dictionaries,
+            pre_buffer=False,
+            buffer_size=min(max(even_share, _SMALLEST_BUFFER), _LARGEST_BUFFER),
+            page_checksum_verification=True,
+        )
+        return file.reader
+
+    def _batches(self, number: int, *, most_rows: int, surge_bytes: float) -> Iterator[pa.RecordBatch]:
+        group = self._metadata.row_group(number)
         chunks = [group.column(leaf) for leaf in self._leaves]
-        size = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
-        most = min(most, max(CHUNK * group.num_rows // max(size, 1), 1), group.num_rows)
-        if any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks):  # a value may be the one before, again
-            most = min(most, _CAREFUL_ROWS)
-        pages.watch(chunks, surge)
-        waiting, waiting_size, safe = [], 0, 0
+        most_rows = min(most_rows, _most_rows_by_footer(group, chunks))
+        self._pages.watch(chunks, surge_bytes)
+
+        safe_rows = None
+        waiting = []
+        waiting_bytes = 0
         for batch in self._reader.iter_batches(1, [number], self._leaves, use_threads=False):
-            safe = safe or self._safe_rows(number, chunks, most)
-            batch_size, pages.recent_size = max(batch.get_total_buffer_size(), 1), 0
-            self._reader.set_batch_size(
-                max(min(most, safe, CHUNK * batch.num_rows // batch_size, 16 * batch.num_rows), 1)
-            )
+            if safe_rows is None:  # The first row has brought the dictionaries.
+                safe_rows = self._most_rows_by_dictionaries(number, chunks, wanted=most_rows)
+            self._pages.recent_bytes = 0
+            batch_bytes = max(batch.get_total_buffer_size(), 1)
+            rows_in_a_chunk = CHUNK * batch.num_rows // batch_bytes
+            next_rows = min(most_rows, safe_rows, rows_in_a_chunk, _FASTEST_GROWTH * batch.num_rows)
+            self._reader.set_batch_size(max(next_rows, 1))
+
             waiting.append(batch)
-            if (waiting_size := waiting_size + batch_size) >= CHUNK // 2:
+            waiting_bytes += batch_bytes
+            if waiting_bytes >= CHUNK // 2:
                 yield pa.concat_batches(waiting) if len(waiting) > 1 else batch
-                waiting, waiting_size = [], 0
+                waiting = []
+                waiting_bytes = 0
         if waiting:
             yield pa.concat_batches(waiting)
 
-    def _safe_rows(self, number: int, chunks: list[pq.ColumnChunkMetaData], wanted: int) -> int:
-        """Any row may repeat the longest value of a dictionary. That is looked for only if steps would be tiny."""
-        longest = self._pages.dictionary_size
-        if 8 * self._most_bytes < longest * wanted and longest < 4 * MIB:
-            leaves = [
-                n
-                for n, c in zip(self._leaves, chunks, strict=True)
-                if c.physical_type == "BYTE_ARRAY" and c.has_dictionary_page
-            ]
-            first = next(self._open(read_dictionary=leaves).reader.iter_batches(1, [number], leaves, use_threads=False))
-            if first.columns and all(pa.types.is_dictionary(kind) for kind in first.schema.types):
-                longest = sum(int(row_bytes(column.dictionary).max(initial=0)) for column in first.columns)
-        return max(self._most_bytes // max(longest, 1), 1)
+    def _most_rows_by_dictionaries(self, number: int, chunks: list[pq.ColumnChunkMetaData], wanted: int) -> int:
+        """Return how many rows would fit even if each repeated the longest value of every dictionary."""
+        # No value is longer than its whole dictionary.
+        longest_row = self._pages.text_dictionary_bytes
+        allows_too_few = longest_row * wanted > _GAIN_WORTH_A_SEARCH * self._most_bytes
+        if allows_too_few and longest_row < _LARGEST_SEARCHED_DICTIONARY:
+            exact = self._longest_dictionary_values(number, chunks)
+            if exact is not None:
+                longest_row = exact
+        return max(self._most_bytes // max(longest_row, 1), 1)
+
+    def _longest_dictionary_values(self, number: int, chunks: list[pq.ColumnChunkMetaData]) -> int | None:
+        """Return the sum of each dictionary's longest value, or None if pyarrow doesn't give them all as such."""
+        leaves = [
+            leaf
+            for leaf, chunk in zip(self._leaves, chunks, strict=True)
+            if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page
+        ]
+        reader = self._open(as_dictionaries=leaves)
+        first_row = next(reader.iter_batches(1, [number], leaves, use_threads=False))
+        if not first_row.columns or not all(map(pa.types.is_dictionary, first_row.schema.types)):
+            return None
+        return sum(int(row_bytes(column.dictionary).max(initial=0)) for column in first_row.columns)
 
 
-@dataclass
-class _Chunk:
-    start: int
-    end: int
-    next_page: int
-    is_bytes: bool
-    dictionary: int = 0
-    largest_page: int = 0
-
-
-class _Pages:
-    """Follows the page headers in what pyarrow reads, to refuse a page before it is decompressed."""
-
-    def __init__(self, content: SourceBytes, size: int, read: Callable[[int, int], bytes]) -> None:
-        self._content, self._size, self._read = content, size, read
-        self.watch([])
-
-    def watch(self, chunks: list[pq.ColumnChunkMetaData], surge: float = math.inf) -> None:
-        """Reading raises _Surge once `recent_size` is over `surge`."""
-        self._chunks: list[_Chunk] = []
-        for chunk in chunks:
-            start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-            self._chunks.append(
-                _Chunk(start, start + chunk.total_compressed_size, start, chunk.physical_type == "BYTE_ARRAY")
-            )
-        self._chunks.sort(key=lambda chunk: chunk.start)
-        self.dictionary_size = self.recent_size = self._held = 0
-        self._surge = surge
-
-    def read(self, at: int, size: int) -> bytes:
-        # Pages are measured before a large read is made, and otherwise from what it has fetched.
-        data = self._read(at, size) if size <= 8 * MIB else b""
-        if index := bisect_right(self._chunks, at, key=lambda chunk: chunk.start):
-            self._measure(self._chunks[index - 1], at + size, at, memoryview(data))
-            if not self._content.budget.has_room(PAGE_COPIES * self._held):
-                for chunk in self._chunks:  # so that the memory named is enough for all of the row group
-                    self._measure(chunk, chunk.end, 0, memoryview(b""))
-                self._content.check_fits(
-                    "pages", self._held, PAGE_COPIES * self._held, "save it with a smaller write_batch_size"
-                )
-            if self.recent_size > self._surge:
-                raise _Surge
-        return data or self._read(at, size)
-
-    def _measure(self, chunk: _Chunk, stop: int, at: int, data: memoryview) -> None:
-        while chunk.next_page < min(stop, chunk.end):
-            kind, size, stored, length = self._header(chunk.next_page, data[max(chunk.next_page - at, 0) :])
-            chunk.next_page += length + stored
-            self.recent_size += size
-            self._held -= chunk.dictionary + chunk.largest_page
-            if kind == _DICTIONARY_PAGE:
-                chunk.dictionary = size
-                self.dictionary_size += size if chunk.is_bytes else 0
-            else:
-                chunk.largest_page = max(chunk.largest_page, size)
-            self._held += chunk.dictionary + chunk.largest_page
-
-    def _header(self, at: int, data: memoryview) -> tuple[int, int, int, int]:
-        """A page's type, its size, its stored size, and the length of its header."""
-        for more in (0, 16 * KIB, 16 * MIB):  # statistics may make a header long
-            try:
-                (kind, size, stored, *_), length = decode_numbers(
-                    memoryview(self._read(at, min(more, self._size - at))) if more else data, 0
-                )
-                if stored >= 0:
-                    return kind, size, stored, length
-            except (IndexError, ValueError):
-                continue
-        raise OSError("a page header can't be read")
+def _most_rows_by_footer(group: pq.RowGroupMetaData, chunks: list[pq.ColumnChunkMetaData]) -> int:
+    """Return the rows that make a chunk, if they are all of the mean size that the footer gives."""
+    size = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
+    rows: int = min(max(CHUNK * group.num_rows // max(size, 1), 1), group.num_rows)
+    if any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks):
+        # In that encoding a value may repeat the one before it, at almost no stored size.
+        return min(rows, _CAREFUL_ROWS)
+    return rows

@@ -1,6 +1,6 @@
-"""Plain text, by line, paragraph or file. Only LF and CRLF end a line (or CR, in a file with no LF)."""
+"""Read plain text, by line, by paragraph or by file. Only LF and CRLF end a line, or CR in a file with no LF."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -8,38 +8,44 @@ import pyarrow as pa
 from shardmill.format.arrays import running_total
 from shardmill.format.receipt import Reject
 from shardmill.records.batch import SHOWN_CONTENT
-from shardmill.sources.blocks import Block, check_skip, raw_reject, read_lines, too_large
+from shardmill.sources.blocks import CR, Block, Blocks, FilePosition
 from shardmill.sources.columns import Parsed, ReadRequest, select_columns
 from shardmill.sources.content import Dialect, SourceBytes
+from shardmill.sources.formats.line_cutter import read_lines
 
 
 def read_text(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
-    """Records with one column, named as --text-column says."""
+    """Yield the records that start in [start, end). They have one column, which --text-column names."""
     names = list(select_columns(content.url, request, [request.options.text_column]))
-    unit, limit = request.options.text_unit, request.record_limit
-    blocks: Iterator[Block | Reject]
-    if unit == "file":
+    text_unit = request.options.text_unit
+    limit = request.record_limit
+    if text_unit == "file":
         blocks = _whole_file(content, dialect, limit)
+    elif text_unit == "paragraph":
+        blocks = _paragraphs(read_lines(content, dialect, start, end, limit), content.url, limit)
     else:
         blocks = read_lines(content, dialect, start, end, limit)
-        blocks = _paragraphs(blocks, content.url, limit) if unit == "paragraph" else blocks
+
     for block in blocks:
         if isinstance(block, Reject):
             yield block
-        elif unit == "line" and (texts := _lines_at_once(block, dialect.newline)):
+        elif text_unit == "line" and (texts := _lines_at_once(block, dialect.newline)):
             yield block.records(dict.fromkeys(names, texts))
         else:
-            yield from _decode_each(block, names, dialect.newline, keep_end=unit == "file")
+            yield from _decode_each(block, names, dialect.newline, keep_last_line_end=text_unit == "file")
 
 
 def _lines_at_once(block: Block, newline: bytes) -> pa.Array | None:
+    """Return a block's lines without their line ends, or None if any is not valid UTF-8."""
     sizes = np.diff(block.edges) - 1
     data = block.data
     if newline == b"\n" and b"\r" in data:
-        sizes -= (sizes > 0) & (block.view[block.edges[1:] - 2] == 13)
+        ends_in_crlf = (sizes > 0) & (block.view[block.edges[1:] - 2] == CR)
+        sizes[ends_in_crlf] -= 1
         data = data.replace(b"\r\n", b"")
-    buffers = [None, pa.py_buffer(running_total(sizes).astype(np.int32)), pa.py_buffer(data.replace(newline, b""))]
-    texts = pa.Array.from_buffers(pa.string(), len(block), buffers)
+    offsets = pa.py_buffer(running_total(sizes).astype(np.int32))
+    characters = pa.py_buffer(data.replace(newline, b""))
+    texts = pa.Array.from_buffers(pa.string(), len(block), [None, offsets, characters])
     try:
         texts.validate(full=True)
     except pa.ArrowInvalid:
@@ -47,12 +53,16 @@ def _lines_at_once(block: Block, newline: bytes) -> pa.Array | None:
     return texts
 
 
-def _decode_each(block: Block, names: list[str], newline: bytes, keep_end: bool) -> Parsed:
-    rows, texts = [], []
+def _decode_each(block: Block, names: list[str], newline: bytes, keep_last_line_end: bool) -> Parsed:
+    other_line_end = b"\r\n" if newline == b"\n" else b"\r"
+    rows = []
+    texts = []
     for row, item in enumerate(block.items()):
-        item = item.replace(b"\r\n" if newline == b"\n" else b"\r", b"\n")
+        text = item.replace(other_line_end, b"\n")
+        if not keep_last_line_end:
+            text = text.removesuffix(b"\n")
         try:
-            texts.append((item if keep_end else item.removesuffix(b"\n")).decode())
+            texts.append(text.decode())
             rows.append(row)
         except UnicodeDecodeError:
             yield block.reject_not_utf8(row)
@@ -60,62 +70,80 @@ def _decode_each(block: Block, names: list[str], newline: bytes, keep_end: bool)
         yield block.records(dict.fromkeys(names, texts), rows)
 
 
-class _Gathered:
-    """One record that arrives in parts. Only its start is kept once it is over the limit."""
+class _GrowingRecord:
+    """A paragraph or a file, which arrives in pieces. Only its start is kept once it is over the limit."""
 
-    def __init__(self, url: str, line: int, limit: int) -> None:
-        self.url, self.line, self._limit = url, line, limit
-        self.data, self.size = bytearray(), 0
+    def __init__(self, url: str, first_line: int, limit: int) -> None:
+        self.first_line = first_line
+        self.data = bytearray()
+        self.size = 0
+        self._url = url
+        self._limit = limit
 
-    def add(self, part: bytes, size: int) -> None:
+    def add(self, piece: bytes, size: int) -> None:
+        """Add a piece of this size. `piece` may be only its start, if the size is over the limit."""
         self.size += size
-        self.data += part
+        self.data += piece
         if self.size > self._limit:
             del self.data[SHOWN_CONTENT:]
-            check_skip(self.url, f"line {self.line}", self.size, self._limit)
+            self._position().check_skip(self.size, self._limit)
 
-    def reject(self) -> Reject | None:
+    def reject_if_too_large(self) -> Reject | None:
         if self.size <= self._limit:
             return None
-        return raw_reject(self.url, f"line {self.line}", too_large(self.size, self._limit), bytes(self.data), self.size)
+        return self._position().reject_too_large(bytes(self.data), self.size, self._limit)
+
+    def _position(self) -> FilePosition:
+        return FilePosition(self._url, "line", self.first_line)
 
 
-def _as_blocks(records: list[_Gathered]) -> Iterator[Block | Reject]:
+def _whole_file(content: SourceBytes, dialect: Dialect, limit: int) -> Blocks:
+    record = _GrowingRecord(content.url, first_line=1, limit=limit)
+    for chunk in content.text(dialect):
+        record.add(chunk, len(chunk))
+    return _as_blocks([record], content.url)
+
+
+def _paragraphs(lines: Iterable[Block | Reject], url: str, limit: int) -> Blocks:
+    """Join the lines of a whole file into paragraphs, which blank lines separate."""
+    paragraph = None
+    line_number = 0
+    for item in lines:
+        finished = []
+        for line, size in _lines_with_sizes(item):
+            line_number += 1
+            if size > limit or not line.isspace():
+                paragraph = paragraph or _GrowingRecord(url, line_number, limit)
+                paragraph.add(line, size)
+            elif paragraph:
+                finished.append(paragraph)
+                paragraph = None
+        yield from _as_blocks(finished, url)
+    if paragraph:
+        yield from _as_blocks([paragraph], url)
+
+
+def _lines_with_sizes(item: Block | Reject) -> list[tuple[bytes, int]]:
+    """Return each line and its size. A line that was rejected for its size counts too, with the start that was kept."""
+    if isinstance(item, Reject):
+        return [(item.content.encode(), item.size)]
+    return [(line, len(line)) for line in item.items()]
+
+
+def _as_blocks(records: list[_GrowingRecord], url: str) -> Blocks:
     good = []
     for record in records:
-        if reject := record.reject():
+        if reject := record.reject_if_too_large():
             yield reject
         else:
             good.append(record)
     if good:
-        edges = running_total(np.array([record.size for record in good]))
-        lines = np.array([record.line for record in good])
-        yield Block(good[0].url, "line", b"".join(record.data for record in good), edges, lines, lines)
-
-
-def _whole_file(content: SourceBytes, dialect: Dialect, limit: int) -> Iterator[Block | Reject]:
-    record = _Gathered(content.url, 1, limit)
-    for chunk in content.text(dialect):
-        record.add(chunk, len(chunk))
-    return _as_blocks([record])
-
-
-def _paragraphs(blocks: Iterable[Block | Reject], url: str, limit: int) -> Iterator[Block | Reject]:
-    current: _Gathered | None = None
-    number = 0
-    for block in blocks:
-        done = []
-        if isinstance(block, Reject):
-            lines = [(block.content.encode(), block.size)]
-        else:
-            lines = [(line, len(line)) for line in block.items()]
-        for line, size in lines:
-            number += 1
-            if size > limit or not line.isspace():
-                current = current or _Gathered(url, number, limit)
-                current.add(line, size)
-            elif current:
-                done.append(current)
-                current = None
-        yield from _as_blocks(done)
-    yield from _as_blocks([current] if current else [])
+        first_lines = np.array([record.first_line for record in good])
+        yield Block(
+            url=url,
+            unit="line",
+            data=b"".join(record.data for record in good),
+            edges=running_total(np.array([record.size for record in good])),
+            positions=first_lines,
+            numbers=first_lines,
+        )
