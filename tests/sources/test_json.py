@@ -140,12 +140,10 @@ def test_records_under_two_keys_are_refused(read):
         read("a.json", json.dumps({"train": RECORDS, "test": RECORDS}))
 
 
-def test_a_transform_gets_the_whole_object_unless_told_otherwise(read, tmp_path):
+@pytest.mark.parametrize(("format", "columns"), [("auto", "id,text"), ("json-table", "id,text"), ("json", "data")])
+def test_a_transform_gets_a_tables_records_unless_told_otherwise(read, tmp_path, format, columns):
     code = write(tmp_path / "t.py", "f = lambda b: {'text': [','.join(b)]}")
-    assert read("a.json", json.dumps({"data": RECORDS}), transform=f"{code}:f").texts == ["data"]
-    assert read("a.json", json.dumps({"data": RECORDS}), transform=f"{code}:f", format="json-table").texts == [
-        "id,text"
-    ]
+    assert read("a.json", json.dumps({"data": RECORDS}), transform=f"{code}:f", format=format).texts == [columns]
 
 
 def test_rows_that_are_lists_need_columns(read):

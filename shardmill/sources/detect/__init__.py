@@ -154,7 +154,7 @@ def _detect_text_format(head: TextHead, dialect: Dialect, hints: _Hints, request
 
 
 def _may_be_json_table(head: TextHead, hints: _Hints, request: ReadRequest) -> bool:
-    if not hints.is_auto or hints.suffix in ("jsonl", "ndjson") or request.values_only or request.options.transform:
+    if not hints.is_auto or hints.suffix in ("jsonl", "ndjson") or request.values_only:
         return False
     return may_hold_table(head, text_column=request.header_hints[0])
 
