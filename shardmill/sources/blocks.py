@@ -19,10 +19,10 @@ from shardmill.records.batch import SHOWN_CONTENT, Origins, Records, Values
 from shardmill.sources.content import LineCount
 from shardmill.sources.rejects import MissingField, NotUtf8
 
-NOT_UTF8 = "not valid UTF-8; if the file has a legacy encoding, pass it with --encoding (such as cp1252)"
 LF = ord("\n")
 CR = ord("\r")
 _LONGEST_SKIP = GIB
+_NOT_UTF8 = "not valid UTF-8; if the file has a legacy encoding, pass it with --encoding (such as cp1252)"
 
 PositionUnit = Literal["line", "byte", "record"]
 """What positions in a file count. A range that starts within a file knows no line numbers, so it counts bytes."""
@@ -116,7 +116,7 @@ class Block:
         return raw_reject(self.url, self.place(row), reason, content=content, size=size)
 
     def reject_not_utf8(self, row: int) -> NotUtf8:
-        return NotUtf8(**asdict(self.reject(row, NOT_UTF8)))
+        return NotUtf8(**asdict(self.reject(row, _NOT_UTF8)))
 
     def reject_missing_field(self, row: int, reason: str, column: str) -> MissingField:
         return MissingField(**asdict(self.reject(row, reason)), column=column)

@@ -27,7 +27,6 @@ from shardmill.sources.columns import Parsed, ReadRequest, match_path, unexpecte
 from shardmill.sources.content import Dialect, SourceBytes
 from shardmill.sources.formats.line_cutter import read_lines
 
-NO_FIELD = "no field"
 CASE_BIT = 32  # A bracket differs from a brace only in lacking this bit, so one comparison can find both.
 
 # This leaves values unparsed, so that those which aren't wanted cost no time or memory.
@@ -225,7 +224,7 @@ class _LineParser:
                 for name in path[1:]:
                     value = _nested_field(value, name)
             if value is _ABSENT and column.need == "record":
-                reason = f'{NO_FIELD} "{column.name}" among {listed(fields) or "none"}; see {column.flag}'
+                reason = f'no field "{column.name}" among {listed(fields) or "none"}; see {column.flag}'
                 raise _MissingField(reason, column.name)
             record[column.name] = None if value is _ABSENT else value
         if request.closed and len(used) < len(fields):
