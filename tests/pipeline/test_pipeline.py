@@ -96,12 +96,16 @@ RELEASED = {
     "1b941c761570b6ee": {"keep": ["id"], "max_length": 9},
     "28a3aaabb28978fa": {"pack": 8, "validation_fraction": 0.5},
     "f3ad2c88b7956061": {"transform": "t.py:f"},
+    "364edd0a61ef0507": {"language": "German,en", "filter": "c4,gopher", "thresholds": {"lorem_ipsum": "off"}},
+    "5a057290119d28c7": {"decontaminate": ["evals.txt"], "dedup": "near"},
+    "12a5261c1b809c0a": {"max_tokens": 9, "sample": 0.5, "max_length": 8, "stride": 1},
 }
 
 
 @pytest.mark.parametrize("released", RELEASED)
 def test_a_recipe_keeps_the_fingerprint_that_it_was_released_with(tmp_path, numbers, monkeypatch, released):
     monkeypatch.chdir(write(tmp_path / "t.py", "f = dict").parent)
+    write(tmp_path / "evals.txt", counting([20])[0])
     source = write(tmp_path / "in.jsonl", [{"text": "1", "id": 1}])
     recipe = prepare(job(source, "", **{"tokenizer": numbers} | RELEASED[released])).recipe
     assert planning.fingerprint(recipe).startswith(released)
