@@ -9,6 +9,8 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
+from tests.support.building import build, write
+from tests.support.chats import chat_tokenizer
 from tests.support.files import arrow, parquet
 
 TEXTS = [f"text {number}" for number in range(500)]
@@ -84,3 +86,20 @@ def test_a_row_of_the_wrong_shape_is_rejected(read):
 
 def test_arrow_streams_that_were_joined_are_all_read(read):
     assert read("a.arrow", b"".join(arrow(pa.table({"text": [text]})) for text in "ab")).texts == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "parquet",
+        "stream",
+        pytest.param("file", marks=pytest.mark.xfail(strict=True, reason="has_structs misses an Arrow file's unit")),
+    ],
+)
+def test_a_tool_call_gets_no_arguments_of_other_rows(tmp_path, small_gpt2, kind):
+    tokenizer, _ = chat_tokenizer("llama", small_gpt2, tmp_path)
+    calls = [{"function": {"name": "f", "arguments": arguments}} for arguments in ({"a": 3}, {"b": 1})]
+    messages = [[{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}] for call in calls]
+    source = write(tmp_path / "in", WRITERS[kind](pa.table({"messages": messages})))
+    build(source, tmp_path / "out", tokenizer, messages_column="messages")
+    assert '"arguments": {"a": 3}' in shardmill.Dataset(tmp_path / "out").decode(0)
