@@ -122,6 +122,6 @@ def _stock_trainer_reading() -> Any:
         # Anything else that the Trainer calls is the user's code, such as a callback or an overridden method.
         is_using_loader = callee.f_code.co_name in _LOADER_METHODS or frame.f_code.co_name == "get_batch_samples"
         if is_using_loader and frame.f_code.co_name != "evaluation_loop":
-            return frame.f_locals["self"]
+            return frame.f_locals.get("self")
         return None
     return None
