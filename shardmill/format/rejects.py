@@ -1,6 +1,5 @@
 """A shard's rejects file: JSON Lines, with one `Reject` on each line."""
 
-import re
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -26,13 +25,3 @@ def read_rejects(root: Location, receipts: Iterable[Receipt]) -> Iterator[Reject
             *lines, unfinished_line = (unfinished_line + block).split(b"\n")
             for line in lines:
                 yield msgspec.json.decode(line, type=Reject)
-
-
-def place_in_file(reject: Reject) -> tuple[int, ...]:
-    """Return a key that sorts one file's rejects from its start to its end.
-
-    A stored position is a unit and a number. A text file's first range counts lines, and its later ranges count bytes.
-    """
-    is_in_later_range = "byte" in reject.position.split()
-    numbers = map(int, re.findall(r"\d+", reject.position))
-    return (is_in_later_range, *numbers)

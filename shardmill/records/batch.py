@@ -32,17 +32,13 @@ class OriginFile:
     """The file that records came from."""
 
     url: str
-    unit: str  # what positions in it count: line, byte, row or record
+    unit: str  # what positions in it count: such as line, byte, row or record
+    has_structs: bool = False  # whether it is Parquet or Arrow, where a nested value has every key that any row has
     is_transformed: bool = False  # whether a transform made its records from a batch that starts at their position
 
     @property
     def described_unit(self) -> str:
         return TRANSFORMED + self.unit if self.is_transformed else self.unit
-
-    @property
-    def has_structs(self) -> bool:
-        """Whether it is Parquet or Arrow, where a nested value has every key that any row has."""
-        return self.unit == "row"
 
 
 @dataclass(frozen=True)
@@ -55,17 +51,8 @@ class Origins:
     numbers: Array  # The positions again, except that where those count bytes, these count lines within the range.
 
     @classmethod
-    def in_file(
-        cls,
-        url: str,
-        unit: str,
-        positions: Array,
-        sizes: Array,
-        numbers: Array | None = None,
-        *,
-        is_transformed: bool = False,
-    ) -> "Origins":
-        files = np.full(len(positions), OriginFile(url, unit, is_transformed), object)
+    def in_file(cls, file: OriginFile, positions: Array, sizes: Array, numbers: Array | None = None) -> "Origins":
+        files = np.full(len(positions), file, object)
         return cls(files, positions, sizes, positions if numbers is None else numbers)
 
     @classmethod

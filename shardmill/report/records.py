@@ -1,5 +1,6 @@
 """Say where a build's records went, and explain a build that has too few good ones to publish."""
 
+import re
 from collections.abc import Iterable, Mapping
 from itertools import groupby, islice
 
@@ -7,11 +8,11 @@ from shardmill.common.text import inert, plural
 from shardmill.errors import ShardmillError
 from shardmill.format.funnel import FunnelStage
 from shardmill.format.receipt import Counts, Reject
-from shardmill.format.rejects import place_in_file
 from shardmill.report.funnel import Advice, describe_funnel, funnel_warnings
 
 REJECTS_SHOWN = 5
 _REJECTS_SORTED = 10_000
+_NUMBER = re.compile(r"\d+")
 
 
 def describe_counts(counts: Counts) -> str:
@@ -39,10 +40,22 @@ def first_rejects(rejects: Iterable[Reject]) -> list[Reject]:
     """Return the first few rejects in the order of their files. Within a batch, they are stored stage by stage."""
     first: list[Reject] = []
     for _, of_one_file in groupby(islice(rejects, _REJECTS_SORTED), key=lambda reject: reject.file):
-        first += sorted(of_one_file, key=place_in_file)
+        first += _by_position(of_one_file)
         if len(first) >= REJECTS_SHOWN:
             break
     return first[:REJECTS_SHOWN]
+
+
+def _by_position(rejects: Iterable[Reject]) -> list[Reject]:
+    """Sort one file's rejects. Its first range may count lines and later ones bytes, so each unit is sorted apart."""
+    by_unit: dict[str, list[Reject]] = {}
+    for reject in rejects:
+        by_unit.setdefault(_NUMBER.sub("", reject.position), []).append(reject)
+    return [reject for group in by_unit.values() for reject in sorted(group, key=_numbers_in_position)]
+
+
+def _numbers_in_position(reject: Reject) -> list[int]:
+    return [int(number) for number in _NUMBER.findall(reject.position)]
 
 
 def too_many_rejects(

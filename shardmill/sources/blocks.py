@@ -15,7 +15,7 @@ from shardmill.common.text import GIB, format_size
 from shardmill.errors import SourceError
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.receipt import Reject
-from shardmill.records.batch import SHOWN_CONTENT, Origins, Records, Values
+from shardmill.records.batch import SHOWN_CONTENT, OriginFile, Origins, Records, Values
 from shardmill.sources.content import LineCount
 from shardmill.sources.rejects import MissingField, NotUtf8
 
@@ -101,8 +101,7 @@ class Block:
         """Return a batch of the `columns` that were parsed from these rows, or from all."""
         chosen = slice(None) if rows is None else rows
         origins = Origins.in_file(
-            self.url,
-            self.unit,
+            OriginFile(self.url, self.unit),
             positions=self.positions[chosen],
             sizes=np.diff(self.edges)[chosen],
             numbers=self.numbers[chosen],

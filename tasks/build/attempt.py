@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -115,5 +116,5 @@ class AttemptFiles:
         member = file.url.removeprefix(source).encode(errors="backslashreplace").decode()
         # Where a file's positions count bytes, the numbers that are stored count the lines of the range.
         if file.unit == "byte":
-            file = OriginFile(file.url, LINE_IN_RANGE, file.is_transformed)
+            file = replace(file, unit=LINE_IN_RANGE)
         return Within(self._source_numbers[source], member, file.described_unit)

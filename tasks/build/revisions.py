@@ -4,7 +4,7 @@ Each receipt carries the revision of the code that made it. A shard whose receip
 If it comes out the same, its old files stay, so an upgrade alone publishes no version.
 
 Raise `REVISION` with every fix that changes what a shard may hold. If the fix can change only some shards, add a
-function to `_SCOPES` that says which. The others are then not even read.
+function to `_FIXES` that says which. The others are then not even read.
 """
 
 from collections.abc import Callable
@@ -13,31 +13,45 @@ from shardmill.format.receipt import Receipt
 from shardmill.format.splits import TRAIN, is_training
 from shardmill.pipeline.identify import guessed_text_columns, identifying_inputs
 from shardmill.pipeline.recipe import Recipe
+from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.tasks.plan.shards import Shard
 
 REVISION = 3
 
 
-def _depends_on_split_role_or_identity(shard: Shard, recipe: Recipe) -> bool:
-    """Revision 3 gave every training split the role of `train`, and identified records by their shape."""
-    options = recipe.read
+def _has_other_roles(shard: Shard, recipe: Recipe) -> bool:
+    """Every training split now has the role that only `train` had, and so do an archive's members."""
+    uses_roles = recipe.read.validation_fraction or recipe.encode.max_tokens or recipe.curate.dedup != "none"
     is_other_training_split = shard.split != TRAIN and is_training(shard.split)
-    uses_roles = options.validation_fraction or recipe.encode.max_tokens or recipe.curate.dedup != "none"
-    if uses_roles and (is_other_training_split or shard.may_hold_splits):
+    return bool(uses_roles) and (is_other_training_split or shard.may_hold_splits)
+
+
+def _has_other_identities(shard: Shard, recipe: Recipe) -> bool:
+    """A record is now identified by its shape's columns, however they are stored, and also with --no-tokenize."""
+    if not recipe.read.validation_fraction and not recipe.read.sample:
+        return False
+    if recipe.shape.is_chat:
         return True
-    uses_identity = options.validation_fraction or options.sample
-    is_identified_anew = recipe.shape.is_chat or (
-        recipe.encode.no_tokenize and (identifying_inputs(recipe) or guessed_text_columns(recipe))
+    return recipe.encode.no_tokenize and bool(identifying_inputs(recipe) or guessed_text_columns(recipe))
+
+
+def _may_transform_json_table(shard: Shard, recipe: Recipe) -> bool:
+    """A transform now gets the records of a JSON table, where it got the whole table as one record."""
+    suffixes = {stem_and_suffix(span.file.name)[1] for span in shard.ranges}
+    return (
+        recipe.transform is not None and recipe.read.format == "auto" and not suffixes.isdisjoint({"json", *ARCHIVES})
     )
-    return bool(uses_identity and is_identified_anew)
 
 
-_SCOPES: dict[int, Callable[[Shard, Recipe], bool]] = {3: _depends_on_split_role_or_identity}
+_FIXES: dict[int, list[Callable[[Shard, Recipe], bool]]] = {
+    3: [_has_other_roles, _has_other_identities, _may_transform_json_table],
+}
+"""For each fix of a revision, whether it can change a shard. A revision that isn't listed can change any."""
 
 
 def is_current(receipt: Receipt, shard: Shard, recipe: Recipe) -> bool:
     """Return whether no fix that came after this receipt can change its shard."""
     for revision in range(receipt.revision + 1, REVISION + 1):
-        if revision not in _SCOPES or _SCOPES[revision](shard, recipe):
+        if revision not in _FIXES or any(can_change(shard, recipe) for can_change in _FIXES[revision]):
             return False
     return True

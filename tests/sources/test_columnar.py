@@ -93,7 +93,7 @@ def test_arrow_streams_that_were_joined_are_all_read(read):
     [
         "parquet",
         "stream",
-        pytest.param("file", marks=pytest.mark.xfail(strict=True, reason="has_structs misses an Arrow file's unit")),
+        "file",
     ],
 )
 def test_a_tool_call_gets_no_arguments_of_other_rows(tmp_path, small_gpt2, kind):

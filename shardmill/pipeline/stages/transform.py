@@ -87,12 +87,10 @@ def _as_they_were(original: Values, given: list[Any], returned: list[Any]) -> Va
 def _start_of_batch(origins: Origins, rows: int) -> Origins:
     """Return the origins of records that were made from a whole batch. They share its bytes evenly."""
     return Origins.in_file(
-        url=origins.url(0),
-        unit=origins.files[0].unit,
+        replace(origins.files[0], is_transformed=True),
         positions=np.full(rows, origins.positions[0]),
         sizes=np.full(rows, origins.sizes.sum() // max(rows, 1)),
         numbers=np.full(rows, origins.numbers[0]),
-        is_transformed=True,
     )
 
 

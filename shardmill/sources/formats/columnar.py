@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardmill.errors import ColumnError, SourceError
 from shardmill.format.arrays import row_bytes, running_total
-from shardmill.records.batch import Origins, Records
+from shardmill.records.batch import OriginFile, Origins, Records
 from shardmill.sources.blocks import too_large
 from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, no_column, select_columns
 from shardmill.sources.content import CHUNK
@@ -55,7 +55,8 @@ class ColumnSelection:
         columns = {name: _pick(batch, path) for name, path in self.paths.items()}
         sizes = sum(map(row_bytes, columns.values()), start=np.zeros(batch.num_rows, np.int64))
         positions = first_position + np.arange(batch.num_rows)
-        records = Records(Origins.in_file(self._url, unit, positions, sizes), columns)
+        file = OriginFile(self._url, unit, has_structs=True)
+        records = Records(Origins.in_file(file, positions, sizes), columns)
 
         # Only a slice is decoded at a time, since a dictionary's values may be many times their stored size.
         bytes_before = running_total(sizes)

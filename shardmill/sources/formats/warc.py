@@ -7,7 +7,7 @@ import numpy as np
 
 from shardmill.errors import ColumnError, ShardmillError, SourceError, import_extra
 from shardmill.format.receipt import Reject
-from shardmill.records.batch import Origins, Records
+from shardmill.records.batch import OriginFile, Origins, Records
 from shardmill.sources.blocks import raw_reject, too_large
 from shardmill.sources.columns import Parsed, ReadRequest, select_columns
 from shardmill.sources.content import CHUNK, ChunkFile, Dialect, SourceBytes
@@ -65,7 +65,7 @@ def _as_records(pages: list[_Page], url: str, paths: dict[str, tuple[str, ...]])
     numbers = np.array([page.number for page in pages])
     sizes = np.array([page.size for page in pages])
     columns = {name: [page.columns[path[0]] for page in pages] for name, path in paths.items()}
-    return Records(Origins.in_file(url, "record", numbers, sizes), columns)
+    return Records(Origins.in_file(OriginFile(url, "record"), numbers, sizes), columns)
 
 
 def _pages(content: SourceBytes, dialect: Dialect, limit: int) -> Iterator[_Page | Reject]:
