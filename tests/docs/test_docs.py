@@ -15,13 +15,17 @@ def test_the_options_page_is_current():
     assert options_page.PAGE.read_text() == options_page.render(), "run: python -m tests.docs.options_page"
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page}: {path}"
             headings = re.findall(r"(?m)^#+ (.+)", target.read_text()) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], f"{page}: {anchor}"
+            assert anchor in [anchor_of(heading) for heading in headings], f"{page}: {anchor}"
 
 
 def test_the_source_files_that_the_manual_names_exist():

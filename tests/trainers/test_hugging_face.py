@@ -227,11 +227,16 @@ def test_a_packed_batch_has_the_loss_of_its_documents_alone(tmp_path, numbers, k
     assert (rows, trainer.train().training_loss) == (3, expected)
 
 
-def test_a_model_that_ignores_boundaries_is_refused(url, tmp_path):
-    with pytest.raises(UsageError, match="attend to each other"):
-        make("Trainer", tmp_path, small_model("bloom"), {"max_steps": 1}, train_dataset=url, seq_len=8).train()
-    accepted = StreamDataset(url, 2, 8, columns=["input_ids", "labels"])
-    assert make("Trainer", tmp_path, small_model("bloom"), {"max_steps": 1}, train_dataset=accepted).train()[0] == 1
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_that_ignores_boundaries_is_refused_with_advice_that_works(url, numbers, tmp_path, kind):
+    def train_on(dataset, **options):
+        options |= {"train_dataset": dataset, "tokenizer": numbers}
+        return make(kind, tmp_path, small_model("bloom"), {"max_steps": 1}, **options).train()
+
+    with pytest.raises(UsageError, match="attend to each other") as refusal:
+        train_on(url, seq_len=8)
+    columns = json.loads(str(refusal.value).partition("columns=")[2].removesuffix(")."))
+    assert train_on(StreamDataset(url, 2, 8, columns=columns)).global_step == 1
 
 
 def test_each_kind_of_source_is_evaluated_whole(make_dataset, url, tmp_path):

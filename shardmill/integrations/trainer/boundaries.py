@@ -67,7 +67,8 @@ def choose_batch_format(model: Any, device: Any) -> BatchFormat:
         model.train(was_training)
     raise UsageError(
         "this model ignores where the documents of a row end, so they would attend to each other. Train it on "
-        'rows that aren\'t packed or joined. To accept it, pass StreamDataset(..., columns=["input_ids", "labels"]).'
+        "rows that aren't packed or joined. To accept it, pass "
+        'StreamDataset(..., columns=["input_ids", "attention_mask", "labels"]).'
     )
 
 
