@@ -1,4 +1,7 @@
-"""Start, grow and repair the Dask cluster that a run has on its own machine when no scheduler is named."""
+"""Start, grow and repair the Dask cluster that a run has on its own machine when no scheduler is named.
+
+A *nanny* is what Dask has beside each worker process, to start it and to start another if it dies.
+"""
 
 import logging
 import os
@@ -40,8 +43,10 @@ _DASK_SETTINGS = {
     "distributed.worker.memory.terminate": 0.98,
     # At 0, shards that were only queued on a dying worker take the blame.
     "distributed.scheduler.allowed-failures": 1,
+    # Dask drops no worker for missing its heartbeats. Stuck work is left to --stall-timeout.
     "distributed.scheduler.worker-ttl": None,
-    # This long after a death, Dask ends the nanny for good if its worker is down just then, as after another death.
+    # This long after a worker dies, Dask looks again. If the replacement happens to be down too, it ends their nanny
+    # for good. So that look is put off beyond any run.
     "distributed.deploy.lost-worker-timeout": "10000h",
     "distributed.scheduler.default-task-durations": {"build-shard": "5s", "scan-shard": "5s"},
     # Dask's own monitoring runs less often and keeps less. At the default 20 ms, each tick takes the GIL from a shard.

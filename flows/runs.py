@@ -44,7 +44,7 @@ class _Call:
     """What a flow's body leaves for whoever called the flow. Prefect's engine runs between the two."""
 
     outcome: Future[Any] = field(default_factory=Future)
-    until_engine_ends: ExitStack = field(default_factory=ExitStack)
+    until_engine_ends: ExitStack = field(default_factory=ExitStack)  # It is closed once Prefect's engine returns.
 
 
 _current_call: ContextVar[_Call] = ContextVar("current_call")
@@ -56,7 +56,7 @@ class _Flow(Flow[P, R]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the flow. The caller gets the outcome of the work, even if the server was lost before it was told."""
         call = _Call()
-        previous = _current_call.set(call)
+        reset_token = _current_call.set(call)
         try:
             with call.until_engine_ends:
                 return super().__call__(*args, **kwargs)
@@ -66,7 +66,7 @@ class _Flow(Flow[P, R]):
             print(f"warning: Prefect's server wasn't told that the run has ended: {error}", file=sys.stderr)
             return call.outcome.result()
         finally:
-            _current_call.reset(previous)
+            _current_call.reset(reset_token)
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         # Prefect records the parameters before the flow can refuse a secret among them.
@@ -182,7 +182,10 @@ def _current_run() -> FlowRun | None:
 
 
 def _stop_waiting_for_server(call: _Call) -> None:
-    """Let the run end quickly although its server is lost. The engine has yet to report the end, and queues more."""
+    """Let the run end quickly although its server is lost.
+
+    The engine has yet to report the end, which queues more logs and events. So those are abandoned again after it.
+    """
     abandon_logs_and_events()
     call.until_engine_ends.callback(abandon_logs_and_events)
     call.until_engine_ends.enter_context(without_retries())

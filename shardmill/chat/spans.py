@@ -1,6 +1,10 @@
 """Render a conversation, find the assistant's turns in the text, and notice what the template has left out.
 
 A turn's span is what the model itself would write: from the end of the turn's header through its stop token.
+
+To find it, the conversation is rendered again with *marks* in its texts, such as `OPENING` and `ENDING` around each
+answer. A mark's *place* is its offset in the text without marks, and a mark that is missing shows a text that was left
+out. A *closer* is a token that ends a turn. *Filler* is what a template writes between a header and an answer.
 """
 
 import re
@@ -94,7 +98,8 @@ class SpanFinder:
             raise _cannot_place(turn.number)
         _, think_tag, answer = (turn.message["content"] or "").rpartition(THINK_END)
         # An empty reasoning block has no marks, so it may stand before the answer unseen.
-        may_show_empty_reasoning = think_tag and len(turn.kinds) <= len(turn.places)
+        shows_every_mark = len(turn.kinds) <= len(turn.places)
+        may_show_empty_reasoning = think_tag and shows_every_mark
         if turn.places.keys() == _ANSWER_MARKS and not may_show_empty_reasoning and not turn.shows_calls:
             return self._start_of_plain_answer(rendering, turn, answer)
 

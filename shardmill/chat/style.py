@@ -41,7 +41,7 @@ class ChatStyle:
     has_generation_prompt: bool = False
     """Whether the template's generation prompt is the opening of an assistant's turn."""
     filler: str = ""
-    """What the template puts between that prompt and an answer."""
+    """What the template puts between that prompt and an answer, such as an empty reasoning block."""
     space_before_earlier_answer: str = ""
     """The white space that the template itself writes just before an answer that isn't the last message."""
     space_before_last_answer: str = ""
@@ -70,9 +70,9 @@ class ChatStyle:
 
     @property
     def filler_is_trained(self) -> bool:
-        """Filler is trained on, since the model has to write it.
+        """Whether the filler is trained on. It usually is, since the model has to write it.
 
-        The exception is an empty reasoning block, which would teach the model not to reason.
+        The exceptions are white space, and an empty reasoning block, which would teach the model not to reason.
         """
         return bool(self.filler.strip()) and not is_reasoning_block(self.filler)
 

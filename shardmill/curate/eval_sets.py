@@ -20,7 +20,7 @@ from shardmill.sources.rejects import NotUtf8
 _LONGEST_NAME = 24
 """A longer key of an object is taken for a text, as where questions are the keys of their answers."""
 _WRAPPED_AT = 80
-"""A paragraph with no longer line is taken for one item that was wrapped."""
+"""A paragraph whose lines all have at most this many characters is taken for one item that was wrapped."""
 
 
 def read_test_texts(file: SourceFile, open_file: Callable[[SourceFile], SourceBytes]) -> Iterator[list[str]]:
@@ -61,7 +61,7 @@ def _texts_in(records: Records) -> list[str]:
         elif isinstance(value, str):
             parsed = parse_cell(value) if value.startswith(("[", "{")) else value
             if isinstance(parsed, str):
-                texts.append(value.encode(errors="replace").decode())
+                texts.append(value.encode(errors="replace").decode())  # A lone surrogate becomes "?".
             else:
                 waiting.append(parsed)
     return texts

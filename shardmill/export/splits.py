@@ -1,4 +1,7 @@
-"""Choose the splits that an export's printed settings name for training, for validation and for testing."""
+"""Choose the splits that an export's printed settings name for training, for validation and for testing.
+
+The *settings* are the lines that an export prints for the user to give to the trainer.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from shardmill.format.splits import TEST, TRAIN, VALIDATION, testing_splits, tra
 class ExportedSplit:
     """The files that one split was exported to."""
 
-    prefixes: list[str]  # Each is the URL of an export part, without a suffix.
+    prefixes: list[str]  # For each piece of the split, the URL that its files share, without their suffixes.
     tokens: int
 
     @property

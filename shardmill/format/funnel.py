@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import msgspec
 
 EXAMPLES = 3
-"""How many examples a shard stores of each reason."""
+"""How many of the documents that were dropped for one reason a shard stores as examples."""
 
 
 class Loss(msgspec.Struct, gc=False):
@@ -19,7 +19,7 @@ class Loss(msgspec.Struct, gc=False):
 class FunnelStage(msgspec.Struct, gc=False):
     """One row of the funnel. Bytes are those of the text, in UTF-8.
 
-    A stage that edits texts loses more bytes than it drops.
+    `dropped` counts only whole documents, so it leaves out the bytes that a stage cuts from a text that it keeps.
     """
 
     stage: str

@@ -2,7 +2,8 @@
 
 Some shares are held throughout a shard: the word cache and a batch being encoded. Others are forced on a worker by
 something in a file: a Parquet page, a zstd window, a long document. Those come one at a time, and each may take all
-that is left.
+that is left. A `..._COPIES` constant says how many times its own size such a thing takes. A `..._SHARE` constant is
+a divisor of the worker's memory.
 """
 
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ WHOLE_FILE_SHARE = 8
 
 
 def tokenizer_memory(definition_size: int) -> int:
-    """Return the memory that both engines take, when they are loaded from a tokenizer.json of this size."""
+    """Return the memory that `tokenizers` and a fast engine take together, given the size of tokenizer.json."""
     return 40 * definition_size
 
 
@@ -44,7 +45,7 @@ class Budget:
     held: int = 0
     """What the stages hold throughout a shard, such as a tokenizer or a model."""
     deaths: int = 0
-    """How many workers have died on this unit. Each death cuts the tokenizer's shares to a quarter."""
+    """How many workers have died on this unit. Each death cuts `word_cache` and `encode_batch` to a quarter."""
 
     def needed(self, extra: int = 0) -> int:
         """Return the --worker-memory that leaves room for `extra` more bytes."""

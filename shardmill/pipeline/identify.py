@@ -1,6 +1,6 @@
 """Find the columns that identify a recipe's records, and hash them for --sample and --validation-fraction.
 
-A record's fate then depends on no other record, and copies of a record share theirs.
+Whether a record is taken then depends on no other record, and all copies of a record are treated alike.
 """
 
 import numpy as np
@@ -30,6 +30,7 @@ def identifying_inputs(recipe: Recipe) -> list[ColumnRequest]:
     if name != _DEFAULT_TEXT_COLUMN or is_curated(recipe.curate):
         return required
     # Nothing says that these records have a text at all. If every column is kept, they have none.
+    # Otherwise the text column is read where a record has it, and nothing is wrong if it hasn't.
     return [] if recipe.keeps_all else [ColumnRequest(name, flag="", need="none")]
 
 
@@ -42,7 +43,10 @@ def guessed_text_columns(recipe: Recipe) -> list[str]:
 
 
 def record_hashes(recipe: Recipe, records: Records, seed: int, *, may_guess: bool = False) -> Array:
-    """Return 64 bits for each record, from its texts. One with no text is identified by its stored columns."""
+    """Return 64 bits for each record, from its texts. One with no text is identified by its stored columns.
+
+    With `may_guess`, only the `guessed_text_columns` among the stored ones count, if there are any.
+    """
     if recipe.tokenized:
         assert records.tokens is not None
         return token_hashes(records.tokens, seed)
@@ -51,7 +55,8 @@ def record_hashes(recipe: Recipe, records: Records, seed: int, *, may_guess: boo
         return _hash_stored_columns(recipe, records, seed, may_guess=may_guess)
     columns = [records.inputs[column.name] for column in inputs]
     hashes = content_hashes(columns, seed, may_hold_messages=recipe.shape.is_chat)
-    if inputs[0].need == "record":
+    every_record_has_text = inputs[0].need == "record"
+    if every_record_has_text:
         return hashes
     has_text = [text is not None for text in columns[0]]
     return np.where(has_text, hashes, _hash_stored_columns(recipe, records, seed, may_guess=may_guess))
@@ -67,7 +72,7 @@ def _hash_stored_columns(recipe: Recipe, records: Records, seed: int, *, may_gue
 
 def is_for_validation(recipe: Recipe, records: Records) -> Array:
     """Return whether --validation-fraction takes each of these training records."""
-    if records.for_validation is not None:
+    if records.for_validation is not None:  # It was settled before the records were cut into passages.
         return records.for_validation
     # A copy that differs only in a column such as its id must not end up in the other split. So if no option says
     # which columns hold the texts, well-known names do.

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """One run of the stages. Of these, only `ranges`, `matcher` and `token_limit` decide the rows."""
+    """What the stages are given for one run. Only `ranges`, `matcher` and `token_limit` decide the rows."""
 
     ranges: Iterable[FileRange]
     source_options: dict[str, Any]
@@ -41,7 +41,7 @@ class Context:
     token_limit: int | None = None
     """The shard's share of --max-tokens."""
     may_have_held_out: bool = False
-    """Whether held-out records may follow the training ones, as in an archive. They are read past the limit."""
+    """Whether held-out records may follow training ones, as in an archive. If so, reading goes on past the limit."""
     on_progress: Callable[[], None] = lambda: None
     sampling: bool = False
     """Whether the caller takes only the first rows."""
@@ -73,6 +73,7 @@ class Stage:
         return type(self).__name__.lower()
 
     def applies(self) -> bool:
+        """Return whether the recipe calls for this stage."""
         return True
 
     def check_options(self) -> None:
@@ -102,6 +103,7 @@ class Stage:
         return 0
 
     def asset(self, name: str) -> Asset:
+        """Return one of the stage's *assets*: the file that `make_assets` gave under this name."""
         return self.recipe.assets[Slot(self.name, name)]
 
     def load_asset(self, name: str, parse: Callable[[bytes], T], context: Context) -> T:

@@ -1,4 +1,7 @@
-"""The internal interface of a `Stream`: what the adapters for trainers need beyond its public methods."""
+"""The internal interface of a `Stream`: what the adapters for trainers need beyond its public methods.
+
+A *loop* is one `for batch in stream`. A *step* is one global batch, which all ranks deliver together.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ from shardmill.format.receipt import Counts, Reject
 from shardmill.report.funnel import Advice, describe_funnel, funnel_warnings
 
 REJECTS_SHOWN = 5
-_REJECTS_SORTED = 10_000
+_REJECTS_SORTED = 10_000  # The ones to show are picked from no more than this many.
 _NUMBER = re.compile(r"\d+")
 
 
@@ -37,7 +37,10 @@ def describe_reject(reject: Reject) -> str:
 
 
 def first_rejects(rejects: Iterable[Reject]) -> list[Reject]:
-    """Return the first few rejects in the order of their files. Within a batch, they are stored stage by stage."""
+    """Return the first few rejects, in the order in which they stand in their files.
+
+    That takes sorting, since the rejects of one batch are stored stage by stage.
+    """
     first: list[Reject] = []
     for _, of_one_file in groupby(islice(rejects, _REJECTS_SORTED), key=lambda reject: reject.file):
         first += _by_position(of_one_file)
@@ -47,7 +50,7 @@ def first_rejects(rejects: Iterable[Reject]) -> list[Reject]:
 
 
 def _by_position(rejects: Iterable[Reject]) -> list[Reject]:
-    """Sort one file's rejects. Its first range may count lines and later ones bytes, so each unit is sorted apart."""
+    """Sort one file's rejects. Early positions may be in lines and later ones in bytes, so each unit is kept apart."""
     by_unit: dict[str, list[Reject]] = {}
     for reject in rejects:
         by_unit.setdefault(_NUMBER.sub("", reject.position), []).append(reject)

@@ -38,7 +38,7 @@ def even_batches(batches: Parsed, most_rows: int | None) -> Parsed:
             stop_for_bytes = int(np.searchsorted(bytes_before, bytes_before[start] + BATCH_BYTES - waiting_bytes))
             stop_for_rows = start + most_rows - waiting_rows
             stop = min(stop_for_bytes, stop_for_rows, len(item))
-            # The count of surrogates goes with the first slice, so that it is counted once.
+            # The batch's count of lone surrogates that were replaced goes with its first slice, to be counted once.
             waiting.append(replace(item[start:stop], surrogates=item.surrogates if start == 0 else 0))
             waiting_rows += stop - start
             waiting_bytes += int(bytes_before[stop] - bytes_before[start])

@@ -1,4 +1,4 @@
-"""Open the sheets of an Excel workbook. Each goes on as CSV, so that titles, headers and types follow its rules."""
+"""Open the sheets of an Excel workbook. Each is turned into CSV, so that the rules for CSV files apply to it."""
 
 import csv
 import datetime

@@ -1,4 +1,8 @@
-"""Stream a large file to its place. It appears on `commit`, and never otherwise."""
+"""Stream a large file to its place. It appears on `commit`, and never otherwise.
+
+`Location.call` makes a request, with retries. `Location.change` does too, but refuses work that was *given up*: work
+that stalled or was interrupted, and that another attempt may have taken over.
+"""
 
 import math
 import threading

@@ -1,4 +1,7 @@
-"""The reference engine: Hugging Face's `tokenizers`, whose ids are the definition of right."""
+"""The reference engine: Hugging Face's `tokenizers`, whose ids are the definition of right.
+
+`LEGACY` says that the installed `tokenizers` is 0.x, whose interface differs from that of 1.x.
+"""
 
 from functools import cached_property
 from typing import Any
@@ -56,8 +59,8 @@ class Reference:
         self.definition = definition
         self.parse_special = parse_special
         self.tokenizer = load_tokenizer(definition)
-        # The library's name for the setting means "encode them as ordinary text".
         self._encode_options: dict[str, bool] = {}
+        # In the library, `encode_special_tokens` means "encode them as ordinary text".
         if LEGACY:
             self.tokenizer.encode_special_tokens = not parse_special
         else:

@@ -43,7 +43,8 @@ def why_no_fast_engine(reference: Reference) -> str | None:
     characters = sorted(set("".join(trial_texts)))
     try:
         fast = engine_class(reference)
-        # Doubtful characters are taken out, so that one of them doesn't keep the rest of its text from being tried.
+        # An engine leaves to `tokenizers` any text with a *doubtful* character, one that it may get wrong. Those
+        # characters are taken out, so that one of them doesn't keep the rest of its text from being tried.
         doubtful = [characters[row] for row in fast.doubtful(string_array(characters))]
         deletions = str.maketrans("", "", "".join(doubtful))
         texts = string_array([text.translate(deletions) for text in trial_texts])

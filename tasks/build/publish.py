@@ -43,6 +43,8 @@ class PlanAgain(Exception):
 
 @dataclass(frozen=True)
 class Published:
+    """The version that holds a build's shards. It isn't new if an earlier or a rival build had published the same."""
+
     manifest: Manifest
     is_new: bool
 
@@ -95,7 +97,10 @@ def version_fingerprint(plan: Plan, receipts: Receipts) -> str:
 
 
 def is_bundled(plan: Plan, receipts: Receipts) -> bool:
-    """Return whether the latest version's bundle has just these receipts, with those of the plan's scans."""
+    """Return whether the latest version's bundle has just these receipts, with those of the plan's scans.
+
+    A *bundle* is the one file that holds all of a version's receipts. A *scan* is a shard's first pass, for --dedup.
+    """
     return list(plan.bundle.encoded.values()) == [*plan.scans.encoded.values(), *receipts.encoded.values()]
 
 
@@ -112,7 +117,10 @@ def check_counts(plan: Plan, receipts: Collection[Receipt]) -> tuple[Counts, lis
 
 
 def _guard_against_shrinking(plan: Plan, counts: Counts) -> None:
-    """Compare the bytes that were read with the latest version's. Planning can't where a server tells no sizes."""
+    """Raise if under half as many bytes were read as for the latest version.
+
+    Planning has a guard like this one, but it can't judge files whose server tells no size.
+    """
     has_unsized_files = any(not file.size and not file.seekable for file in plan.listing.files)
     if not has_unsized_files or plan.latest is None or plan.job.write.replace:
         return

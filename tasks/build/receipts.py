@@ -1,7 +1,7 @@
 """Find the receipts that still count, and commit new ones.
 
-Each receipt is stored in a file of its own. Those of a published version are also stored together, as its *bundle*, so
-that the next build needs one request for them all.
+A *receipt* is the proof that a shard is done, and lists its files. Each is stored in a file of its own. Those of a
+published version are also stored together, as its *bundle*, so that the next build needs one request for them all.
 """
 
 import gzip
@@ -46,13 +46,16 @@ def write_bundle(root: Location, fingerprint: str, receipts: Iterable[Receipt]) 
 
 
 def find_receipts(root: Location, shards: Sequence[Shard], recipe: Recipe, bundle: Receipts) -> Receipts:
-    """Return the receipts of the shards that need no work: their files are all there, and no fix is newer."""
+    """Return the receipts of the shards that need no work.
+
+    Such a shard's files are all there, and no later bug fix in shardmill could change what they hold.
+    """
     stored = FolderListing(root, RECEIPT_FOLDERS)
 
-    def counts(receipt: Receipt | None, shard: Shard) -> bool:
+    def is_usable(receipt: Receipt | None, shard: Shard) -> bool:
         return receipt is not None and is_current(receipt, shard, recipe) and stored.has_all(files_of_receipt(receipt))
 
-    found = bundle.only(shard.key for shard in shards if counts(bundle.get(shard.key), shard))
+    found = bundle.only(shard.key for shard in shards if is_usable(bundle.get(shard.key), shard))
     others = [shard for shard in shards if shard.key not in found]
     if not others:
         return found
@@ -61,7 +64,7 @@ def find_receipts(root: Location, shards: Sequence[Shard], recipe: Recipe, bundl
     keys = [shard.key for shard in others]
     fetched = map_ahead(partial(_read, root), keys, ahead=1 if root.is_local else _FETCHED_AT_ONCE)
     for shard, receipt in zip(others, fetched, strict=True):
-        if receipt and counts(receipt, shard):
+        if receipt and is_usable(receipt, shard):
             found[shard.key] = receipt
     return found
 
@@ -84,7 +87,7 @@ def commit_receipt(root: Location, receipt: Receipt) -> Receipt:
             return receipt
         if winner := whole_receipt(root, receipt.key):
             return winner
-        location.delete()
+        location.delete()  # The receipt in the way is damaged, or has lost a file.
     raise TransientError(f"can't write {location}: other builds keep replacing it. Try again.")
 
 

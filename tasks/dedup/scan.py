@@ -1,4 +1,7 @@
-"""Scan shards: run their stages as far as deduplication, and store each document's keys in place of its row."""
+"""Scan shards: run their stages as far as deduplication, and store each document's keys in place of its row.
+
+The keys are the hashes by which duplicates are found. They go into a file for each shard, its *sidecar*.
+"""
 
 from dataclasses import replace
 
@@ -52,7 +55,10 @@ class ScanShard(ShardWork[ScanFiles]):
 
 
 class ScanShards(BuildShards):
-    """Scans every shard to its end, even with --max-tokens: a held-out document anywhere wins over a training one."""
+    """The step that scans every shard.
+
+    Each is read to its end, even with --max-tokens, since a held-out document anywhere wins over its training copy.
+    """
 
     name = "scan-shard"
     progress_name = "Source bytes scanned for duplicates"

@@ -1,4 +1,8 @@
-"""A step is a set of keyed units, each of which leaves a receipt. Resuming and progress are here, once for all."""
+"""Run a *step*: a set of *units* of work that can go side by side, such as all the shards to build.
+
+A unit that is done leaves a *receipt* under its key, so that a later run can pass over it. Every kind of step gets its
+resuming and its progress from here.
+"""
 
 import math
 import queue
@@ -23,11 +27,11 @@ _PROGRESS_SECONDS = 0.2
 
 @dataclass
 class Stats:
-    """What a run did itself, and didn't find done."""
+    """The work that a run did itself. Units that it found already done don't count."""
 
-    keys: set[str] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)  # of the units that it ran
     scanned: set[str] = field(default_factory=set)  # the keys of the shards that it scanned for duplicates
-    size: int = 0
+    size: int = 0  # the bytes of the units that it ran
     tokens: int = 0
     seconds: float = 0.0
     peak_memory: int = 0
@@ -46,7 +50,9 @@ class Step(ABC, Generic[U, R]):
     name: str
     """The name of its tasks in Prefect and Dask."""
     progress_name: str
+    """What the bytes of its progress are, such as "Source bytes read"."""
     is_main_step = False
+    """Whether it is the step that builds the shards, whose progress needs no label."""
     own_faults: tuple[type[Exception], ...] = (SourceError, WorkerDied)
     """The errors that say nothing of the other units. After any other error, no further unit is started."""
     most_deaths = math.inf
@@ -76,7 +82,10 @@ class Step(ABC, Generic[U, R]):
         return
 
     def revise(self, running: set[str]) -> list[U] | None:
-        """Return the units to start next, if the one that has just ended changes that. `running` has keys."""
+        """Return the units to start next, or None if the one that has just ended changes nothing.
+
+        `running` holds the keys of the units that haven't ended yet.
+        """
         return None
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """The rules of `--filter gopher`, which judge a text's quality, and then how much it repeats itself.
 
 Each rule compares one measure of the text with a limit. `measures` and `limits` are both indexed by rule.
+`@compiled`, `@subroutine` and `@leaf` all have numba compile a function. Python calls only the first kind.
 """
 
 import numpy as np
@@ -55,7 +56,11 @@ _BULLET = ord("•")
 
 @compiled
 def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
-    """Return each text's verdict, which names the first rule that it breaks."""
+    """Return each text's verdict, which names the first rule that it breaks.
+
+    Text `row` is the UTF-8 in `data[edges[row] : edges[row + 1]]`. `table` holds each code point's flags, such as
+    LETTER. Once decoded, `text` holds code points and `flags` their flags, and `starts` and `ends` bound the words.
+    """
     verdicts = np.zeros(len(edges) - 1, np.uint16)
     measures = np.empty(len(limits))
     for row in range(len(verdicts)):
@@ -239,9 +244,10 @@ def _measure_repeated_ngrams(text: Array, starts: Array, ends: Array, measures: 
             count -= 1
         for candidate in range(count):
             last_word = words[places[candidate] + size - 1]
+            # The factor makes the order of the words count.
             hashes[candidate] = mix(hashes[candidate] * np.uint64(3) + last_word)
 
-        firsts = first_equal(hashes[:count])
+        firsts = first_equal(hashes[:count])  # For each candidate, the index of the first one that equals it.
         occurrences = np.zeros(count, np.int32)  # They are counted at the first of equal candidates.
         for candidate in range(count):
             occurrences[firsts[candidate]] += 1

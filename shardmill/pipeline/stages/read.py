@@ -20,6 +20,8 @@ _FILES_OPENED_AHEAD = 8
 
 
 class Read(StreamingStage):
+    """The first stage. Its records come from `context.ranges`, so the `batches` that it is given are empty."""
+
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         """Yield the records of every range.
 
@@ -34,7 +36,7 @@ class Read(StreamingStage):
                 with closing(_read(span, content, request, account, context)) as batches_of_range:
                     for records in batches_of_range:
                         if not causes:
-                            _enter(records, account, ledger)
+                            _count_as_read(records, account, ledger)
                             yield records
             except SourceError as error:
                 causes |= error.causes
@@ -51,7 +53,7 @@ class Read(StreamingStage):
 def _read(
     span: FileRange, content: SourceBytes, request: ReadRequest, account: Account, context: Context
 ) -> Generator[Records, None, None]:
-    """Yield the records of one range, enter its rejects, and report its progress."""
+    """Yield the records of one range, enter its rejects in the account, and report its progress."""
     ledger = context.ledger
     wants_split = partial(_wants_split, context)
     if not may_hold_wanted(span.file, wants_split):
@@ -69,7 +71,7 @@ def _read(
             context.on_progress()
 
 
-def _enter(records: Records, account: Account, ledger: Ledger) -> None:
+def _count_as_read(records: Records, account: Account, ledger: Ledger) -> None:
     account.added += len(records)
     ledger.tallies.read_bytes += int(records.origins.sizes.sum())
     ledger.tallies.surrogates += records.surrogates

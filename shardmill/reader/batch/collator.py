@@ -46,8 +46,9 @@ class Collator:
         """Return the samples as a batch. `dtypes` holds the type of any array that isn't to have that of its spec."""
         plan = self._plan
         batch = {}
-        token_spans = samples
+        token_spans = samples  # Where each sample's input_ids lie in the row groups.
         for name, spec in plan.copied.items():
+            # Where all samples have one length, a list's spec has that length in place of LIST_SHAPE.
             is_list = spec.shape == LIST_SHAPE or (spec.shape and plan.length)
             if not is_list:
                 batch[name] = samples.stacked(name, spec.dtype, _fixed_shape(spec))
@@ -66,11 +67,13 @@ class Collator:
         return {name: batch[name].astype(dtypes.get(name, spec.dtype), copy=False) for name, spec in self.specs.items()}
 
     def _add_derived(self, batch: dict[str, Array], token_spans: Samples, dtypes: Dtypes) -> None:
+        """Add whichever of the attention mask, the position ids and the labels the plan derives from input_ids."""
         plan = self._plan
         ids = batch[INPUT_IDS]
         width = ids.shape[1]
         lengths = token_spans.lengths()
-        is_real = _mask_of_lengths(lengths, width) if min(lengths) < width else None
+        has_padding = min(lengths) < width
+        is_real = _mask_of_lengths(lengths, width) if has_padding else None
         starts = token_spans.document_starts(width) if plan.needs_documents else []
 
         if ATTENTION_MASK in plan.derived:
@@ -111,7 +114,7 @@ def _ignored_tokens(is_real: Array | None, loss_mask: Array | None) -> Array | N
 
 
 def _position_ids(document_starts: list[int], shape: tuple[int, ...], dtype: Any) -> Array:
-    """Return an array that counts up from 0 at each of these starts."""
+    """Return an array that counts up from 0 at each of these starts, which are places in the flattened batch."""
     samples, width = shape
     counting = _count_to_power_of_two(width.bit_length(), dtype)
     runs = [counting[: stop - start] for start, stop in pairwise([*document_starts, samples * width])]
@@ -120,6 +123,7 @@ def _position_ids(document_starts: list[int], shape: tuple[int, ...], dtype: Any
 
 @lru_cache(8)
 def _count_to_power_of_two(exponent: int, dtype: Any) -> memoryview:
+    """Return the numbers below 2**exponent. Batches of many widths can then share one cached array."""
     return np.arange(1 << exponent, dtype=dtype).data
 
 

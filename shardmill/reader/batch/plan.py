@@ -174,7 +174,10 @@ def _targets(catalog: Catalog, seq_len: int | None) -> _Targets:
 
 
 def _check_kinds(catalogs: list[Catalog], seq_len: int | None) -> None:
-    """Refuse datasets of different kinds, or one's own labels would give way to those of a language model."""
+    """Refuse a Mix of datasets with different targets, and `seq_len` for a dataset with two sequences in a row.
+
+    In such a Mix, one dataset's stored labels would be replaced by labels derived from its input_ids.
+    """
     first = catalogs[0]
     for catalog in catalogs:
         if catalog.other_ids and seq_len:

@@ -1,4 +1,8 @@
-"""Fetch and decode the row groups of one rank's samples in threads, a window ahead of the loop that uses them."""
+"""Fetch and decode the row groups of one rank's samples in threads, a window ahead of the loop that uses them.
+
+A *step* is one global batch, and a *slot* is one sample's place in it. A *window* is a run of steps whose row groups
+are held and shuffled together. A *part* is one of the datasets that the stream reads.
+"""
 
 import logging
 import math
@@ -186,7 +190,7 @@ class Feed:
         """
         still_needed = size
         with suppress(IndexError):  # None may be left, and other threads take them too.
-            while still_needed > size // 2:
+            while still_needed > size // 2:  # Past half way, one more group of like size would be further off.
                 still_needed -= self._spent.popleft().size
 
     def _wait_for(self, number: int) -> DecodedGroup:

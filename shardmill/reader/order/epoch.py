@@ -208,6 +208,7 @@ class EpochOrder:
             return self._full_shuffle()[next_positions]
         if not self._settings.shuffle:
             return next_positions
+        # Shuffle the draws, group them by slot without undoing that, and give out the positions in that order.
         shuffled_draws = np.argsort(self._hash(next_positions))
         draws_by_slot = shuffled_draws[np.argsort(slots[shuffled_draws], kind="stable")]
         positions = np.empty_like(next_positions)

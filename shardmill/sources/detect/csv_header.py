@@ -30,8 +30,8 @@ _GOOD_AGREEMENT = 0.9
 
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?\s*', re.IGNORECASE)  # Excel takes its delimiter from such a first line.
 _NUMBER = re.compile(r"\s*[-+]?\d+([.,]\d+)?\s*")
-_NAME = re.compile(r"([^\W\d]|#)[\w.-]*(?<!\.)")
-_SENTENCE = re.compile(r"\S+( \S+){2,}[.!]\s*")
+_NAME = re.compile(r"([^\W\d]|#)[\w.-]*(?<!\.)")  # One word that opens with no digit, and ends in no full stop.
+_SENTENCE = re.compile(r"\S+( \S+){2,}[.!]\s*")  # Three words or more, and then "." or "!".
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class _Reading:
         return (1 + len(self.regular_rows)) / (1 + len(self.below))
 
     def likeness_to_a_table(self) -> tuple[bool, bool, float, int]:
+        """Return a key by which to compare readings, with what matters most first."""
         return self.has_wanted_name, self.width > 1, self.agreement, self.width
 
     def columns_of(self, pattern: re.Pattern[str]) -> list[int]:
@@ -108,6 +109,7 @@ class _Lines:
         return rows
 
     def header(self, names: list[str], delimiter: str, *, lines_above_records: int, spaced: bool = False) -> Header:
+        """Return the `Header` with these names. `spaced` says that a space follows each delimiter."""
         above = b"".join(self._raw[:lines_above_records])
         return Header(
             names=tuple(names),
@@ -141,7 +143,7 @@ def find_header(head: TextHead, request: ReadRequest, *, is_said_to_be_csv: bool
     best = max(readings, key=_Reading.likeness_to_a_table)
     if not (is_said_to_be_csv or known_delimiter or _is_table(head.url, best)):
         return None
-    if request.values_only:
+    if request.values_only:  # Names don't matter then, and the header row is read as a record too.
         names = [str(column) for column in range(best.width)]
         return lines.header(names, best.delimiter, lines_above_records=best.titles[-1].end if best.titles else 0)
     if not best.has_wanted_name and _header_is_a_record(best):

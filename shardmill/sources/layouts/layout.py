@@ -17,7 +17,7 @@ class Layout:
     files: dict[str, str]
     """The split of each data file, by its path from the root, in row order."""
     constants: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """The value of each column that a file may lack, by the file's path."""
+    """By a file's path, the value of each column that it may lack, such as a Delta table's partition columns."""
     manifest: Manifest | None = None
     """The version that is read, if the folder is a shardmill dataset."""
     split_picks: bool = True
