@@ -20,7 +20,7 @@ def configured_url() -> str | None:
 
 @contextmanager
 def prefect_server(launch: Callable[[], ServerProcess]) -> Iterator[str]:
-    """Yield the address of the UI of the server that runs in this block report to.
+    """Provide the server that flow runs report to within this block, and yield the address of its UI.
 
     If no server is configured, `launch` is called for one, which is stopped at the end of the block.
     """
@@ -30,7 +30,7 @@ def prefect_server(launch: Callable[[], ServerProcess]) -> Iterator[str]:
         yield settings.ui_url or settings.api.url
         return
     with closing(launch()) as server:
-        server.go_on()
+        server.go_on()  # Until now it has waited, without opening its database.
         # This import takes seconds, and so does the server's start. Here the two overlap.
         import shardmill.flows.definitions  # noqa: F401
 

@@ -80,6 +80,7 @@ def _join(address: str) -> Iterator[Client]:
 
 
 def _check_workers(client: Client, requirements: Requirements) -> None:
+    """Raise if any worker has other code than ours, or doesn't meet the requirements."""
     workers = workers_of(client)
     errors = client.run(check, requirements, code_version(), on_error="return")
     lines = []

@@ -1,5 +1,8 @@
 """Run a step's units on Dask, and show each as a Prefect task.
 
+A *step* is a set of *units* of work that run side by side, such as the shards of a build. A `Task` takes one unit
+through its *tries*.
+
 The Prefect task stays in the flow's process, on a thread of its own, and waits on a plain Dask future. prefect-dask's
 task runner costs five times the CPU for each task, starts a Prefect server in every worker, and leaves a task Running
 for ever when its worker dies.
@@ -81,6 +84,7 @@ class DaskExecutor(Executor):
 
     @contextmanager
     def same_workers(self) -> Iterator[None]:
+        """Keep one connection, and so one set of workers, for all steps that start within this block."""
         try:
             with ExitStack() as connection:
                 self._connection = connection
@@ -208,7 +212,7 @@ class _Try:
     """One try of a unit that has been sent to Dask."""
 
     task: Task
-    moved_at: float  # When it last showed that it is alive.
+    alive_at: float  # When it last showed that it is alive.
     worker_address: str | None = None  # It is None until a worker has begun the try.
 
 
@@ -243,7 +247,7 @@ class _DaskTries:
             stall_timeout=self._stall_timeout,
         )
         allowed_workers = self._allowed_workers()
-        current = _Try(task, moved_at=time.monotonic())
+        current = _Try(task, alive_at=time.monotonic())
         self._tries[try_id] = current
         key = (self._step_name, task.unit.label, try_id)
         future = self._client.submit(worker.run, assignment, key=key, workers=allowed_workers)
@@ -254,7 +258,7 @@ class _DaskTries:
         except (Abandoned, worker.Stopped):
             raise TransientError("its worker gave it up, since it had stalled or the worker was closing.") from None
         except CancelledError as error:
-            # Dask's reasons for that are scheduler-connection-lost and scheduler-restart.
+            # When the scheduler is lost, Dask's reason is scheduler-connection-lost or scheduler-restart.
             blames_scheduler = "scheduler" in str(getattr(error, "reason", ""))
             if blames_scheduler or not _is_connected(self._client):
                 raise ShardmillError(_SCHEDULER_LOST) from None
@@ -291,29 +295,29 @@ class _DaskTries:
         now = time.monotonic()
         current.task.report(report.size, report.tokens)
         current.worker_address = report.worker_address
-        current.moved_at = now
+        current.alive_at = now
         self._worker_reported_at[report.worker_address] = now
         self._any_reported_at = now
 
     def _give_up_if_stalled(self, current: _Try, future: distributed.Future[Any]) -> None:
         if current.worker_address is None:
             self._give_up_if_queue_stalled(current, future)
-        elif time.monotonic() - current.moved_at >= self._stall_timeout:
+        elif time.monotonic() - current.alive_at >= self._stall_timeout:
             self._give_up(current, future, current.worker_address)
 
     def _give_up_if_queue_stalled(self, current: _Try, future: distributed.Future[Any]) -> None:
         """Check a try that no worker has begun. It may wait for as long as the work ahead of it moves."""
         now = time.monotonic()
         limit = self._stall_timeout + _WORKER_START_SECONDS
-        if now - current.moved_at < limit:
+        if now - current.alive_at < limit:
             return
         address = self._worker_holding(future)
         if address is None:
-            queue_moved_at = self._any_reported_at
+            queue_alive_at = self._any_reported_at
         else:
-            queue_moved_at = self._worker_reported_at.get(address, -math.inf)
-        if now - queue_moved_at < limit:
-            current.moved_at = queue_moved_at
+            queue_alive_at = self._worker_reported_at.get(address, -math.inf)
+        if now - queue_alive_at < limit:
+            current.alive_at = queue_alive_at
             return
         if not cluster.workers_of(self._client):
             raise ShardmillError(
@@ -343,7 +347,7 @@ class _DaskTries:
         now = time.monotonic()
         for other in list(self._tries.values()):
             if other.worker_address is None:
-                other.moved_at = now
+                other.alive_at = now
 
 
 def _is_connected(client: Client) -> bool:

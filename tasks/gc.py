@@ -1,4 +1,7 @@
-"""Collect garbage: old versions, and whatever shardmill wrote that no kept version uses."""
+"""Collect garbage: old versions, and whatever shardmill wrote that no kept version uses.
+
+A running build or gc shows itself by a *lease*, a file in the dataset, so that the two never run at once.
+"""
 
 from dataclasses import dataclass
 
@@ -60,7 +63,9 @@ def _find(root: Location, keep_versions: int | None) -> Garbage:
 
 
 def _refuse_during_build(root: Location) -> None:
-    for build in live_leases(root, "build").values():
+    builds = list(live_leases(root, "build").values())
+    if builds:
+        build = builds[0]
         raise ShardmillError(
             f"a build of {root} is running (process {build.pid} on {build.host}), so nothing was removed. Run gc "
             "again after it."
@@ -95,6 +100,7 @@ def _delete(root: Location, garbage: Garbage, lease: Lease) -> None:
             raise ShardmillError(f"gc couldn't keep its lease on {root}, and stopped. Run it again.")
         (root / path).delete()
 
+    # One folder is finished before the next, so that no manifest or receipt is left that names a deleted file.
     for folder in ALL_FOLDERS:
         for _ in map_ahead(delete, [path for path in garbage.files if path.startswith(f"{folder}/")]):
             pass

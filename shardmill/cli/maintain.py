@@ -1,4 +1,7 @@
-"""The commands `shardmill verify` and `shardmill gc`, which check and clean a stored dataset."""
+"""The commands `shardmill verify` and `shardmill gc`, which check and clean a stored dataset.
+
+Their imports wait until they are needed, so that --help is quick.
+"""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -36,6 +39,7 @@ def verify(url: str, version: int | None, workers: int | None, scheduler: str | 
 
 
 def _verify_as_flow(root: "Location", version: int | None, run: RunOptions) -> "VerifyResult":
+    """Verify on Dask workers, as a run of a Prefect flow."""
     from shardmill.cli.launch import terminal_run
 
     refuse_secrets([root.url, root.options])

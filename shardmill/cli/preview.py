@@ -33,8 +33,8 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
     _show_reading(prepared)
     _show_rows(prepared, found, as_json)
     # A few rejects at the start say little of the whole, unless they are all that there is.
-    is_telling = found.complete or not found.rows
-    if is_telling and found.counts.rejected_share > job.write.max_rejected:
+    can_judge_rejects = found.complete or not found.rows
+    if can_judge_rejects and found.counts.rejected_share > job.write.max_rejected:
         raise too_many_rejects(found.counts, job.write.max_rejected, found.rejects)
     _show_curation(prepared, found, as_json)
     _show_rejects(found.rejects)
@@ -73,12 +73,13 @@ def _show_rows(prepared: "PreparedJob", found: "Preview", as_json: bool) -> None
         if as_json:
             print_json({"split": split, **row} if shows_splits else row)
             continue
+        # A tokenized row comes with its text, under "text", though the dataset may not store that.
         stored = {name: value for name, value in row.items() if name != "text" or stores_text}
         print_row(number, stored, found.decode, split if shows_splits else None, has_target=has_target)
 
 
 def _show_curation(prepared: "PreparedJob", found: "Preview", as_json: bool) -> None:
-    """Show the funnel of a sample. Raise if neither that sample nor the first files have a row to give."""
+    """Show what each stage of curation drops of a sample. Raise if neither that nor the first files give a row."""
     from shardmill.pipeline.planning import advice_by_stage
     from shardmill.report.funnel import describe_funnel, funnel_warnings
     from shardmill.report.records import no_rows

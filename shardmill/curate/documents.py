@@ -18,7 +18,7 @@ from shardmill.records.batch import Values, as_list
 from shardmill.records.identity import SPEAKERS, canonical_record, exact_identity
 
 _SHORT = 200  # characters
-_SETTING_SPEAKERS = ("system", "developer")
+_SYSTEM_SPEAKERS = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ class Documents:
 
 
 class _Document(NamedTuple):
+    """One record's item in each field of `Documents`. Its salt is still the text that will be hashed."""
+
     body: str
     whole: str
     identity: str
@@ -102,7 +104,10 @@ class _Document(NamedTuple):
 
 
 def read_documents(columns: Mapping[ColumnRole, Values], *, is_chat: bool) -> tuple[Documents, dict[int, str]]:
-    """Return the documents of a batch's columns, and a reason for each row that is no conversation and so has none."""
+    """Return the documents of a batch's columns, and a reason for each row that is no conversation and so has none.
+
+    The caller must remove those rows from the batch, since the documents are numbered without them.
+    """
     if set(columns) == {ColumnRole.TEXT}:
         return Documents.of_texts(columns[ColumnRole.TEXT]), {}
     found: list[_Document] = []
@@ -127,19 +132,19 @@ def read_documents(columns: Mapping[ColumnRole, Values], *, is_chat: bool) -> tu
 
 def _as_document(canonical: Mapping[ColumnRole, Any]) -> _Document:
     said = list(_texts_by_speaker(canonical))
-    setting = "\n\n".join(text for speaker, text in said if speaker in _SETTING_SPEAKERS)
-    body = "\n\n".join(text for speaker, text in said if text and speaker not in _SETTING_SPEAKERS)
+    system_text = "\n\n".join(text for speaker, text in said if speaker in _SYSTEM_SPEAKERS)
+    body = "\n\n".join(text for speaker, text in said if text and speaker not in _SYSTEM_SPEAKERS)
     answers = "\n\n".join(text for speaker, text in said if speaker == "assistant")
     # A short exchange may be about what its system message holds. And with a short answer, such as a label, a few words
     # of a long prompt may be all that sets two records apart. So those must be equal, and not just alike.
-    exact_setting = setting if len(body) < _SHORT else ""
+    exact_system_text = system_text if len(body) < _SHORT else ""
     exact_body = body if len(answers) < _SHORT else ""
     return _Document(
         body=body,
-        whole=f"{setting}\n\n{body}" if setting else body,
+        whole=f"{system_text}\n\n{body}" if system_text else body,
         identity=exact_identity(canonical),
         answers=answers,
-        salt=f"{exact_setting}\0{exact_body}",
+        salt=f"{exact_system_text}\0{exact_body}",
     )
 
 

@@ -18,9 +18,9 @@ _UNKNOWN = "unknown"
 _EXCERPTS = 3
 _EXCERPT_BYTES = 400
 
-_USUAL_CODES = {"iw": "he", "jw": "jv", "zh-Hant": "zh", "un": _UNKNOWN, "xxx": _UNKNOWN}
+_OURS_FOR_CLD2_CODE = {"iw": "he", "jw": "jv", "zh-Hant": "zh", "un": _UNKNOWN, "xxx": _UNKNOWN}
 """The codes that we use in place of CLD2's own."""
-_OTHER_CODES = {"nb": "no", "fil": "tl", "iw": "he", "jw": "jv"}
+_OURS_FOR_USER_CODE = {"nb": "no", "fil": "tl", "iw": "he", "jw": "jv"}
 """The codes that we use in place of others that a user may give."""
 
 _NONCHARACTERS = "".join(chr(plane * 0x10000 + last) for plane in range(17) for last in (0xFFFE, 0xFFFF))
@@ -33,7 +33,7 @@ def language_code(given: str) -> str:
     codes = {name: code for name, code in _codes_by_name().items() if name in detectable}
     codes[_UNKNOWN] = _UNKNOWN
     without_region = re.split("[-_]", given.lower())[0]
-    code = codes.get(given.lower()) or _OTHER_CODES.get(without_region, without_region)
+    code = codes.get(given.lower()) or _OURS_FOR_USER_CODE.get(without_region, without_region)
     if code in codes.values():
         return code
     close = difflib.get_close_matches(without_region, codes, 1)
@@ -59,7 +59,7 @@ def detect_languages(texts: pa.Array) -> Iterator[str]:
             code = _likeliest(cld2, sample)
         except cld2.error:  # Searching every sample for refused characters would take longer than detecting does.
             code = _likeliest(cld2, _REFUSED_BY_CLD2.sub(" ", sample))
-        yield _USUAL_CODES.get(code, code)
+        yield _OURS_FOR_CLD2_CODE.get(code, code)
 
 
 def _likeliest(cld2: Any, sample: str) -> str:
@@ -69,6 +69,7 @@ def _likeliest(cld2: Any, sample: str) -> str:
 
 
 def _sample(text: memoryview) -> str:
+    """Return a short text whole, or excerpts of a long one. A character that a cut divides is left out."""
     if len(text) <= _EXCERPT_BYTES * _EXCERPTS:
         return str(text, "utf-8", "ignore")
     excerpts = []
@@ -85,4 +86,4 @@ def _cld2() -> Any:
 
 @cache
 def _codes_by_name() -> dict[str, str]:
-    return {name.lower(): _USUAL_CODES.get(code, code) for name, code in _cld2().LANGUAGES}
+    return {name.lower(): _OURS_FOR_CLD2_CODE.get(code, code) for name, code in _cld2().LANGUAGES}

@@ -1,4 +1,4 @@
-"""A drop says that one document repeats another. Like a key's entry it is two uint64, so that the same code sorts it.
+"""A *drop* says that one document repeats another. It is two uint64, as an entry in `keys.py` is, and sorted alike.
 
     first:   the document's number, moved left by some bits | 1 bit, which is 0 for an exact duplicate and 1 for a near
     second:  the number of the document that it repeats, among those of all shards
@@ -21,6 +21,7 @@ def shift_for_sorting(documents: int) -> int:
 
 
 def pack_drops(documents: Array, is_near: Array, originals: Array, shift: int) -> Array:
+    """Return a drop for each of the numbered `documents`. `originals` are the numbers of those that they repeat."""
     return np.stack([(documents << shift) | is_near, originals], axis=1)
 
 
@@ -47,7 +48,8 @@ def digest_drops(drops: Array) -> int:
 
     It is a sum of one hash for each drop, so the digests of a list's pieces add up to the same however it is divided.
     """
-    hashes = drops[:, 0] + np.uint64(1)
+    hashes = drops[:, 0] + np.uint64(1)  # A 0 would stay 0, and add nothing to the sum.
+    # These rounds scramble the bits. The factors are SplitMix64's constants.
     for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         hashes *= np.uint64(factor)
         hashes ^= hashes >> 32

@@ -18,6 +18,8 @@ _INT32_VOCABULARY = 65_500  # Megatron's own tools store int32 from this size of
 
 
 class Megatron(ExportFormat):
+    """The format of `--to megatron`. It makes the .idx file, and the flags that point Megatron at the export."""
+
     side_suffixes = (".idx",)
 
     @property
@@ -43,6 +45,8 @@ class Megatron(ExportFormat):
             yield np.arange(first, stop, dtype="<i8").tobytes()
 
     def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:
+        """Return Megatron's flags for the tokenizer and the data, as lines of a shell command."""
+
         def prefixes(names: list[str]) -> list[str]:
             return [prefix for name in names for prefix in splits[name].prefixes]
 
@@ -56,7 +60,7 @@ class Megatron(ExportFormat):
             lines += [[flag, *prefixes(names)] for flag, names in names_by_flag.items() if names]
         elif chosen.training:
             lines.append(["--data-path", *prefixes(chosen.training)])
-            lines.append(["--split", "100,0,0"])
+            lines.append(["--split", "100,0,0"])  # Megatron is to train on all of it.
         flags = " \\\n".join(map(shlex.join, lines))
         if not chosen.training:
             return f"{flags}\n{no_training_comment(splits)}"

@@ -1,4 +1,7 @@
-"""A receipt: what one attempt at a shard read and wrote."""
+"""A receipt: what one attempt at a shard read and wrote.
+
+A *shard* is the input of one task, and the files that it writes. Its *key* is a hash of that input and of the settings.
+"""
 
 from collections.abc import Iterable, Iterator, MutableMapping
 
@@ -108,8 +111,8 @@ class Scan(msgspec.Struct, gc=False):
 
     file: StoredFile
     documents: int  # how many came to curation
-    marks: list[Slice]  # the earlier stages' verdict on each document
-    runs: list[Slice]  # the keys of the documents that those stages kept
+    marks: list[Slice]  # for each document, the verdict of the stages before deduplication, and a hash of its text
+    runs: list[Slice]  # the hashes by which the documents that those stages kept are compared
 
 
 class Receipt(msgspec.Struct, gc=False):
@@ -122,13 +125,13 @@ class Receipt(msgspec.Struct, gc=False):
     rejects: StoredFile | None
     counts: Counts
     lengths: list[int]  # Entry i counts the documents of 2**i to 2**(i+1) - 1 tokens.
-    origins: StoredFile | None = None
+    origins: StoredFile | None = None  # where in the sources each document was read
     lines: int | None = None  # how many the last of `sources` has, if that is read by line
-    funnel: list[FunnelStage] = []
+    funnel: list[FunnelStage] = []  # what each stage of curation took in and let through
     dropped: StoredFile | None = None  # the examples of what curation dropped
     scan_key: str | None = None  # with --dedup, the key of the shard's scan
 
-    # The index leaves out the fields from here on. Only builds need them.
+    # A version's index, which lists its receipts, leaves out the fields from here on. Only builds need them.
     scan: Scan | None = None  # set in a scan's receipt, which has no data files
     revision: int = 1  # of the code that built the shard, or found that it would build the same
     read_as: dict[str, int] = msgspec.field(default_factory=dict)  # the number of files that were read in each way

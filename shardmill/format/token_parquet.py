@@ -36,7 +36,7 @@ _PRESENT = 3  # This is the definition level of a value that isn't null, in a li
 
 _FORMAT_VERSION = 2
 _TYPE_INT32 = 1
-_TYPE_LIST = 3
+_TYPE_LIST = 3  # This is both the converted type and the field of logicalType that says LIST.
 _OPTIONAL = 1
 _REPEATED = 2
 _CODEC_ZSTD = 6
@@ -311,6 +311,7 @@ def _join_planes(planes: Array) -> Array:
 def _count_used_planes(planes: Array) -> int:
     """Return how many planes hold the ids, which is at least 2. Comparing bytes keeps the GIL, as NumPy would not."""
     for count in (2, 3):
-        if _TWO_ZERO_PLANES.startswith(planes[count:].data):
+        rest_is_zero = _TWO_ZERO_PLANES.startswith(planes[count:].data)
+        if rest_is_zero:
             return count
     return _VALUE_BYTES

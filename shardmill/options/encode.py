@@ -1,4 +1,10 @@
-"""The options that say how records become tokens."""
+"""The options that say how records become tokens.
+
+The columns that they name decide the records' *shape*: text, chat, completion, preference, target or pair.
+
+Changing an option rebuilds the dataset, since its value is part of each shard's key. Where `in_key=False`, the key has
+what the option leads to instead, such as the content of a file.
+"""
 
 import datetime
 from typing import Literal, Self

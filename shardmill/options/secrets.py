@@ -14,6 +14,7 @@ _SECRET_NAME = re.compile(
     r"|connection_string",
     re.IGNORECASE,
 )
+# These choose a way to log in, as gcsfs's token="anon" does, and are no secrets themselves.
 _HARMLESS_VALUES = ("anon", "google_default", "cloud", True, False, None)
 _URL_WITH_PASSWORD = re.compile(r"[^/]*://[^/@:]*:[^/@]*@")
 _REMEDY = "Credentials come from the store's usual chain, such as AWS_* variables, a profile or a role."

@@ -43,7 +43,10 @@ class NewAsset:
     details: Any = None
     """Any small value that the stage wants back on the workers."""
     in_key: bool = True
-    """Whether the hash of its content is added to the shards' keys. If not, the stage's own `key` must cover it."""
+    """Whether the hash of its content is added to the shards' keys, so that a change rebuilds them.
+
+    If not, the stage's own `key` must cover it.
+    """
     path_of: Callable[[str], str] = asset_path
     """This gives its path within the dataset, from the hash of its content."""
 
@@ -59,7 +62,7 @@ class NewAsset:
 
 @dataclass(frozen=True)
 class Asset:
-    """An asset as the recipe names it. This is small enough to send along with every shard."""
+    """A `NewAsset` with its stored file in place of its content. It is small enough to send with every shard."""
 
     file: StoredFile
     memory: int

@@ -1,4 +1,7 @@
-"""What a stage of curation is: it judges each document, and drops some of them for a reason."""
+"""What a stage of curation is: it judges each document, and drops some of them for a reason.
+
+The *funnel* is the table of what each of these stages took in and let through.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Enter a shard's funnel in its ledger, with the first examples of each reason."""
+"""Count a shard's *funnel*: what each stage of curation took in, dropped and let through.
+
+The counts go into the shard's ledger, with the first examples of each reason for a drop.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +25,10 @@ class FunnelCounter:
         context.ledger.funnel = {stage.name: FunnelStage(stage.name) for stage in stages}
 
     def count(self, stage: CurationStage, reasons: Array, *, before: Batch, after: Documents) -> None:
-        """Add one batch. `after` holds the same documents as `before`, with any edits that the stage made."""
+        """Add one batch. `after` holds the same documents as `before`, with any edits that the stage made.
+
+        `reasons` has 0 for each document that is kept, 1 for one dropped for `stage.reasons[0]`, and so on.
+        """
         sizes = before.documents.sizes
         losses = []
         for number in np.unique(reasons[reasons > 0]).tolist():

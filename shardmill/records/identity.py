@@ -1,10 +1,11 @@
 """What identifies a record, and so when two records are copies of each other.
 
-Two rules build on the columns that a record's shape names. Neither depends on how a file stores a value.
+Two rules build on a record's *texts*, such as its prompt and completion, and its *extras*, such as its system message
+and tools. Neither depends on how a file stores a value.
 
 - `content_hashes` covers the texts alone. --sample and --validation-fraction choose by it, so records with the same
   texts share their fate, even under different system messages.
-- `exact_identity` covers the extras too, such as system messages and tools. --dedup drops by it.
+- `exact_identity` covers the extras too. --dedup drops by it.
 
 Stored datasets depend on every detail of both. A change needs a new revision, in `tasks/build/revisions.py`.
 """
@@ -38,7 +39,7 @@ def content_hashes(columns: Sequence[Values], seed: int, *, may_hold_messages: b
     """Return 64 bits for each record, from its values in these columns alone."""
     lists = [as_list(column) for column in columns]
     if may_hold_messages:
-        lists = [[_however_stored(value) for value in values] for values in lists]
+        lists = [[_normalize_messages(value) for value in values] for values in lists]
     return _hash_each(map(_as_bytes, zip(*lists, strict=True)), seed)
 
 
@@ -66,11 +67,14 @@ def canonical_record(record: Mapping[ColumnRole, Any], *, is_chat: bool) -> dict
 
 
 def exact_identity(canonical: Mapping[ColumnRole, Any]) -> str:
-    """Return a text that is equal for two records only if they are exact duplicates. A single text is its own."""
+    """Return a text that is equal for two records only if they are exact duplicates.
+
+    Records of one plain text don't come here, since that text serves as their identity.
+    """
     return json.dumps(canonical, sort_keys=True, ensure_ascii=False, default=str)
 
 
-def _however_stored(value: Any) -> Any:
+def _normalize_messages(value: Any) -> Any:
     """Return messages as JSON Lines would give them, though CSV holds them as text and Parquet fills in nulls."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         parsed = parse_cell(value)

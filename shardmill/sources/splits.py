@@ -35,9 +35,10 @@ def splits_by_name(names: list[str], where: str, *, hub: bool = False) -> dict[s
 
 
 def may_be_held_out(names: list[str]) -> list[str]:
-    """Return the files that deserve a warning, among names that show no splits.
+    """Return the files that look held out and deserve a warning, where `splits_by_name` has found no splits.
 
-    Those have a held-out split's keyword. Unless all files have keywords, it must be all that their name says.
+    If every name has a keyword, those are the ones whose keyword means validation or test. Otherwise the keyword must
+    also be bare: "test.txt" counts, and "Turing test.txt" doesn't.
     """
     splits = _keyword_splits(names)
     held_out = [name for name, split in splits.items() if split != TRAIN]
@@ -63,6 +64,7 @@ def _splits_of_numbered_files(names: list[str], *, hub: bool) -> dict[str, str] 
 
 
 def _splits_by_keyword(names: list[str], where: str, *, hub: bool) -> dict[str, str] | None:
+    """Return the splits that words such as "train" and "dev" give, or None if those seem to mean something else."""
     splits = _keyword_splits(names)
     split_names = set(splits.values())
     all_have_keywords = len(splits) == len(names)
@@ -93,7 +95,8 @@ def _splits_by_keyword(names: list[str], where: str, *, hub: bool) -> dict[str, 
 def _look_like_titles(names: list[str], *, few_have_keywords: bool) -> bool:
     """Return whether names with keywords are those of articles, such as "Night train.txt" and "Turing test.txt".
 
-    The files of real splits are tables, or lie in folders that are named for them, or differ in nothing else.
+    The files of real splits have the suffix of a table or an archive, or lie in folders that are named for the splits,
+    or have names that differ only in the keyword and in digits.
     """
     if any(stem_and_suffix(name)[1] in TABLES for name in names):
         return False

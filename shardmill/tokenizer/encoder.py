@@ -1,4 +1,8 @@
-"""Encode texts with the fastest engine that is right, within a memory budget."""
+"""Encode texts with the fastest engine that is right, within a memory budget.
+
+The *reference* engine is the package `tokenizers`, whose ids are right by definition. A *fast* engine must give the
+same ids, but for the texts that it calls *doubtful*, which go to the reference.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,7 +27,7 @@ _CACHE_SLOT = Slot("encode", "engines")
 
 # Samples of what a fast engine encodes are encoded by `tokenizers` too, and the ids are compared.
 _SAMPLE_BYTES = 4 * KIB
-_BYTES_BETWEEN_SAMPLES = 8 * MIB if LEGACY else 2 * MIB
+_BYTES_BETWEEN_SAMPLES = 8 * MIB if LEGACY else 2 * MIB  # LEGACY means that `tokenizers` is 0.x.
 _SAMPLES_OF_FIRST_BATCH = 4
 
 _WORD_SEARCH_BLOCK = 64 * KIB
@@ -70,6 +74,7 @@ class Encoder:
         self._fast = _load_fast_engine(engines) if fast else None
         self._word_cache_limit = budget.word_cache
         self._batch_bytes = budget.encode_batch(self.memory_per_byte)
+        # This starts high, so that several samples are due at once.
         self._unsampled_bytes = _SAMPLES_OF_FIRST_BATCH * _BYTES_BETWEEN_SAMPLES
         self._process = psutil.Process()
 
@@ -80,6 +85,7 @@ class Encoder:
 
     @property
     def _reference_memory_per_byte(self) -> int:
+        """The bytes of memory that `tokenizers` takes for each byte of ordinary text."""
         if LEGACY:
             return 150
         return 48 if self._model.byte_fallback else 24

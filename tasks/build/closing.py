@@ -21,7 +21,8 @@ from shardmill.tasks.run.step import Stats
 
 
 def closing_summary(plan: Plan, published: Published, receipts: Receipts, stats: Stats) -> Summary:
-    read_as: Counter[str] = Counter()
+    """Return the summary of a build. `receipts` cover all of its shards, and `stats` only this run's own work."""
+    read_as: Counter[str] = Counter()  # How many files were read in each way.
     for receipt in receipts.values():
         read_as.update(receipt.read_as)
     rejects: list[Reject] = []

@@ -1,4 +1,7 @@
-"""What a worker does with one shard: stream its rows to the output, and then commit its receipt."""
+"""What a worker does with one shard: stream its rows to the output, and then commit its receipt.
+
+The *receipt* is the stored proof that the shard is done, and lists its files.
+"""
 
 import time
 from abc import ABC, abstractmethod
@@ -50,8 +53,8 @@ class ShardWork(ABC, Generic[F]):
     recipe: Recipe
     root: Location
     source_options: dict[str, Any]
-    repair: bool = False
-    max_rejected: float = 1.0  # Below 1, an attempt gives up if its first records are all bad.
+    repair: bool = False  # Whether to check the content of an existing receipt's files, and not just their sizes.
+    max_rejected: float = 1.0  # If it is low, an attempt gives up when its first records are all bad.
 
     @abstractmethod
     def open_files(self) -> F:
@@ -62,6 +65,7 @@ class ShardWork(ABC, Generic[F]):
         """Run the stages."""
 
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[Receipt]:
+        """Return the shard's receipt, and do the work first unless a current one is stored with all of its files."""
         existing = whole_receipt(self.root, self.shard.key, is_sound if self.repair else is_there)
         if existing and revisions.is_current(existing, self.shard, self.recipe):
             return Outcome(existing, existing.counts.tokens, reused=True)
@@ -85,7 +89,7 @@ class ShardWork(ABC, Generic[F]):
         return self.root / paths.receipt_path(self.shard.key)
 
     def _replace_older(self, older: Receipt, outcome: Outcome[Receipt]) -> Outcome[Receipt]:
-        """Store a receipt in place of one of an earlier revision. If the shard came out the same, its files stay."""
+        """Store a receipt in place of one that older code made. If the shard came out the same, the old files stay."""
         new = outcome.receipt
         if _content_of(older) == _content_of(new):
             remove_files(self.root, files_of_receipt(new))
@@ -183,7 +187,7 @@ class BuildShard(ShardWork[AttemptFiles]):
     def run(self, files: AttemptFiles, context: Context) -> None:
         shard = self.shard
         context = replace(context, token_limit=shard.token_limit, may_have_held_out=shard.may_have_held_out)
-        if shard.verdicts:
+        if shard.verdicts:  # With --dedup, an earlier scan has settled which documents to drop.
             context = replace(context, matcher=Replayer(self.root, shard.verdicts, shard.label))
         run_stages(self.recipe, context)
 

@@ -31,7 +31,7 @@ def resolve_columns(
     """Return the kept columns.
 
     A column's type is the one that the user gave, or else the one that the latest version has, or else the one that a
-    source dataset has, or else the one that the first records suggest.
+    source dataset has, which is in `inherited`, or else the one that the first records suggest.
     """
     declared = _declared_columns(job)
     samples = _take_samples(job, listing, recipe, declared)
@@ -69,6 +69,7 @@ def _declared_columns(job: Job) -> Declared:
 
 
 def _take_samples(job: Job, listing: Listing, recipe: Recipe, declared: Declared) -> list[Records]:
+    """Return the first records of the sources, to find the columns' names and types from."""
     sampler = Sampler(job, recipe, listing)
     if recipe.keeps_all:
         return sampler.sample(wanted=None)
@@ -116,12 +117,12 @@ def _infer(name: str, samples: list[Records], recipe: Recipe) -> TypedColumn:
     having_it = [records for records in samples if name in records.columns]
     values = [records.columns[name] for records in having_it]
     # A CSV file's cells are text, but a model takes its `labels` only as numbers.
-    are_classes = name == LABELS and recipe.tokenizer and _spell_class_numbers(values)
+    are_classes = name == LABELS and recipe.tokenizer and _are_integers_as_text(values)
     column = named_column(name, "int64") if are_classes else infer_column(name, values)
     return replace(column, source=having_it[0].origins.url(0) if having_it else "")
 
 
-def _spell_class_numbers(columns: list[Values]) -> bool:
+def _are_integers_as_text(columns: list[Values]) -> bool:
     values = [value for column in columns for value in as_list(column) if value not in (None, "")]
     return bool(values) and all(isinstance(value, str) and _CLASS_NUMBER.fullmatch(value) for value in values)
 
@@ -135,7 +136,7 @@ def _check_fits_published(published: TypedColumn, inferred: TypedColumn, samples
         if not misfits:
             continue
         _, misfits_anyway = conform(values, inferred)
-        if not misfits_anyway:
+        if not misfits_anyway:  # Otherwise the inferred type wouldn't take all the values either.
             raise UsageError(
                 f'"{name}" is {published.describe().type} in {published.source}, but the value in '
                 f"{records.origins.url(0)}, {records.origins.place(min(misfits))}, doesn't fit that. Mend the file, or "

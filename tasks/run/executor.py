@@ -1,4 +1,7 @@
-"""Where work runs. The classes here run it in this process, and flows/ has their subclasses for Prefect and Dask."""
+"""Where work runs. The classes here run it in this process, and flows/ has their subclasses for Prefect and Dask.
+
+A *step* is a set of tasks that run side by side, such as all the shards to build.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -22,11 +25,11 @@ class Requirements:
 
     reads: list[Location]
     writes: Location | None = None
-    memory: int = 0
+    memory: int = 0  # bytes
 
 
 class Pool:
-    """The workers of one step. This one has none, and runs each task as it is submitted."""
+    """The workers of one step. This base class has none, and runs each task as it is submitted."""
 
     def __init__(self, budget: Budget, options: RunOptions) -> None:
         self.budget = budget
@@ -49,7 +52,7 @@ class Pool:
 
 
 class Executor:
-    """Runs the parts of a build, a verification or an export. This one serves `shardmill verify`, and the tests."""
+    """Runs the parts of a build, a verification or an export. This base class serves `verify` and the tests."""
 
     def __init__(self, options: RunOptions) -> None:
         self.options = options
@@ -57,7 +60,7 @@ class Executor:
         self._still_writing: list[Watchdog] = []
 
     def call(self, name: str, function: Callable[[], T]) -> T:
-        """Run a main part of a protocol that isn't spread over workers. Prefect shows it as a task."""
+        """Run work that isn't spread over workers, such as planning. A flow shows it as a Prefect task."""
         return self.watch(f"the {name} step", function)
 
     def watch(self, what: str, function: Callable[[], T]) -> T:

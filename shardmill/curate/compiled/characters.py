@@ -1,6 +1,7 @@
 """Text as the filters see it: two arrays of one length, called `text` and `flags` throughout this package.
 
 `text` holds the code points. `flags` holds, for each of them, a bit for every class of characters that it is in.
+numba compiles each `subroutine` and `leaf`.
 """
 
 from functools import cache
@@ -20,13 +21,13 @@ LETTER = 1 << 2
 LOWER = 1 << 3  # A letter that has no case is both LOWER and UPPER.
 UPPER = 1 << 4
 DIGIT = 1 << 5
-SYMBOL = 1 << 6  # Gopher doesn't count a word that has only these.
+SYMBOL = 1 << 6  # The filter gopher doesn't count a word that has only these.
 TERMINAL = 1 << 7  # It ends a sentence.
 PUNCTUATION = 1 << 8
 MARK = 1 << 9  # Punctuation that comes off either end of a word, as quotes do.
 QUOTE = 1 << 10
 CURRENCY = 1 << 11
-ICON = 1 << 12
+ICON = 1 << 12  # Unicode's "other symbols", such as © and most emoji.
 
 _TERMINALS = r"\p{Sentence_Terminal}\u17d4-\u17d6\u17d9\u17da"
 _CLASSES = {

@@ -1,6 +1,7 @@
 """Find the lines, paragraphs or words that a text has more than once, by comparing their 64-bit hashes.
 
-Spans of a text come as two arrays, and span `n` is `text[starts[n] : ends[n]]`.
+A `text` is an array of code points. Its spans come as two arrays, and span `n` is `text[starts[n] : ends[n]]`.
+numba compiles each `subroutine`.
 """
 
 import numpy as np
@@ -11,6 +12,7 @@ from shardmill.curate.compiled.characters import LINE_FEED
 from shardmill.format.arrays import Array
 
 _BLOCK = 64  # So many characters are hashed in one step.
+# The weights are odd, so that multiplying by one modulo 2**64 loses nothing.
 _WEIGHTS = np.array([xxhash.xxh3_64_intdigest(b"", seed) | 1 for seed in range(_BLOCK)], np.uint64)
 _BASE = _WEIGHTS[0]
 _POWERS_OF_BASE = np.array([pow(int(_BASE), power, 2**64) for power in range(_BLOCK)], np.uint64)
@@ -48,7 +50,7 @@ def hash_short_spans(text: Array, starts: Array, ends: Array) -> Array:
     value = np.uint64(0)
     prefixes[0] = value
     for at in range(len(text)):
-        value = value * _BASE + np.uint64(text[at] + 1)
+        value = value * _BASE + np.uint64(text[at] + 1)  # Without the 1, a leading NUL would change no hash.
         prefixes[at + 1] = value
 
     hashes = np.empty(len(starts), np.uint64)
@@ -85,7 +87,7 @@ def first_equal(hashes: Array) -> Array:
 
 @subroutine
 def split_at_line_feeds(text: Array, least: int) -> tuple[Array, Array]:
-    """Return the starts and ends of the spans between runs of at least `least` line feeds. There is always one."""
+    """Return the starts and ends of the spans between runs of at least `least` line feeds. Some may be empty."""
     starts = np.empty(len(text) + 1, np.int32)
     ends = np.empty(len(text) + 1, np.int32)
     starts[0] = 0

@@ -3,6 +3,9 @@
 datatrove's thresholds were set with spaCy's English tokenizer, for which a comma is a word and "don't" is two. This
 follows its rules closely enough for the verdicts to agree. The text is first cut into *pieces*, which are what stands
 between spaces. Prefixes and suffixes then come off each piece, and what is left is cut around its infixes.
+
+`text` holds the code points, and `flags` the classes of each, as in `characters.py`. numba compiles each `subroutine`
+and `leaf`.
 """
 
 import string
@@ -259,26 +262,26 @@ def _end_of_same(text: Array, start: int, end: int) -> int:
 @leaf
 def _is_address(text: Array, flags: Array, start: int, end: int) -> bool:
     """Return whether the span opens with a host that ends like ".org", perhaps after a scheme or a mailbox."""
-    domain_length = -1  # This counts the small letters since the last dot. It is -1 if anything else has come since.
+    top_level_length = -1  # This counts the small letters since the last dot. It is -1 if anything else has come since.
     at = start
     while at < end:
         point = text[at]
         ends_scheme = point == _COLON and at + 2 < end and text[at + 1] == _SLASH and text[at + 2] == _SLASH
         opens_port = point == _COLON and at + 1 < end and flags[at + 1] & DIGIT
         if ends_scheme:
-            domain_length = -1
+            top_level_length = -1
             at += 2
         elif opens_port or point in _SIGNS_AFTER_HOST:
             break
         elif point == DOT:
             if at == start or text[at - 1] == DOT:
                 return False
-            domain_length = 0
-        elif flags[at] & LOWER and domain_length >= 0:
-            domain_length += 1
+            top_level_length = 0
+        elif flags[at] & LOWER and top_level_length >= 0:
+            top_level_length += 1
         elif flags[at] & (LETTER | DIGIT) or point in _SIGNS_IN_ADDRESS or point > _NO_BREAK_SPACE:
-            domain_length = -1
+            top_level_length = -1
         else:
             return False
         at += 1
-    return domain_length >= _SHORTEST_TOP_LEVEL_DOMAIN
+    return top_level_length >= _SHORTEST_TOP_LEVEL_DOMAIN

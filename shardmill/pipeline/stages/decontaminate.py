@@ -35,12 +35,13 @@ _HOW_TEST_SETS_ARE_READ = (
 @dataclass(frozen=True)
 class _IndexDetails:
     bloom_size: int
+    """How many of the stored index's first numbers are its Bloom filter."""
     own_files: tuple[str, ...]
     """The test files that are also the sources of a held-out split. Their items are not dropped from that split."""
 
 
 class Decontaminate(CurationStage):
-    """The reason for a drop is the name of the test set."""
+    """The stage that looks each document up in an index of the test sets. A drop's reason is the test set's name."""
 
     flag = "--decontaminate"
     advice = "Check that the files hold only test items, with no prompt that the sources share."
@@ -80,6 +81,7 @@ class Decontaminate(CurationStage):
         return {"decontaminate": {"names": self.reasons, "sha256": sha256, "held_out": own_names}}
 
     def judge(self, batch: Batch, context: Context) -> Judgement:
+        # Each document gets the number of the test set that it matches, from 1 on, or 0 to be kept.
         test_sets = self._index(context).find(batch.documents.wholes).test_sets
         test_sets[self._are_test_items(batch.records)] = 0
         return Judgement(test_sets)
@@ -103,6 +105,7 @@ class Decontaminate(CurationStage):
         return self.load_asset(INDEX, partial(EvalIndex.from_bytes, bloom_size=self._details.bloom_size), context)
 
     def _are_test_items(self, records: Records) -> Array:
+        """Return whether each record is held out and was read from a test file, so that it would match itself."""
         # An archive's members are named as if it were a folder.
         prefixes = tuple(f"{url}/" for url in self._details.own_files)
         if not prefixes or is_training(records.split):

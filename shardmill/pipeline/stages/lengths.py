@@ -17,6 +17,8 @@ NO_LIMIT = 2**31
 
 
 class Lengths(StreamingStage):
+    """The stage that truncates or rejects documents with too many tokens, and skips those with none."""
+
     def applies(self) -> bool:
         return self.recipe.tokenizer is not None
 
@@ -48,6 +50,7 @@ class _Limits:
             self._truncate_at = min(self._truncate_at, options.pack)
         self._truncate_targets_at = options.max_target_length or NO_LIMIT
         self._reject_over = options.pack if overflow == "reject" else None
+        # So many tokens at a document's end, such as the end token, stay when it is truncated.
         self._closing_tokens = len(recipe.tokenizer.suffix) if recipe.shape.keeps_closing_tokens else 0
         self._is_preference = recipe.shape.kind is ShapeKind.PREFERENCE
 
@@ -56,7 +59,7 @@ class _Limits:
         assert records.tokens is not None
         reasons: dict[int, str] = {}
         tokens, is_truncated = self._truncate(records.tokens, self._truncate_at, reasons)
-        others = {}
+        others = {}  # These are a record's further sequences, such as a target or a rejected answer.
         for name, other in records.others.items():
             limit = self._truncate_targets_at if name == LABELS else self._truncate_at
             others[name], is_other_truncated = self._truncate(other, limit, reasons)
@@ -77,6 +80,7 @@ class _Limits:
         return tokens, is_truncated
 
     def _equal_sides(self, chosen: Tokens, rejected: Tokens, is_truncated: Array) -> dict[int, str]:
+        """Return a reason for each truncated preference record whose two sides no longer differ."""
         reason = f"cutting it to {self._truncate_at:,} tokens leaves the sides equal; see --max-length"
         rows = np.flatnonzero(is_truncated).tolist()
         return {row: reason for row in rows if np.array_equal(chosen.document(row), rejected.document(row))}
@@ -93,5 +97,5 @@ class _Limits:
 
 def _histogram(lengths: Array) -> Array:
     """Return how many documents have 2**i to 2**(i+1) - 1 tokens, for each i."""
-    _, bits = np.frexp(lengths[lengths > 0])
-    return np.bincount(bits - 1, minlength=LENGTH_BINS)
+    _, bit_lengths = np.frexp(lengths[lengths > 0])  # The exponent is what `int.bit_length` gives.
+    return np.bincount(bit_lengths - 1, minlength=LENGTH_BINS)

@@ -17,13 +17,15 @@ from shardmill.records.tokens import Tokens
 POOL_TOKENS = 1 << 22
 _POOL_DOCUMENTS = 1 << 17
 _LEAST_ROWS_IN_POOL = 8
-_FULL_ENOUGH = 0.995
+_FULL_ENOUGH = 0.995  # A row with this share of its tokens doesn't wait for more documents.
 
 Row = list[int]
 """The numbers of a row's documents."""
 
 
 class Pack(StreamingStage):
+    """The stage that packs each split's documents. One that is longer than a row is first cut into pieces."""
+
     def applies(self) -> bool:
         return self.recipe.encode.pack is not None
 
@@ -86,7 +88,10 @@ def best_fit(lengths: Array, capacity: int) -> list[Row]:
 
 
 class _Packer:
-    """Packs the documents of one split, each of which fits a row. Where a pool ends depends on the documents alone."""
+    """Packs the documents of one split, each of which fits a row.
+
+    Where a pool ends depends on the documents alone, and not on the batches that they come in.
+    """
 
     def __init__(self, row_length: int, split: str) -> None:
         self._row_length = row_length
@@ -131,7 +136,7 @@ class _Packer:
             # The emptiest rows go back into the pool, since the next documents may fill them.
             unfinished = self._emptiest(rows, tokens.lengths)
             waiting = np.array(sorted(document for number in unfinished for document in rows[number]), np.int64)
-            if len(waiting) <= _POOL_DOCUMENTS // 2:
+            if len(waiting) <= _POOL_DOCUMENTS // 2:  # More would leave too little room for new ones.
                 self._put_in_pool(tokens[waiting], origins[waiting])
                 rows = [row for number, row in enumerate(rows) if number not in unfinished]
         order = np.array([document for row in rows for document in row])

@@ -17,6 +17,8 @@ from shardmill.sources.even_batches import BATCH_ROWS
 
 
 class Transform(StreamingStage):
+    """The stage that replaces each batch with what the function of --transform returns for it."""
+
     def applies(self) -> bool:
         return self.recipe.transform is not None
 
@@ -65,15 +67,15 @@ def apply(function: UserFunction, records: Records) -> Records:
     columns: dict[str, Values] = dict(returned)
     for name, values in returned.items():
         if name in given and values:
-            columns[name] = _as_they_were(records.columns[name], given[name], values)
+            columns[name] = _restore_untouched(records.columns[name], given[name], values)
     rows = max(map(len, returned.values()), default=0)
     if rows == len(records):
         return replace(records, columns=records.columns | columns)
     return replace(records, origins=_start_of_batch(origins, rows), columns=columns)
 
 
-def _as_they_were(original: Values, given: list[Any], returned: list[Any]) -> Values:
-    """Take values that came back untouched from their Arrow array, since Python holds some times only roughly."""
+def _restore_untouched(original: Values, given: list[Any], returned: list[Any]) -> Values:
+    """Take values that came back untouched from their Arrow array, since Python holds no nanoseconds."""
     if isinstance(original, list):
         return returned
     rows_by_id = {id(value): row for row, value in enumerate(given)}
@@ -102,7 +104,7 @@ def pick_columns(records: Records, wanted: tuple[ColumnRequest, ...], *, closed:
     for column in wanted:
         if path := match_path(column.name, names):
             columns[column.name] = values_at(records, path)
-        elif column.need != "none":
+        elif column.need != "none":  # The column isn't optional.
             raise UsageError(f"{where} {no_column(column, names)}")
     if closed:
         extra = [name for name in names if match_name(name, columns) is None]

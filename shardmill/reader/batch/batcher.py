@@ -91,6 +91,7 @@ class Batcher:
             _check_memory(local.memory_limit, self.schedule.memory_needed(step - since.step), catalogs)
 
     def _choose_schedule(self, saved: State | None) -> Schedule:
+        """Return the schedule of this rank's *slots*, which are its places in each global batch."""
         first_slot = self.local.rank * self.samples_per_step
         slots = range(first_slot, first_slot + self.samples_per_step)
         if len(self.parts) == 1:
@@ -99,14 +100,16 @@ class Batcher:
             return MixSchedule(self.parts, self.settings, slots, period=None)
         if saved.order_version == BLENDED_ORDER:
             return MixSchedule(self.parts, self.settings, slots, period=saved.period or None)
+        # The state was saved with the older of a Mix's two orders.
         return FirstMixSchedule(self.parts, self.settings, slots)
 
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
-        """Yield the batches of one loop, whose number is from `cursor.begin_loop`.
+        """Yield the batches of one `for batch in stream`. `loop` is the number that `cursor.begin_loop` gave it.
 
-        `dtypes` holds the type of any array that isn't to have that of its spec.
+        `dtypes` overrides the usual types of the arrays that it names.
         """
-        # glibc keeps twice the largest block that was ever freed. With less, each batch's pages are faulted in anew.
+        # This block is made only to be freed. glibc holds on to free memory up to twice the largest block that was ever
+        # freed. If it held less, each batch's pages would be faulted in anew.
         np.empty(_ALLOCATOR_PRIMING_BYTES, np.uint8)
         while cursor.has_next(loop):
             yield from self._run_until_seek(cursor, loop, dtypes)
@@ -114,10 +117,11 @@ class Batcher:
     def _run_until_seek(
         self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]
     ) -> Iterator[dict[str, Array]]:
+        """Yield batches from one open source, until the loop ends or a seek moves the cursor."""
         batch_size = self.local.batch_size
         seeks_at_start = cursor.seeks
         most_at_once = self.collator.batches_at_once(batch_size)
-        # This doubles from one, so that the first batch waits for little data.
+        # The number of batches to collate at once doubles from one, so that the first batch waits for little data.
         at_once = 1
         with closing(self._open_source(cursor)) as source:
             while cursor.has_next(loop):

@@ -33,7 +33,7 @@ from shardmill.storage.location import RandomAccessFile
 _MOST_FOOTER_BYTES = 4 * MIB
 # Chunks that lie no further apart than this are fetched in one request.
 _LARGEST_GAP = 64 * KIB
-_FOOTER_LOCKS = 64
+_FOOTER_LOCKS = 64  # Files share these by their hash, so that there needn't be one for each.
 
 
 @dataclass
@@ -52,7 +52,7 @@ class _Footer:
     schema: pa.Schema
     leaves: list[str]  # The name of the column that each leaf belongs to.
     checksums: list[dict[str, str]] | None  # Of decoded values, by row group and column. Only shardmill writes them.
-    chunk_checksums: list[list[str]] | None  # Of stored bytes, by row group and leaf. Only its token writer does.
+    chunk_checksums: list[list[str]] | None  # Of stored bytes, by row group and leaf. Only TokenWriter writes them.
 
 
 class _Chunk(NamedTuple):
@@ -79,6 +79,7 @@ class _Fetched:
 class GroupReader:
     """A reader of one dataset's row groups, which raises a `DatasetError` for any that is damaged.
 
+    A `group` is a row group's number over all the dataset's files, and a `number` is that within its own file.
     It is safe to call from several threads.
 
     Args:
@@ -150,9 +151,9 @@ class GroupReader:
             raise self._damaged(file, f"row group {number} can't be decoded ({str(error).strip()})") from error
 
     def _fetch_chunks(self, file: ParquetFile, footer: _Footer, number: int, columns: Sequence[str]) -> _Fetched:
-        group = footer.metadata.row_group(number)
+        group_metadata = footer.metadata.row_group(number)
         leaves = [leaf for leaf, name in enumerate(footer.leaves) if name in columns]
-        chunks = {leaf: _find_chunk(group.column(leaf), file.size) for leaf in leaves}
+        chunks = {leaf: _find_chunk(group_metadata.column(leaf), file.size) for leaf in leaves}
         requests = _join_neighbours(sorted(chunks.values()))
         return _Fetched(chunks, ranges={start: self._fetch(file, start, end) for start, end in requests})
 

@@ -2,6 +2,8 @@
 
 A step delivers one global batch, and a rank owns some consecutive slots of it. Here steps count from 0 at the point
 where the stream began, or was last continued with other settings.
+
+A *part* is one of the stream's datasets. A *window* is the row groups that are shuffled together, over some steps.
 """
 
 from abc import ABC, abstractmethod
@@ -35,7 +37,7 @@ class SampleSource(Protocol):
 class Schedule(ABC):
     """The samples that one rank's `slots` get at each step. It reads no data until it is opened."""
 
-    period: int | None = None  # The steps in one period of a blend. Saved states hold it.
+    period: int | None = None  # How many steps a `MixSchedule` lays out at a time. Saved states hold it.
 
     def __init__(self, parts: list[Part], slots: range) -> None:
         self._parts = parts
@@ -60,7 +62,7 @@ class Schedule(ABC):
 
 
 class WindowSchedule(Schedule):
-    """A schedule that is one series of windows, and so is read through one feed."""
+    """A schedule that is one series of windows, and so one `Feed` fetches all of its row groups."""
 
     def __init__(self, parts: list[Part], slots: range) -> None:
         super().__init__(parts, slots)

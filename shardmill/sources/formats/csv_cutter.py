@@ -37,13 +37,15 @@ class CsvCutter:
         self._limit = limit
 
     def blocks(self, chunks: Iterable[bytes]) -> Blocks:
-        held = b""  # The unfinished record, or once its start has been skipped, a stand-in and the rest.
+        # This is the unfinished record. If it grows too large, it is swapped for a *stand-in*: a few bytes that leave
+        # the scan in the same state, such as within quotes.
+        held = b""
         skipped = None
         for chunk, is_final in _with_end(chunks):
             data = held + chunk
             scan = self._scan(data, is_final)
 
-            if skipped and len(scan.ends):
+            if skipped and len(scan.ends):  # The record that is too large ends in this chunk.
                 if 0 in scan.bad_rows:
                     raise self._runaway_quote()
                 first_end = int(scan.ends[0])
@@ -69,6 +71,7 @@ class CsvCutter:
             raise self._runaway_quote()
 
     def _scan(self, data: bytes, is_final: bool) -> Scan:
+        """Find where the records end: all at once with NumPy where that can be done, or else one by one."""
         may_scan_at_once = len(data) <= _MOST_SCANNED_AT_ONCE and not is_final and not self._syntax.spaced
         scan = scan_at_once(data, self._syntax) if may_scan_at_once else None
         return scan or scan_each(data, self._syntax, is_final=is_final)

@@ -23,7 +23,7 @@ class UnbalancedError(SourceError):
 
 
 def read_json(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
-    """Yield the records of a whole file."""
+    """Yield the records of a whole file. JSON is never read in ranges, so `start` and `end` are not used."""
     return parse_record_lines(as_lines(content.text(dialect), content.url), content.url, request)
 
 
@@ -53,7 +53,7 @@ class _Rewriter:
 
     def rewrite(self, chunk: bytes) -> bytes:
         view = np.frombuffer(self._without_escapes(chunk), np.uint8)
-        as_braces = view | CASE_BIT
+        as_braces = view | CASE_BIT  # This turns [ and ] into { and }.
         # A *mark* is the offset of a byte that matters: a bracket, a brace, a comma or a line end.
         marks = np.flatnonzero((as_braces == ord("{")) | (as_braces == ord("}")) | (view == _COMMA) | (view == LF))
         is_quoted = self._find_quoted(marks, view)
@@ -97,6 +97,7 @@ class _Rewriter:
 
         opens_top = opens & (depth_after == 1)
         closes_top = closes & (depth_after == 0)
+        # The first item is for the value that an earlier chunk opened. Each mark then takes that of its own top value.
         top_values_are_arrays = np.concatenate([[self._in_array], found[opens_top] == ord("[")])
         in_array = top_values_are_arrays[np.cumsum(opens_top)]
         self.depth = int(depth_after[-1])

@@ -107,6 +107,7 @@ def _parse_with_arrow(block: Block, request: ReadRequest) -> Records | None:
 
 
 def _is_doubtful(column: pa.ChunkedArray) -> bool:
+    """Return whether Python may have read other values than Arrow did."""
     # Arrow gives null for a missing field too, and that may be an error, or be spelled in another way.
     if column.null_count:
         return True
@@ -122,13 +123,14 @@ def _has_one_shallow_object_per_line(block: Block) -> bool:
     """
     view = block.view
     firsts = block.edges[:-1]
-    lasts = block.edges[1:] - 2
+    lasts = block.edges[1:] - 2  # This is the byte before each line feed.
     has_trailing_space = (view[lasts] == CR) | (view[lasts] == ord(" "))
     lasts[has_trailing_space] -= 1
     if (view[firsts] != ord("{")).any() or (view[lasts] != ord("}")).any():
         return False
     opens = (view | CASE_BIT) == ord("{")
-    if np.count_nonzero(opens) - len(block) < _SHALLOW:
+    opens_beyond_first_of_each_line = np.count_nonzero(opens) - len(block)
+    if opens_beyond_first_of_each_line < _SHALLOW:
         return True
     opens_by_line = np.diff(np.searchsorted(np.flatnonzero(opens), block.edges))
     return bool(opens_by_line.max() < _SHALLOW)
@@ -199,7 +201,7 @@ class _LineParser:
         names = self._names_for_lists
         if names and isinstance(value, list) and len(value) == len(names):
             value = dict(zip(names, value, strict=True))
-        if self._request.values_only:
+        if self._request.values_only:  # Names don't matter then, so any value can be a record.
             value = {"": value}
         if isinstance(value, list):
             raise _BadRecord(f"not a JSON object; if it is a row, name its {len(value)} values with --columns")
@@ -227,7 +229,7 @@ class _LineParser:
                 reason = f'no field "{column.name}" among {listed(fields) or "none"}; see {column.flag}'
                 raise _MissingField(reason, column.name)
             record[column.name] = None if value is _ABSENT else value
-        if request.closed and len(used) < len(fields):
+        if request.closed and len(used) < len(fields):  # A closed request allows no field but the wanted ones.
             raise _BadRecord(unexpected_columns(name for name in fields if name not in used))
         return record
 

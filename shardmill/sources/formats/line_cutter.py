@@ -32,17 +32,19 @@ def cut_lines(chunks: Iterable[bytes], position: FilePosition, limit: int, newli
 
 
 def _lines_from_within(content: SourceBytes, newline: bytes, start: int, end: int, limit: int) -> Blocks:
+    """Yield the lines of a range that starts within the file. Its positions count bytes, for want of line numbers."""
     # The byte before the range tells whether a line starts at its first byte.
     offset = start - 1
     chunks = _to_line_end(content, offset, end, newline)
     for chunk in chunks:
-        first_line_start = chunk.find(newline) + 1
-        offset += first_line_start or len(chunk)
+        has_line_end = newline in chunk
+        skipped = chunk.index(newline) + 1 if has_line_end else len(chunk)  # These bytes are an earlier range's line.
+        offset += skipped
         if offset >= end:
             return
-        if first_line_start:
+        if has_line_end:
             position = FilePosition(content.url, "byte", offset, content.lines)
-            yield from cut_lines(chain([chunk[first_line_start:]], chunks), position, limit, newline)
+            yield from cut_lines(chain([chunk[skipped:]], chunks), position, limit, newline)
             return
 
 
@@ -66,7 +68,7 @@ def _cut(chunks: Iterable[bytes], position: FilePosition, limit: int, newline: b
     for chunk in _ending_in(chunks, newline):
         ends = _line_ends(chunk, newline)
 
-        if held_size > limit and len(ends):
+        if held_size > limit and len(ends):  # A line that is too long ends in this chunk.
             first_end = int(ends[0])
             size = held_size + first_end
             yield position.reject_too_large(held[0], size, limit)

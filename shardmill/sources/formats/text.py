@@ -16,6 +16,7 @@ from shardmill.sources.formats.line_cutter import read_lines
 
 def read_text(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
     """Yield the records that start in [start, end). They have one column, which --text-column names."""
+    # These are the names under which the one column is wanted. Each gets the same texts.
     names = list(select_columns(content.url, request, [request.options.text_column]))
     text_unit = request.options.text_unit
     limit = request.record_limit
@@ -54,6 +55,7 @@ def _lines_at_once(block: Block, newline: bytes) -> pa.Array | None:
 
 
 def _decode_each(block: Block, names: list[str], newline: bytes, keep_last_line_end: bool) -> Parsed:
+    """Decode a block's records one by one, with LF for each line end, and reject those that are not UTF-8."""
     other_line_end = b"\r\n" if newline == b"\n" else b"\r"
     rows = []
     texts = []

@@ -15,6 +15,7 @@ def find_layouts(
 ) -> Iterator[Layout]:
     """Yield the layouts that lie within the folder or around it.
 
+    A *layout* is one such folder, with the files to read of it and their splits.
     `names` are the paths of all files that the source matches, and `wanted` are those that are not excluded.
     `is_whole` says that the source is the folder itself, and no glob in it.
     """

@@ -69,7 +69,11 @@ def has_configs(card: bytes) -> bool:
 
 
 def find_cards(folder: Location, names: list[str], wanted: list[str], options: ReadOptions) -> Iterator[Layout]:
-    """Yield the layout of each card with configs: the folder's own, and that of any cloned repository below it."""
+    """Yield the layout of each card with configs: the folder's own, and that of any cloned repository below it.
+
+    A layout lists the files to read, with their splits. `names` are the paths of all files in the folder, and `wanted`
+    are those that are not excluded.
+    """
     present = set(names)
     for name in names:
         above, slash, file_name = name.rpartition("/")
