@@ -13,6 +13,8 @@ from shardmill.tasks.dedup.originals import Original, OriginalFinder
 
 
 class Example(NamedTuple):
+    """One dropped document that was stored to be shown."""
+
     dropped: Dropped
     original: Original | None  # for a duplicate, the document that it repeats
 

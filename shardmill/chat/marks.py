@@ -30,11 +30,15 @@ _LEADING_THINK_TAG = re.compile(r"\s*(?:<think>)?")
 
 
 class Mark(NamedTuple):
+    """One mark: the message that it was put into, and which place in that message it stands for."""
+
     message: int  # An index into the conversation.
     kind: int
 
 
 class MarkedMessages(NamedTuple):
+    """A copy of a conversation with marks in its texts, ready to be rendered."""
+
     messages: list[Message]
     kinds: list[set[int]]  # The kinds of mark that were put into each message.
 

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class Slot(NamedTuple):
+    """The name under which a stage keeps one loaded thing."""
+
     stage: str
     name: str
 

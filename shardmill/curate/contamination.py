@@ -52,6 +52,8 @@ class EvalIndexBuilder:
 
 
 class Matches(NamedTuple):
+    """What a search of the index found in a batch of texts."""
+
     test_sets: Array  # for each text, the number of the test set that it matches, or 0
     starts: Array  # for each text that matches, the byte at which the shared run starts
 

@@ -14,6 +14,8 @@ _METRIC_PREFIXES = ("", "k", "M", "G", "T")
 
 
 class Nanotron(ExportFormat):
+    """The format of `--to nanotron`. Beside the ids, it makes an index of documents and a file of metadata."""
+
     ids_suffix = ".ds"
     side_suffixes = (_INDEX_SUFFIX, _METADATA_SUFFIX)
     mask_suffix = ".ds.loss"

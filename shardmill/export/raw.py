@@ -10,6 +10,8 @@ _VALIDATION_FILE = "val.bin"
 
 
 class Raw(ExportFormat):
+    """The format of `--to bin`. It has no index, so nothing but the ids shows where a document ends."""
+
     one_file_per_split = True
 
     def prefix(self, split: str, number: int) -> str:

@@ -19,6 +19,8 @@ FORMAT_VERSION = 2
 
 
 class Tensor(msgspec.Struct, frozen=True):
+    """The type of a column that holds an array of the same shape in every row."""
+
     dtype: str
     shape: tuple[int, ...]
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class ShapeKind(Enum):
+    """The kinds of record that a job can build from."""
+
     TEXT = auto()  # one text
     CHAT = auto()  # a list of messages
     COMPLETION = auto()  # a prompt, and the completion to train on

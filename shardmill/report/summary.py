@@ -38,6 +38,8 @@ class BuildResult:
 
 @dataclass(frozen=True)
 class Summary:
+    """The outcome of one build, once for programs and twice for people."""
+
     result: BuildResult
     text: str  # for the terminal
     markdown: str  # for Prefect's UI

@@ -15,6 +15,8 @@ _EXPRESS_SUFFIX = "--x-s3"
 
 
 class Credentials(NamedTuple):
+    """The keys that sign a request to S3. Only temporary ones have a token."""
+
     access_key_id: str
     secret_access_key: str
     token: str | None

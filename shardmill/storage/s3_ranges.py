@@ -53,6 +53,8 @@ def can_use_obstore(options: dict[str, Any]) -> bool:
 
 
 class BucketAddress(NamedTuple):
+    """Where obstore is to send its requests for one bucket."""
+
     url: str  # An object's URL is this, a slash, and its key.
     region: str  # Requests are signed for this region.
 

@@ -20,14 +20,14 @@ REVISION = 3
 
 
 def _has_other_roles(shard: Shard, recipe: Recipe) -> bool:
-    """Every training split now has the role that only `train` had, and so do an archive's members."""
+    """Before revision 3, only the split `train` was treated as training data, and never an archive's members."""
     uses_roles = recipe.read.validation_fraction or recipe.encode.max_tokens or recipe.curate.dedup != "none"
     is_other_training_split = shard.split != TRAIN and is_training(shard.split)
     return bool(uses_roles) and (is_other_training_split or shard.may_hold_splits)
 
 
 def _has_other_identities(shard: Shard, recipe: Recipe) -> bool:
-    """A record is now identified by its shape's columns, however they are stored, and also with --no-tokenize."""
+    """Before revision 3, a record's identity depended on how its messages were stored, and on --no-tokenize."""
     if not recipe.read.validation_fraction and not recipe.read.sample:
         return False
     if recipe.shape.is_chat:
@@ -36,7 +36,7 @@ def _has_other_identities(shard: Shard, recipe: Recipe) -> bool:
 
 
 def _may_transform_json_table(shard: Shard, recipe: Recipe) -> bool:
-    """A transform now gets the records of a JSON table, where it got the whole table as one record."""
+    """Before revision 3, a transform got a whole JSON table as one record."""
     suffixes = {stem_and_suffix(span.file.name)[1] for span in shard.ranges}
     return (
         recipe.transform is not None and recipe.read.format == "auto" and not suffixes.isdisjoint({"json", *ARCHIVES})

@@ -23,6 +23,8 @@ _MOST_ROW_BYTES = 64 * MIB  # A transform's output may be vast.
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a whole build is expected to come to. `size` is in stored bytes."""
+
     rows: int
     tokens: int
     size: int

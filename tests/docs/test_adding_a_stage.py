@@ -24,7 +24,8 @@ def insert_after(path, anchor, lines, indent="    "):
 def shardmill(tmp_path_factory):
     """Return a function that runs the command of the edited source."""
     section = (ROOT / "docs/architecture.md").read_text().split("## Adding a stage")[1].split("\n## ")[0]
-    options, stage, listing = re.findall(r"(?s)```py\n(.*?)```", section)
+    options, stage = re.findall(r"(?s)```py\n(.*?)```", section)
+    (listing,) = re.findall(r"(?m)^\+ +(.*\n)", section)
     package = tmp_path_factory.mktemp("edited") / "shardmill"
     shutil.copytree(ROOT / "shardmill", package)
 

@@ -13,6 +13,8 @@ _NO_MESSAGES = (*_NO_TURNS, "[]")  # A CSV cell spells its list as JSON. As a pr
 
 
 class Blanks(StreamingStage):
+    """The stage that skips records with nothing to tokenize. They are counted, and are not rejects."""
+
     def applies(self) -> bool:
         return self.recipe.encodes_text
 

@@ -12,6 +12,8 @@ _SMALL = 256 * KIB
 
 
 class Join(StreamingStage):
+    """The stage that makes one batch of many small ones, and keeps the records' order."""
+
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         if context.sampling or context.token_limit is not None:  # These read no further than they must.
             yield from batches

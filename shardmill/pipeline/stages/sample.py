@@ -10,6 +10,8 @@ _FLOAT_BITS = 53
 
 
 class Sample(StreamingStage):
+    """The stage of --sample. It keeps the same records however the sources are divided into shards."""
+
     def applies(self) -> bool:
         return self.recipe.read.sample is not None
 

@@ -9,6 +9,8 @@ from shardmill.sources.columns import ColumnRequest
 
 
 class Split(StreamingStage):
+    """The stage of --validation-fraction. Records that are already held out stay where they are."""
+
     def applies(self) -> bool:
         return self.recipe.read.validation_fraction > 0
 

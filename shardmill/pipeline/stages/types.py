@@ -11,6 +11,8 @@ from shardmill.sources.types import TypedColumn, conform
 
 
 class Types(StreamingStage):
+    """The stage that converts columns to their types, and rejects each record with a value that doesn't fit."""
+
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         typed_inputs = [
             TypedColumn(request.name, request.type, strict=request.type == pa.string(), declared=True)

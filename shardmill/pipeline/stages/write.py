@@ -12,6 +12,8 @@ from shardmill.records.batch import Records
 
 
 class Write(StreamingStage):
+    """The last stage. It counts the rows and tokens that the shard ends up with."""
+
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         tallies = context.ledger.tallies
         first_id_column = self.recipe.shape.id_columns[0]

@@ -37,6 +37,8 @@ _log = logging.getLogger("shardmill")
 
 @dataclass(frozen=True)
 class FeedSettings:
+    """What a `Feed` needs to know of its stream, apart from the order of the samples."""
+
     plan: BatchPlan  # It says which columns to read, and how to hold them.
     slots: int  # The samples that this rank gets at each step.
     memory_limit: int | None

@@ -31,6 +31,8 @@ class MessagePlace(NamedTuple):
 
 
 class Footer(NamedTuple):
+    """Where the messages of an Arrow file lie, as the end of the file lists them."""
+
     dictionaries: list[MessagePlace]
     batches: list[MessagePlace]
 

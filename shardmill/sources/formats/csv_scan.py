@@ -24,6 +24,8 @@ _AFTER_A_WRONGLY_CLOSED_CELL = b'""x'
 
 @dataclass(frozen=True, kw_only=True)
 class CsvSyntax:
+    """The rules of one CSV file that decide where its records end."""
+
     delimiter: bytes
     quoted: bool  # Whether quotes have a meaning. With --no-quotes they are ordinary text.
     spaced: bool  # Whether spaces may come between a delimiter and an opening quote.

@@ -16,6 +16,8 @@ from shardmill.storage import Location, s3
 
 
 class TableFormat(StrEnum):
+    """The kinds of table that we recognize. Each value is the name that messages use."""
+
     DELTA = "Delta"
     HUDI = "Hudi"
     ICEBERG = "Iceberg"
