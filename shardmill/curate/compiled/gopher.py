@@ -109,11 +109,16 @@ def _measure_words(
     for word in range(len(starts)):
         start = int(starts[word])
         end = int(ends[word])
-        flags_of_any, flags_of_all = _combine_flags(flags, start, end)
-        if not flags_of_all & SYMBOL:
+        has_letter = flags[start] & LETTER != 0
+        is_all_symbols = flags[start] & SYMBOL != 0
+        if is_all_symbols or not has_letter:  # Most words start with a letter, which settles both questions.
+            for at in range(start + 1, end):
+                has_letter |= flags[at] & LETTER != 0
+                is_all_symbols &= flags[at] & SYMBOL != 0
+        if not is_all_symbols:
             real_words += 1
             real_length += end - start
-        if flags_of_any & LETTER:
+        if has_letter:
             words_with_letters += 1
         if stop_words < enough_stop_words and end - start <= _LONGEST_STOP_WORD:
             index = index_in_set(_STOP_WORDS, text, start, end)
@@ -128,18 +133,6 @@ def _measure_words(
     measures[_ABOVE_AVG_THRESHOLD] = mean_length
     measures[_BELOW_ALPHA_THRESHOLD] = words_with_letters / max(len(starts), 1)
     measures[_ENOUGH_STOP_WORDS] = stop_words
-
-
-@leaf
-def _combine_flags(flags: Array, start: int, end: int) -> tuple[int, int]:
-    """Return the flags that any character of a word has, and those that all have. Only LETTER and SYMBOL are right."""
-    of_any = int(flags[start])
-    of_all = of_any
-    if of_any & (LETTER | SYMBOL) != LETTER:  # Most words start with a letter, which settles both questions.
-        for at in range(start + 1, end):
-            of_any |= flags[at]
-            of_all &= flags[at]
-    return of_any, of_all
 
 
 @leaf
