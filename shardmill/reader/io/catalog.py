@@ -17,6 +17,7 @@ from shardmill.format.arrays import Array, offsets, running_total, to_numpy, to_
 from shardmill.format.index import read_index
 from shardmill.format.manifest import Manifest, Tensor, TokenizerInfo, list_versions, read_manifest
 from shardmill.format.paths import inside
+from shardmill.format.splits import default_split
 from shardmill.format.tensors import stack
 from shardmill.storage import Location
 
@@ -137,7 +138,10 @@ class Catalog:
 def catalog_of_version(root: Location, manifest: Manifest, split: str) -> Catalog:
     """Read the index of a published version, and return the catalog of one split."""
     if split not in manifest.splits:
-        raise UsageError(f'{root} has no split "{split}". Its splits: {listed(manifest.splits)}.')
+        choice = f"shardmill.Dataset({root.url!r}, split={default_split(manifest.splits)!r})"
+        raise UsageError(
+            f'{root} has no split "{split}". Its splits: {listed(manifest.splits)}. In place of its URL, pass {choice}.'
+        )
     files: list[ParquetFile] = []
     chunks: dict[str, list[Array]] = {"groups_in_file": [], "group_rows": [], "group_tokens": [], "group_bytes": []}
     for batch in read_index(root, manifest, ["files"]):
