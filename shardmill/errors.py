@@ -4,6 +4,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+EMPTY_PATH = 'a path is empty, as when a variable is not set. Give a path or a URL. For the working folder, write ".".'
+
 
 class ShardmillError(Exception):
     """Something went wrong that the message explains in full."""

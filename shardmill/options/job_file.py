@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from shardmill.common.strict_yaml import load_yaml
 from shardmill.errors import UsageError
 from shardmill.options.declare import Options, holds_paths
 from shardmill.options.job import GROUPS, Job
@@ -52,7 +53,7 @@ def refuse_relative_paths(parameters: dict[str, Any]) -> None:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        fields = yaml.safe_load(path.read_bytes())
+        fields = load_yaml(path.read_bytes())
     except OSError as error:
         raise UsageError(f"can't read the job file {path}: {error.strerror}. Check the path.") from None
     except yaml.YAMLError as error:
@@ -63,9 +64,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _is_relative(value: Any) -> bool:
-    if not isinstance(value, str) or not value:
-        return False
-    return "://" not in value and not value.startswith(("/", "~"))
+    """Return whether a value is a relative path. An empty one isn't, or it would come to mean the job file's folder."""
+    path = value.strip() if isinstance(value, str) else ""
+    return bool(path) and "://" not in path and not path.startswith(("/", "~"))
 
 
 @dataclass(frozen=True)
@@ -101,11 +102,11 @@ class _PathRewriter:
             return [self._paths(item) for item in value]
         if isinstance(value, dict):
             return {name: self._paths(item) for name, item in value.items()}
-        return self.change(value) if _is_relative(value) else value
+        return self.change(value.strip()) if _is_relative(value) else value
 
     def _tokenizer(self, value: Any) -> Any:
         """Leave a Hub name as it is, although it looks like a relative path."""
-        text = str(value)
+        text = str(value).strip()
         looks_local = text.startswith(".") or text.endswith(".json")
         exists = self.folder is not None and (self.folder / text).exists()
         return self._paths(value) if looks_local or exists else value
@@ -136,6 +137,7 @@ def _meanings_of_exclusion(pattern: Any, folder: Path) -> list[Any]:
     """Return what a pattern may mean: the end of any file's name, a path from the job file's folder, or both."""
     if not _is_relative(pattern):
         return [pattern]
+    pattern = pattern.strip()
     exists = os.path.exists(folder / pattern)
     # A path that exists is taken literally. Any other is a glob, in which the folder's own name must not be one.
     base = str(folder) if exists else glob.escape(str(folder))

@@ -66,6 +66,8 @@ class ReadOptions(Options):
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"--encoding {self.encoding} is unknown. Try cp1252, latin-1 or utf-16.") from None
+        if "" in self.exclude:
+            raise UsageError("--exclude has an empty pattern. Give a name, a path or a glob, or leave it out.")
         delimiter = cell_delimiter(self)
         if delimiter is not None and not _USABLE_DELIMITER.fullmatch(delimiter):
             raise UsageError("--delimiter takes one ASCII character, or the word tab.")

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from shardmill.common.text import MIB
 from shardmill.common.threads import map_ahead
 from shardmill.common.watchdog import writing
-from shardmill.errors import Abandoned, DeniedError, MissingError, UsageError
+from shardmill.errors import EMPTY_PATH, Abandoned, DeniedError, MissingError, UsageError
 from shardmill.storage import faults, hub, local, remote, s3, web
 from shardmill.storage.entry import Entry, local_entry, remote_entry
 from shardmill.storage.faults import Action
@@ -34,6 +34,8 @@ class Location:
 
     def __init__(self, url: str | os.PathLike[str], options: dict[str, Any] | None = None) -> None:
         url = os.fspath(url).removeprefix("file://")
+        if not url.strip():  # The system would take it for the working folder.
+            raise UsageError(EMPTY_PATH)
         self.is_local = "://" not in url
         self.is_web = url.startswith(("http://", "https://"))
         self.is_s3 = url.startswith(("s3://", "s3a://"))
