@@ -12,7 +12,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from contextvars import copy_context
@@ -97,7 +97,7 @@ class DaskExecutor(Executor):
     def start(self, name: str, tasks: int, requirements: Requirements) -> Iterator[Pool]:
         with self.same_workers() if self._connection is None else nullcontext():
             client = self._connect(tasks, requirements)
-            with closing(_DaskPool(client, name, self.budget, self.options)) as pool:
+            with closing(_DaskPool(client, name, self.budget, self.options, requirements)) as pool:
                 yield pool
 
     def _connect(self, tasks: int, requirements: Requirements) -> Client:
@@ -121,10 +121,12 @@ class DaskExecutor(Executor):
 class _DaskPool(Pool):
     """Runs the tasks of one step. Each is a Prefect task, whose retries are the unit's tries on Dask."""
 
-    def __init__(self, client: Client, name: str, budget: Budget, options: RunOptions) -> None:
+    def __init__(
+        self, client: Client, name: str, budget: Budget, options: RunOptions, requirements: Requirements
+    ) -> None:
         super().__init__(budget, options)
         self._client = client
-        self._tries = _DaskTries(client, name, budget, options.stall_timeout)
+        self._tries = _DaskTries(client, name, budget, options.stall_timeout, requirements.packages)
         self._threads = ThreadPoolExecutor(_MAX_IN_FLIGHT, thread_name_prefix="shardmill-task")
         self._running: dict[Future[Any], Task] = {}
         self._capacity = 0
@@ -222,11 +224,14 @@ class _DaskTries:
     Many threads call `run` at once, each for its own task.
     """
 
-    def __init__(self, client: Client, step_name: str, budget: Budget, stall_timeout: float) -> None:
+    def __init__(
+        self, client: Client, step_name: str, budget: Budget, stall_timeout: float, packages: Mapping[str, str]
+    ) -> None:
         self._client = client
         self._step_name = step_name
         self._budget = budget
         self._stall_timeout = stall_timeout
+        self._packages = packages
         self._tries: dict[str, _Try] = {}  # The keys are the tries' ids.
         self._worker_reported_at: dict[str, float] = {}
         self._any_reported_at = -math.inf
@@ -245,6 +250,7 @@ class _DaskTries:
             topic=self._topic,
             try_id=try_id,
             stall_timeout=self._stall_timeout,
+            packages=self._packages,
         )
         allowed_workers = self._allowed_workers()
         current = _Try(task, alive_at=time.monotonic())

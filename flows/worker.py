@@ -9,11 +9,12 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeVar
 
@@ -69,6 +70,7 @@ class Assignment:
     topic: str  # The topic of Dask events on which the flow listens for reports.
     try_id: str
     stall_timeout: float
+    packages: Mapping[str, str]  # A worker may have joined since the check of the step's requirements.
     code: str = field(default_factory=code_version)
 
 
@@ -86,6 +88,7 @@ def check(requirements: Requirements, code: str) -> None:
 
     def reach() -> None:
         _check_code(code)
+        _check_packages(requirements.packages)
         for location in requirements.reads:
             if location.stat() is None:
                 raise ShardmillError(f"it can't see {location}. Use a store or a mount that all workers share.")
@@ -99,6 +102,7 @@ def check(requirements: Requirements, code: str) -> None:
 def run(assignment: Assignment) -> Outcome[Any]:
     """Run one try of a unit. This is the function of its Dask task."""
     _check_code(assignment.code)
+    _check_packages(assignment.packages)
     use_one_thread()
     budget = assignment.budget
     memory_limit = get_worker().memory_manager.memory_limit
@@ -187,6 +191,16 @@ def _check_code(expected: str) -> None:
         raise ShardmillError(
             f"a worker has shardmill {code_version()}, and the flow has {expected}. Install the same on both."
         )
+
+
+def _check_packages(versions: Mapping[str, str]) -> None:
+    for name, expected in versions.items():
+        installed = import_module(name).__version__
+        if installed != expected:
+            raise ShardmillError(
+                f"a worker has {name} {installed}, and the flow has {expected}, which may give other rows. "
+                "Install the same on both."
+            )
 
 
 def _with_picklable_errors(call: Callable[[], T]) -> T:

@@ -96,6 +96,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     duplicates: StoredFile | None = None
     eval_index: StoredFile | None = None  # the test sets of --decontaminate
     assets: list[StoredFile] = []  # any other files that stages used, such as a model
+    draws: dict[str, int] = {}  # how often its records have been through each kind of sampling, upstream too
 
 
 def summarize_splits(files: Iterable[DataFile]) -> dict[str, Split]:

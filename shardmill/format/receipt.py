@@ -63,9 +63,11 @@ class Counts(msgspec.Struct, gc=False):
     surrogates: int = 0  # lone surrogates that became U+FFFD
     read_bytes: int = 0
     rejected_bytes: int = 0
-    dropped: int = 0  # sound records that curation, --sample or --max-tokens left out
+    dropped: int = 0  # records that curation, --sample or --max-tokens left out
     without_reasoning: int = 0  # conversations of which the chat template left out an earlier turn's reasoning
     with_losses: int = 0  # conversations of which it left out the list of tools, or what --allow-template-loss allows
+    past_limit: int = 0  # records that were read beyond the one that reached --max-tokens
+    past_limit_bytes: int = 0
 
     @property
     def all_skipped(self) -> int:
@@ -77,10 +79,15 @@ class Counts(msgspec.Struct, gc=False):
 
     @property
     def rejected_share(self) -> float:
-        """The share of the records that were rejected, or the share of their bytes if that is greater."""
-        before_transform = self.rejected / max(self.read, 1)
-        after_transform = self.transform_rejected / max(self.transform_out, 1)
-        of_bytes = self.rejected_bytes / max(self.read_bytes, 1)
+        """The share of the records that were rejected, or the share of their bytes if that is greater.
+
+        What was read past --max-tokens is left out, since its amount depends on where shards end.
+        """
+        read = max(self.read - self.past_limit, 1)
+        made_by_transform = self.transform_out * read / max(self.read, 1)
+        before_transform = self.rejected / read
+        after_transform = self.transform_rejected / max(made_by_transform, 1)
+        of_bytes = self.rejected_bytes / max(self.read_bytes - self.past_limit_bytes, 1)
         return min(1.0, max(before_transform + after_transform, of_bytes))
 
     def __add__(self, other: "Counts") -> "Counts":
@@ -96,6 +103,11 @@ class Reject(msgspec.Struct):
     reason: str
     size: int
     content: str
+
+    @property
+    def number(self) -> int:
+        """The number in its position, such as 7 for "line 7"."""
+        return int(self.position.rpartition(" ")[2])
 
 
 class Slice(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -135,6 +147,7 @@ class Receipt(msgspec.Struct, gc=False):
     scan: Scan | None = None  # set in a scan's receipt, which has no data files
     revision: int = 1  # of the code that built the shard, or found that it would build the same
     read_as: dict[str, int] = msgspec.field(default_factory=dict)  # the number of files that were read in each way
+    member_splits: list[str] = []  # the splits that its archives hold, whether or not any of their records is stored
     has_held_out: bool = False  # whether any record that was read is of a held-out split
     is_cut_short: bool = False  # whether --max-tokens left out some of its records
     held_out_tokens: int = 0  # those of its tokens that were read from held-out splits, which --max-tokens ignores

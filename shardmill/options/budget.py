@@ -55,6 +55,11 @@ class Budget:
         # Whatever fits in the ordinary buffers always has room, even on a worker that is too small for them.
         return self.needed(extra) <= max(self.total, self.needed())
 
+    @property
+    def room(self) -> int:
+        """The most bytes that `has_room` allows."""
+        return max(self._spare - self.held, _BUFFERS)
+
     def fits(self, size: int, share: int) -> bool:
         """Return whether `size` is at most one `share`th of the total."""
         return size <= self.total // share
@@ -72,8 +77,7 @@ class Budget:
     @property
     def sort_size(self) -> int:
         """The bytes of duplicates' keys to sort at once. Where all are equal, sorting takes six times their size."""
-        room = max(self._spare - self.held, _BUFFERS)
-        return min(room // 8, GIB)
+        return min(self.room // 8, GIB)
 
     @property
     def word_cache(self) -> int:

@@ -9,6 +9,7 @@ from shardmill.format.arrays import Array
 from shardmill.options import ReadOptions
 from shardmill.options.curate import is_curated
 from shardmill.options.known_shapes import known_shape
+from shardmill.pipeline.draws import validation_draw
 from shardmill.pipeline.recipe import Recipe
 from shardmill.records.batch import Records
 from shardmill.records.identity import content_hashes, token_hashes
@@ -76,6 +77,6 @@ def is_for_validation(recipe: Recipe, records: Records) -> Array:
         return records.for_validation
     # A copy that differs only in a column such as its id must not end up in the other split. So if no option says
     # which columns hold the texts, well-known names do.
-    hashes = record_hashes(recipe, records, seed=0, may_guess=True)
+    hashes = record_hashes(recipe, records, seed=validation_draw(recipe).seed, may_guess=True)
     is_taken: Array = hashes < np.uint64(int(recipe.read.validation_fraction * 2**64))
     return is_taken

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from shardmill.common.watchdog import beat
 from shardmill.errors import ShardmillError
+from shardmill.format.arrays import Array
 from shardmill.format.funnel import Dropped, FunnelStage
 from shardmill.format.receipt import Counts, Reject
 from shardmill.records.batch import Batches, Records
@@ -22,7 +23,7 @@ LENGTH_BINS = 32
 class Account:
     """One stage's records. The ledger counts those that go in and out, and the stage tells it of all others."""
 
-    on_reject: Callable[[Reject], None] = field(repr=False)
+    on_reject: Callable[["Account", Reject], None] = field(repr=False)
     received: int = 0
     added: int = 0  # read from a file, or made from other records
     passed: int = 0
@@ -60,7 +61,7 @@ class Account:
 
     def enter_reject(self, reject: Reject) -> None:
         self.rejected += 1
-        self.on_reject(reject)
+        self.on_reject(self, reject)
 
 
 class Ledger:
@@ -77,6 +78,7 @@ class Ledger:
         self.lines = 0  # in the last range
         self.read_as: Counter[str] = Counter()  # the number of files that were read in each way
         self.warning: str | None = None  # the first that a file gave
+        self.member_splits: set[str] = set()  # the splits that archives hold
         self.has_held_out = False  # whether any record that was read is of a held-out split
 
         # Curation
@@ -86,12 +88,13 @@ class Ledger:
         # --max-tokens
         self.is_cut_short = False
         self.held_out_tokens = 0
+        self.watcher = ReadWatcher(self)
 
     def track(
         self, name: str, stage: Callable[[Batches, Account], Batches], batches: Batches
     ) -> Generator[Records, None, None]:
         """Open an account for a stage. Return its output, which is counted and timed, and has no empty batch."""
-        account = Account(self._reject)
+        account = Account(lambda account, reject: self.watcher.take_reject(account, reject))
         self.accounts[name] = account
         return _count_output(stage(_count_input(batches, account), account), account)
 
@@ -123,9 +126,28 @@ class Ledger:
             counts.transform_out = transform.passed
         return counts
 
-    def _reject(self, reject: Reject) -> None:
+    def store_reject(self, reject: Reject) -> None:
         self.tallies.rejected_bytes += reject.size
         self._on_reject(reject)
+
+
+class ReadWatcher:
+    """The ledger's listener for all that is read or rejected. It stores a reject at once, where `Overrun` waits."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+
+    def note_read(self, item: Records | Reject, split: str) -> None:
+        """Take note of what a reader gave, before any stage has seen it."""
+
+    def take_reject(self, account: Account, reject: Reject) -> None:
+        self.ledger.store_reject(reject)
+
+
+def length_histogram(lengths: Array) -> Array:
+    """Return how many documents have 2**i to 2**(i+1) - 1 tokens, for each i."""
+    _, bit_lengths = np.frexp(lengths[lengths > 0])  # The exponent is what `int.bit_length` gives.
+    return np.bincount(bit_lengths - 1, minlength=LENGTH_BINS)
 
 
 def _count_input(batches: Batches, account: Account) -> Batches:

@@ -7,6 +7,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
 from typing import Any, cast
@@ -106,6 +107,11 @@ def held_memory(recipe: Recipe) -> int:
     if any(stage.uses_compiler for stage in stages):
         held += COMPILER_MEMORY
     return held
+
+
+def package_versions(recipe: Recipe) -> dict[str, str]:
+    """Return the installed version of each package whose version can change the stages' output."""
+    return {name: import_module(name).__version__ for stage in stages_of(recipe) for name in stage.packages}
 
 
 def advice_by_stage(recipe: Recipe) -> dict[str, Advice]:

@@ -43,6 +43,8 @@ class Context:
     may_have_held_out: bool = False
     """Whether held-out records may follow training ones, as in an archive. If so, reading goes on past the limit."""
     on_progress: Callable[[], None] = lambda: None
+    call_transform: Callable[[Callable[[], Records]], Records] = lambda work: work()
+    """This runs the user's function on a batch. A worker, which can itself be stopped, does so in its own process."""
     sampling: bool = False
     """Whether the caller takes only the first rows."""
     fast: bool = False
@@ -58,6 +60,8 @@ class Stage:
 
     uses_compiler = False
     """Whether it loads numba, which is in an extra and takes memory."""
+    packages: tuple[str, ...] = ()
+    """The packages whose version can change its output. Every worker must have the versions that the flow has."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import pyarrow as pa
 
 from shardmill.common.cache import Slot, worker_cache
@@ -83,6 +84,7 @@ class UserFunction:
         module.__file__ = self.path
         module.__package__ = (self.module or "").rpartition(".")[0]
         sys.modules[module.__name__] = module
+        cloudpickle.register_pickle_by_value(module)  # No other process could import the classes that it defines.
         # Tracebacks then show these lines, also on a worker that doesn't have the file.
         lines = self.source.decode(errors="replace").splitlines(keepends=True)
         linecache.cache[self.path] = (len(self.source), None, lines, self.path)
@@ -96,18 +98,22 @@ class UserFunction:
         return function
 
 
-def find_transform(name: str, version: str) -> UserFunction:
-    """Return the transform that the option names, as MODULE:FN or FILE.py:FN, or that was passed from Python."""
-    if passed := PASSED_FUNCTIONS.get(name):
-        pickled, digest = pickle_function(passed)
-        return UserFunction(
-            function=name_of_function(passed),
-            source=pickled,
-            path=name,
-            import_root=os.getcwd(),
-            version=version,
-            pickle_digest=digest,
-        )
+def pickle_transform(name: str, version: str) -> UserFunction:
+    """Return the transform that was passed from Python as a function, and that the option names."""
+    passed = PASSED_FUNCTIONS[name]
+    pickled, digest = pickle_function(passed)
+    return UserFunction(
+        function=name_of_function(passed),
+        source=pickled,
+        path=name,
+        import_root=os.getcwd(),
+        version=version,
+        pickle_digest=digest,
+    )
+
+
+def load_named_transform(name: str, version: str) -> UserFunction:
+    """Return the transform that the option names, as MODULE:FN or FILE.py:FN. This runs its file."""
     target, _, function = name.rpartition(":")
     if not target or not function:
         raise UsageError(f"--transform {name} names no function. Write MODULE:FN or FILE.py:FN.")
@@ -125,7 +131,7 @@ def find_transform(name: str, version: str) -> UserFunction:
     )
     if forget_edited_imports():
         worker_cache.forget(_SLOT)
-    transform.load()  # So a mistake in the file shows before any worker starts.
+    transform.load()
     return transform
 
 

@@ -54,11 +54,7 @@ def _by_position(rejects: Iterable[Reject]) -> list[Reject]:
     by_unit: dict[str, list[Reject]] = {}
     for reject in rejects:
         by_unit.setdefault(_NUMBER.sub("", reject.position), []).append(reject)
-    return [reject for group in by_unit.values() for reject in sorted(group, key=_numbers_in_position)]
-
-
-def _numbers_in_position(reject: Reject) -> list[int]:
-    return [int(number) for number in _NUMBER.findall(reject.position)]
+    return [reject for group in by_unit.values() for reject in sorted(group, key=lambda reject: reject.number)]
 
 
 def too_many_rejects(

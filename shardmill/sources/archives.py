@@ -6,6 +6,7 @@ import re
 import stat
 import tarfile
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,11 +15,13 @@ from shardmill.errors import SourceError
 from shardmill.options.budget import PARSED_COPIES
 from shardmill.sources.columns import ReadRequest
 from shardmill.sources.content import CHUNK, HEAD, ChunkFile, Dialect, SourceBytes
+from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.sources.kinds import choose_data
 from shardmill.sources.layouts.hub import has_configs
 from shardmill.sources.members import Member, Members, damage_reported, not_excluded
 from shardmill.sources.splits import splits_by_name
 from shardmill.sources.workbooks import open_sheets
+from shardmill.sources.zip_members import open_zip_member
 from shardmill.storage.location import RandomAccessFile
 
 _DEEPEST_NESTING = 2
@@ -51,13 +54,26 @@ def _choose_members(archive: SourceBytes, names: list[str], cards: list[bytes], 
         raise SourceError({archive.url: f"{cause} Unpack it, and name its folder."})
     wanted = not_excluded(archive, names)
     data = choose_data(wanted, archive.url, request.options.format)
+    _refuse_repeated_names(archive, wanted, data)
     if not data and len(wanted) == len(names):
         raise SourceError({archive.url: f"holds no data file, only {listed(names, 5) or 'folders'}."})
     splits = splits_by_name(data, archive.url) if archive.file.may_hold_splits else None
     passed_over = len(wanted) - len(data)
     if passed_over:
         archive.read_as[f"other members of {archive.kind} not at all, since they are not data"] = passed_over
-    return splits or dict.fromkeys(data, archive.file.split)
+    splits = splits or dict.fromkeys(data, archive.file.split)
+    archive.splits.update(split for name, split in splits.items() if stem_and_suffix(name)[1] not in ARCHIVES)
+    return splits
+
+
+def _refuse_repeated_names(archive: SourceBytes, names: list[str], data: list[str]) -> None:
+    """Raise if two data members share a name. The later may be an update of the earlier, or hold further records."""
+    counts = Counter(names)
+    repeated = [name for name in data if counts[name] > 1]
+    if repeated:
+        cause = f"has more than one member named {listed(repeated, 3)}, as when an archive was added to."
+        remedy = "Unpack it to keep only the last of each, or make it again with a name for each member."
+        raise SourceError({archive.url: f"{cause} {remedy}"})
 
 
 def _may_be_card(name: str) -> bool:
@@ -75,7 +91,9 @@ def _tidy_name(name: str) -> str:
 def _open_zip(archive: SourceBytes, dialect: Dialect, request: ReadRequest) -> Members:
     size, read = archive.random_access(dialect.compression)
     zip_file = zipfile.ZipFile(io.BufferedReader(RandomAccessFile(size, read), _ZIP_BUFFER_BYTES))
-    files = {_tidy_name(info.filename): info for info in zip_file.infolist() if _is_plain_file(info)}
+    infos = [info for info in zip_file.infolist() if _is_plain_file(info)]
+    names = [_tidy_name(info.filename) for info in infos]
+    files = dict(zip(names, infos, strict=True))
 
     if _WORKBOOK_MARKER in files:
         xml_bytes = sum(info.file_size for name, info in files.items() if name.endswith(".xml"))
@@ -86,10 +104,13 @@ def _open_zip(archive: SourceBytes, dialect: Dialect, request: ReadRequest) -> M
     if files.keys() & _DOCUMENT_MARKERS:
         raise SourceError({archive.url: "is an office document or an e-book. Save it as text, CSV or .xlsx."})
 
-    cards = [zip_file.open(info).read(HEAD) for name, info in files.items() if _may_be_card(name)]
-    for name, split in _choose_members(archive, sorted(files), cards, request).items():
-        with zip_file.open(files[name]) as file:
-            yield Member(archive, name=name, split=split, size=files[name].file_size, read=file.read), request
+    cards = []
+    for name in filter(_may_be_card, files):
+        with open_zip_member(zip_file, files[name], archive) as read_card:
+            cards.append(read_card(HEAD))
+    for name, split in _choose_members(archive, sorted(names), cards, request).items():
+        with open_zip_member(zip_file, files[name], archive) as read_member:
+            yield Member(archive, name=name, split=split, size=files[name].file_size, read=read_member), request
 
 
 def _is_plain_file(info: zipfile.ZipInfo) -> bool:
@@ -120,19 +141,20 @@ def _open_tar(archive: SourceBytes, dialect: Dialect, request: ReadRequest) -> M
             return _tar_entries(iter([held]))
         return _tar_entries(archive.decompressed(archive.chunks(), dialect.compression))
 
-    offsets: dict[str, int] = {}  # Of a name that was added twice, the later one counts.
+    names = []
+    last_offset = 0
     cards = []
     for entry in read_entries():
-        offsets[entry.name] = entry.offset
+        names.append(entry.name)
+        last_offset = entry.offset
         if _may_be_card(entry.name):
             cards.append(entry.read(HEAD))
         if request.sampling and entry.offset + entry.size > _SAMPLED_TAR_BYTES:
             break
-    splits = _choose_members(archive, list(offsets), cards, request)
+    splits = _choose_members(archive, names, cards, request)
 
-    last_offset = max(offsets.values())
     for entry in read_entries():
-        if entry.name in splits and offsets[entry.name] == entry.offset:
+        if entry.name in splits:
             yield Member(archive, name=entry.name, split=splits[entry.name], size=entry.size, read=entry.read), request
         if request.sampling and entry.offset >= last_offset:
             return

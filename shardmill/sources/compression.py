@@ -9,6 +9,7 @@ import lzma
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from isal import igzip_lib
@@ -25,9 +26,7 @@ else:
 MAGIC_SIZE = 16  # This many bytes of a file's start tell its compression.
 _MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b"),
-    "zstd": re.compile(
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
-    ),  # It may start with a frame that is to be skipped.
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # It may start with a frame to skip.
     "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
@@ -37,6 +36,10 @@ _MOST_OUTPUT_AT_ONCE = MIB
 _MOST_INPUT_AT_ONCE = MIB // 8
 _END_OF_CHUNK = b""
 _NOT_VALID: Any = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
+
+_LZMA_FORMATS = {"xz": lzma.FORMAT_XZ, "lzma": lzma.FORMAT_ALONE}  # Only members of zip archives have the second.
+_LZMA_DICTIONARY_SIZES = [MIB << power for power in range(3, 13)]  # from 8 MiB to 4 GiB
+_LZMA_STATE = MIB  # A decompressor takes up to this much beside its dictionary.
 
 _ZSTD_FRAME_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_LONGEST_HEADER = 18
@@ -76,14 +79,14 @@ def _decompress_pieces(chunks: Iterable[bytes], codec: str, url: str, budget: Bu
                     if not data:
                         break
                     member = _new_decompressor(codec)
-                    history = _zstd_history(data) if codec == "zstd" else 0
+                    history = _history(codec, data)
                     produced = 0
                 output = member.decompress(data, _MOST_OUTPUT_AT_ONCE)
             except _NOT_VALID as error:
                 raise SourceError({url: f"is not valid {codec}: {error}. Copy it again."}) from error
             produced += len(output)
             if not budget.fits(min(history, produced), WINDOW_SHARE):
-                raise _history_too_long(url, history)
+                raise _history_too_long(url, history, codec)
             if member.eof:
                 data = member.unused_data
                 member = None
@@ -109,7 +112,25 @@ def _new_decompressor(codec: str) -> Any:
         return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
     if codec == "bz2":
         return bz2.BZ2Decompressor()
-    return lzma.LZMADecompressor()
+    return lzma.LZMADecompressor(_LZMA_FORMATS[codec])
+
+
+def _history(codec: str, start: bytes) -> int:
+    """Return how many bytes of its output a member with this start may refer back to, if that can be many."""
+    if codec == "zstd":
+        return _zstd_history(start)
+    if codec in _LZMA_FORMATS:
+        return _lzma_history(codec, start)
+    return 0
+
+
+def _lzma_history(codec: str, start: bytes) -> int:
+    """Return the dictionary's size, rounded up to a power of two. The library tells only whether it fits a limit."""
+    for size in _LZMA_DICTIONARY_SIZES:
+        with suppress(lzma.LZMAError):
+            lzma.LZMADecompressor(_LZMA_FORMATS[codec], memlimit=size + _LZMA_STATE).decompress(start, max_length=1)
+            return size
+    return 0  # It is damaged, as decompressing it will show.
 
 
 def _zstd_history(frame: bytes) -> int:
@@ -124,7 +145,8 @@ def _zstd_history(frame: bytes) -> int:
     return base + base // 8 * eighths
 
 
-def _history_too_long(url: str, history: int) -> TooLargeError:
+def _history_too_long(url: str, history: int, codec: str) -> TooLargeError:
     cause = f"was compressed with a long window, {format_size(history)}, which must fit in memory."
-    remedy = f"Pass --worker-memory {size_flag(history * WINDOW_SHARE)}, or compress it without --long."
+    how = "without --long" if codec == "zstd" else "with a smaller dictionary"
+    remedy = f"Pass --worker-memory {size_flag(history * WINDOW_SHARE)}, or compress it {how}."
     return TooLargeError({url: f"{cause} {remedy}"})

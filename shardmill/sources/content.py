@@ -82,6 +82,8 @@ class SourceBytes:
         reached: The offset at which the last chunk ended.
         lines: The lines that have been passed, in the range that is being read.
         read_as: For people, how the file was read. For an archive, it counts the members that were read in each way.
+        splits: For an archive, the splits of its members, once it has been opened.
+        split_in_hand: The split of the records that are being read. In an archive it changes with the member.
         warning: The first thing in the file that the user should check.
     """
 
@@ -94,6 +96,8 @@ class SourceBytes:
         self.reached = 0
         self.lines = LineCount()
         self.read_as: Counter[str] = Counter()
+        self.splits: set[str] = set()
+        self.split_in_hand = file.split
         self.warning: str | None = None
         self._bulk = bulk
         self._head: bytes | None = None

@@ -36,6 +36,7 @@ class FolderChoice:
 
     files: dict[str, DataFile] = field(default_factory=dict)  # By their names, in row order.
     datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets that they belong to.
+    layout_roots: list[str] = field(default_factory=list)  # The URL of each layout's folder.
     passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -61,6 +62,7 @@ class FolderChooser:
         choice = self._choice
         layouts = list(find_layouts(self._folder, names, wanted, self._options, is_whole=self._is_whole))
         choice.datasets = [layout for layout in layouts if layout.manifest]
+        choice.layout_roots = [layout.root.url for layout in layouts]
         choice.has_subsets = any(layout.is_subset for layout in layouts)
 
         loose = self._loose_data(wanted, layouts)

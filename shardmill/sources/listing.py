@@ -32,6 +32,7 @@ class Listing:
 
     sources: list[list[SourceFile]] = field(default_factory=list)  # The files of each source.
     datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets among the sources.
+    layout_roots: list[str] = field(default_factory=list)  # The URLs of the datasets and tables among them.
     passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -126,6 +127,7 @@ class _Lister:
             raise UsageError(f"the source {source} holds no data file, only {listed(sorted(entries)) or 'the output'}.")
 
         self._listing.datasets += choice.datasets
+        self._listing.layout_roots += choice.layout_roots
         self._listing.passed_over += choice.passed_over
         self._listing.notes += choice.notes
         self._listing.warnings += choice.warnings

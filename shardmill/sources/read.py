@@ -96,8 +96,11 @@ def _read_members(archive: SourceBytes, dialect: Dialect, request: ReadRequest, 
             continue
         try:
             with closing(read_range(member, FileRange.whole(member.file), member_request, wants_split)) as items:
-                yield from items
+                for item in items:
+                    archive.split_in_hand = member.split_in_hand
+                    yield item
         finally:
+            archive.splits |= member.splits
             archive.read_as += member.read_as
             archive.warning = archive.warning or member.warning
         if not may_hold_wanted(archive.file, wants_split):

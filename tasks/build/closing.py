@@ -41,14 +41,10 @@ def closing_summary(plan: Plan, published: Published, receipts: Receipts, stats:
     return summarize(build)
 
 
-def closing_warnings(plan: Plan, manifest: Manifest) -> list[str]:
+def closing_warnings(plan: Plan, manifest: Manifest, receipts: Receipts) -> list[str]:
     """Return a warning for each thing that the version has far less of than the user may expect."""
     warnings = funnel_warnings(manifest.funnel, advice_by_stage(plan.recipe))
-    has_dropped = any(stage.dropped for stage in manifest.funnel)
-    # An archive is listed as a file of `train`, whichever splits it holds.
-    source_splits = {file.split for file in plan.listing.files if not file.may_hold_splits}
-    emptied = source_splits - manifest.splits.keys()
-    if has_dropped and emptied:
+    if emptied := _source_splits(plan, receipts) - manifest.splits.keys():
         warnings.append(f"No document is left of the split {listed(sorted(emptied))}.")
     if plan.job.read.validation_fraction and VALIDATION not in manifest.splits:
         warnings.append(
@@ -56,6 +52,15 @@ def closing_warnings(plan: Plan, manifest: Manifest) -> list[str]:
             f"version has {listed(manifest.splits)}, with {manifest.counts.documents:,} documents in all."
         )
     return warnings
+
+
+def _source_splits(plan: Plan, receipts: Receipts) -> set[str]:
+    # An archive is listed as a file of `train`, whichever splits it holds.
+    splits = {file.split for file in plan.listing.files if not file.may_hold_splits}
+    if any(file.may_hold_splits for file in plan.listing.files):
+        for receipt in receipts.values():
+            splits.update(receipt.member_splits)
+    return splits
 
 
 def _result(plan: Plan, published: Published, receipts: Receipts, stats: Stats) -> BuildResult:

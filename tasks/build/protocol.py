@@ -71,6 +71,6 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
         with suppress(Stalled):
             executor.watch("removing sorted keys", partial(remove_spent_files, plan.output, spent_paths))
 
-    for warning in closing_warnings(plan, published.manifest):
+    for warning in closing_warnings(plan, published.manifest, receipts):
         reporter.warn(warning)
     return executor.watch("reading the rejects", partial(closing_summary, plan, published, receipts, stats))

@@ -28,6 +28,7 @@ from shardmill.format.manifest import (
 )
 from shardmill.format.receipt import Counts, Receipt, Receipts, StoredFile
 from shardmill.format.rejects import read_rejects
+from shardmill.pipeline.draws import draws_after
 from shardmill.pipeline.planning import advice_by_stage, describe
 from shardmill.report.records import no_rows, too_many_rejects
 from shardmill.tasks.build.receipts import write_bundle
@@ -112,6 +113,12 @@ def check_counts(plan: Plan, receipts: Collection[Receipt]) -> tuple[Counts, lis
         raise too_many_rejects(counts, plan.job.write.max_rejected, read_rejects(plan.output, receipts))
     if counts.rows == 0:
         raise no_rows(counts, funnel, advice_by_stage(plan.recipe), read_rejects(plan.output, receipts))
+    max_tokens = plan.job.encode.max_tokens
+    if max_tokens and not any(receipt.training_tokens for receipt in receipts):
+        raise UsageError(
+            f"no training document fits in --max-tokens {max_tokens}, so only held-out ones would be published. "
+            "Raise it, or truncate the documents with --max-length."
+        )
     _guard_against_shrinking(plan, counts)
     return counts, funnel
 
@@ -164,6 +171,7 @@ def _new_manifest(
         duplicates=plan.duplicates,
         eval_index=eval_index,
         assets=list(assets.values()),
+        draws=draws_after(recipe),
     )
 
 

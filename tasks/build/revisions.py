@@ -16,17 +16,17 @@ from shardmill.pipeline.recipe import Recipe
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.tasks.plan.shards import Shard
 
-REVISION = 3
+REVISION = 4
 
 
-def _has_other_roles(shard: Shard, recipe: Recipe) -> bool:
+def _has_other_roles(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
     """Before revision 3, only the split `train` was treated as training data, and never an archive's members."""
     uses_roles = recipe.read.validation_fraction or recipe.encode.max_tokens or recipe.curate.dedup != "none"
     is_other_training_split = shard.split != TRAIN and is_training(shard.split)
     return bool(uses_roles) and (is_other_training_split or shard.may_hold_splits)
 
 
-def _has_other_identities(shard: Shard, recipe: Recipe) -> bool:
+def _has_other_identities(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
     """Before revision 3, a record's identity depended on how its messages were stored, and on --no-tokenize."""
     if not recipe.read.validation_fraction and not recipe.read.sample:
         return False
@@ -35,16 +35,31 @@ def _has_other_identities(shard: Shard, recipe: Recipe) -> bool:
     return recipe.encode.no_tokenize and bool(identifying_inputs(recipe) or guessed_text_columns(recipe))
 
 
-def _may_transform_json_table(shard: Shard, recipe: Recipe) -> bool:
+def _may_transform_json_table(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
     """Before revision 3, a transform got a whole JSON table as one record."""
-    suffixes = {stem_and_suffix(span.file.name)[1] for span in shard.ranges}
-    return (
-        recipe.transform is not None and recipe.read.format == "auto" and not suffixes.isdisjoint({"json", *ARCHIVES})
-    )
+    return recipe.transform is not None and recipe.read.format == "auto" and _has_suffix(shard, "json", *ARCHIVES)
 
 
-_FIXES: dict[int, list[Callable[[Shard, Recipe], bool]]] = {
+def _may_repeat_members_name(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, only the last of an archive's members of one name was read, and no splits were noted."""
+    return _has_suffix(shard, *ARCHIVES)
+
+
+def _may_have_rejects_past_limit(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, bad records that were read past --max-tokens counted as rejects."""
+    return receipt.is_cut_short and receipt.rejects is not None
+
+
+def _has_suffix(shard: Shard, *suffixes: str) -> bool:
+    return any(stem_and_suffix(span.file.name)[1] in suffixes for span in shard.ranges)
+
+
+_FIXES: dict[int, list[Callable[[Shard, Recipe, Receipt], bool]]] = {
     3: [_has_other_roles, _has_other_identities, _may_transform_json_table],
+    4: [
+        _may_repeat_members_name,
+        _may_have_rejects_past_limit,
+    ],
 }
 """For each fix of a revision, whether it can change a shard. A revision that isn't listed can change any."""
 
@@ -52,6 +67,6 @@ _FIXES: dict[int, list[Callable[[Shard, Recipe], bool]]] = {
 def is_current(receipt: Receipt, shard: Shard, recipe: Recipe) -> bool:
     """Return whether no fix that came after this receipt can change its shard."""
     for revision in range(receipt.revision + 1, REVISION + 1):
-        if revision not in _FIXES or any(can_change(shard, recipe) for can_change in _FIXES[revision]):
+        if revision not in _FIXES or any(can_change(shard, recipe, receipt) for can_change in _FIXES[revision]):
             return False
     return True

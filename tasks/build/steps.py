@@ -9,6 +9,7 @@ from shardmill.common.text import format_size, plural
 from shardmill.format.lease import Lease
 from shardmill.format.receipt import Receipt, Receipts
 from shardmill.format.rejects import read_rejects
+from shardmill.pipeline.planning import package_versions
 from shardmill.report.records import too_many_rejects
 from shardmill.storage import Location
 from shardmill.tasks.build.disk_space import disk_space_warning
@@ -35,6 +36,7 @@ def worker_requirements(plan: Plan, lease: Lease) -> Requirements:
         reads=[*first_files, plan.output / lease.path],
         writes=plan.output / f"leases/probe-{secrets.token_hex(6)}.json",
         memory=plan.budget.needed(),
+        packages=package_versions(plan.recipe),
     )
 
 
@@ -51,7 +53,7 @@ class BuildShards(Step[Shard, Receipt]):
     def __init__(self, plan: Plan, requirements: Requirements, reporter: Reporter) -> None:
         super().__init__(plan.shards, requirements, reporter)
         self.plan = plan
-        self._forecast = RejectForecast(plan)
+        self.forecast = RejectForecast(plan)
         self._total_weight = sum(shard.weight for shard in plan.shards)
         if plan.recipe.transform and not plan.job.run.scheduler:
             self.most_deaths = 2  # Local workers die of memory, and a retry can't shrink a transform's batches.
@@ -96,11 +98,11 @@ class BuildShards(Step[Shard, Receipt]):
         )
 
     def check(self, receipt: Receipt) -> None:
-        self._forecast.add(receipt.counts)
+        self.forecast.add(receipt.counts)
         is_last = len(self.receipts) >= len(self.units)
-        if not is_last and self._forecast.will_fail(len(self.receipts)):
+        if not is_last and self.forecast.will_fail(len(self.receipts)):
             examples = read_rejects(self.plan.output, self.receipts.values())
-            raise too_many_rejects(self._forecast.counts, self.plan.job.write.max_rejected, examples, so_far=True)
+            raise too_many_rejects(self.forecast.counts, self.plan.job.write.max_rejected, examples, so_far=True)
 
     def explain(self, failures: list[tuple[Shard, BaseException]]) -> BaseException:
         return explain_failures(self.plan, failures)

@@ -39,7 +39,7 @@ def summary_if_up_to_date(plan: Plan, reporter: Reporter) -> Summary | None:
     check_counts(plan, receipts.values())  # --max-rejected may have been lowered.
     report_plan(plan, reporter)
     reporter.note(step.describe_work(shards_wanted=0))
-    for warning in closing_warnings(plan, latest):
+    for warning in closing_warnings(plan, latest, receipts):
         reporter.warn(warning)
     return closing_summary(plan, Published(latest, is_new=False), receipts, Stats())
 

@@ -47,7 +47,8 @@ def find_duplicates(
     spent_paths: list[str] = []
     deduplicated = executor.watch("reading the duplicates", partial(with_published_duplicates, plan, scans))
     if deduplicated is None:
-        executor.watch("checking the scans", partial(check_counts, plan, scans.values()))
+        if not plan.job.encode.max_tokens:  # A scan goes past that limit, where no bad record counts.
+            executor.watch("checking the scans", partial(check_counts, plan, scans.values()))
         shuffle = Shuffle(
             root=plan.output,
             key=_key_of_scans(scans),

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from shardmill.options import Job
 from shardmill.options.budget import Budget
 from shardmill.pipeline.planning import held_memory
 from shardmill.pipeline.recipe import Recipe
-from shardmill.pipeline.stages.transform import apply, pick_columns
+from shardmill.pipeline.stages.transform import transformed
 from shardmill.records.batch import Records, Values
 from shardmill.sources.columns import ColumnRequest, Parsed, match_name, no_column
 from shardmill.sources.content import SourceBytes
@@ -24,6 +25,7 @@ from shardmill.sources.files import SourceFile, stem_and_suffix
 from shardmill.sources.listing import Listing
 from shardmill.sources.read import FileRange, read_range
 from shardmill.sources.rejects import MissingField
+from shardmill.tasks.plan.user_code import call_user_code
 
 _SOURCES_SAMPLED = 8
 _FILES_SAMPLED = 6  # of each source
@@ -121,9 +123,9 @@ class Sampler:
         batches = (item for item in self._read(file, wanted=None) if isinstance(item, Records))
         batch_size = self._job.read.transform_batch_size or BATCH_ROWS
         for records in islice(batches, _TRANSFORM_ROWS_TRIED // batch_size + 1):
-            result = apply(transform, records)
+            result = call_user_code(self._job.run, partial(transformed, transform, records, wanted or None))
             if len(result):
-                yield pick_columns(result, wanted) if wanted else result
+                yield result
 
     def _read(self, file: SourceFile, wanted: Wanted) -> Parsed:
         content = SourceBytes(file, self._job.source_options, self._budget)

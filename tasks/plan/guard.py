@@ -1,6 +1,6 @@
 """Keep a wrong flag or an unmounted disk from quietly becoming the version that everyone trains on."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from shardmill.common.text import format_size
@@ -21,7 +21,7 @@ def guard_latest(prepared: PreparedJob, output: Location, latest: Manifest) -> N
         raise UsageError(f"{output} was built with {earlier}, and this job's tokenizer differs. {_REMEDY}")
     sizes_now = {file.url: file.size for file in prepared.listing.files}
     try:
-        kept = _bytes_kept(_source_sizes(output, latest), sizes_now)
+        kept = _bytes_kept(_source_sizes(output, latest), sizes_now, prepared.listing.layout_roots)
     except DatasetError:
         if not prepared.job.write.repair:
             raise
@@ -43,28 +43,49 @@ def _source_sizes(output: Location, manifest: Manifest) -> Iterator[tuple[str, i
                 yield url, size
 
 
-def _bytes_kept(before: Iterator[tuple[str, int]], now: Mapping[str, int]) -> int:
-    """Return how many of the earlier source bytes are still there.
+def _bytes_kept(before: Iterator[tuple[str, int]], now: Mapping[str, int], layout_roots: list[str]) -> int:
+    """Return how many of the earlier source bytes are still there. `before` and `now` give sizes by URL.
 
     A file that is gone may have been moved, and may have grown since. So each new file stands in for one of its name.
+    A dataset or a table replaces its files under new names, so within its folder any new file stands in for any other.
     """
     kept = 0
     new = dict(now)
-    gone_by_name = defaultdict(list)
+    gone = {}
     for url, size in before:
         if url in new:
             kept += min(size, new.pop(url))
         else:
-            gone_by_name[_name_of(url)].append(size)
+            gone[url] = size
 
-    new_by_name = defaultdict(list)
-    for url, size in new.items():
-        if _name_of(url) in gone_by_name:
-            new_by_name[_name_of(url)].append(size)
-    for name, new_sizes in new_by_name.items():
-        largest_first = zip(sorted(gone_by_name[name], reverse=True), sorted(new_sizes, reverse=True), strict=False)
-        kept += sum(min(gone_size, new_size) for gone_size, new_size in largest_first)
-    return kept
+    for gone_url, new_url in _namesakes(gone, new):
+        kept += min(gone.pop(gone_url), new.pop(new_url))
+    roots = set(layout_roots)
+    replaced_by_root = _sizes_by_root(gone, roots) & _sizes_by_root(new, roots)  # This has the lesser of each two.
+    return kept + replaced_by_root.total()
+
+
+def _namesakes(gone: Mapping[str, int], new: Mapping[str, int]) -> list[tuple[str, str]]:
+    """Pair each file that is gone with a new one of its name, the largest with the largest."""
+    gone_by_name = defaultdict(list)
+    for url in sorted(gone, key=gone.__getitem__):
+        gone_by_name[_name_of(url)].append(url)
+    pairs = []
+    for url in sorted(new, key=new.__getitem__, reverse=True):
+        if candidates := gone_by_name.get(_name_of(url)):
+            pairs.append((candidates.pop(), url))
+    return pairs
+
+
+def _sizes_by_root(sizes: Mapping[str, int], roots: set[str]) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for url, size in sizes.items():
+        folder = url
+        while folder and folder not in roots:
+            folder = folder.rpartition("/")[0]
+        if folder:
+            totals[folder] += size
+    return totals
 
 
 def _name_of(url: str) -> str:

@@ -12,6 +12,7 @@ from shardmill.options import Job
 from shardmill.options.budget import Budget
 from shardmill.options.shape import shape_of
 from shardmill.pipeline.assets import Planning
+from shardmill.pipeline.draws import draws_behind
 from shardmill.pipeline.planning import (
     check_columns,
     check_options,
@@ -21,7 +22,6 @@ from shardmill.pipeline.planning import (
     with_columns,
 )
 from shardmill.pipeline.recipe import Recipe
-from shardmill.pipeline.user_function import find_transform
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.files import SourceFile
 from shardmill.sources.listing import Listing, list_sources
@@ -29,6 +29,7 @@ from shardmill.storage.location import pin_commits
 from shardmill.tasks.plan.chat_options import with_chat_settled
 from shardmill.tasks.plan.datasets import inherit
 from shardmill.tasks.plan.schema import resolve_columns
+from shardmill.tasks.plan.user_code import find_transform
 from shardmill.tokenizer.encoder import borrow_engines
 from shardmill.tokenizer.fetch import fetch_tokenizer
 from shardmill.tokenizer.resolve import TokenizerSpec, resolve_tokenizer
@@ -71,7 +72,7 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     named_urls = [*job.sources, *chain.from_iterable(job.splits.values()), *job.curate.decontaminate]
     job = job.model_copy(update={"source_options": pin_commits(named_urls, job.source_options)})
     listing = list_sources(job)
-    transform = find_transform(job.read.transform, job.read.transform_version) if job.read.transform else None
+    transform = find_transform(job)
 
     job = with_chat_settled(job, listing, latest)
     tokenizer, contents = _load_tokenizer(job, for_preview=for_preview) if job.tokenizer else (None, {})
@@ -79,7 +80,13 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     job = inherited.job
     if inherited.tokenizer:
         tokenizer, contents = inherited.tokenizer, inherited.tokenizer_contents
-    recipe = replace(Recipe.of(job), transform=transform, tokenizer=tokenizer, tokenized=inherited.token_columns)
+    recipe = replace(
+        Recipe.of(job),
+        transform=transform,
+        tokenizer=tokenizer,
+        tokenized=inherited.token_columns,
+        earlier_draws=draws_behind(layout.manifest for layout in listing.datasets if layout.manifest),
+    )
     _check_sources_suit(recipe, listing)
 
     # The stages' inputs are needed to sample the records, and may change once the kept columns are known.

@@ -1,6 +1,7 @@
 """Run the stages on the start of some files, writing nothing. Previews and estimates are made this way."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import pyarrow as pa
 
@@ -14,6 +15,7 @@ from shardmill.records.batch import Records
 from shardmill.sources.files import SourceFile
 from shardmill.sources.read import FileRange
 from shardmill.tasks.plan.prepare import PreparedJob
+from shardmill.tasks.plan.user_code import call_user_code
 
 BYTES_JUDGED = 16 * MIB
 """Curation may drop every document, so that no row ever comes to end a trial. It then ends after this many bytes."""
@@ -55,6 +57,7 @@ def run_trial(
         write=write,
         matcher=matcher,
         on_progress=stop_if_judged_enough,
+        call_transform=partial(call_user_code, prepared.job.run),
         sampling=True,
     )
     try:

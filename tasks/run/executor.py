@@ -3,9 +3,9 @@
 A *step* is a set of tasks that run side by side, such as all the shards to build.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ class Requirements:
     reads: list[Location]
     writes: Location | None = None
     memory: int = 0  # bytes
+    packages: Mapping[str, str] = field(default_factory=dict)  # the version that it must have of each
 
 
 class Pool:

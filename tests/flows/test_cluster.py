@@ -10,7 +10,7 @@ import pytest
 
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from tests.support.building import cli, column, counting, number_ids, rows, write
+from tests.support.building import ROOT, cli, column, counting, number_ids, rows, write
 from tests.support.servers import dask_scheduler, dask_worker, running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -60,17 +60,20 @@ def test_workers_join_and_leave_and_threads_stay_within_memory(api, s3, tmp_path
 def test_a_worker_that_cannot_take_part_is_named(api, s3, tmp_path, numbers):
     source = write(Location(s3) / "in.jsonl", TEXTS)
     write(tmp_path / "sitecustomize.py", "import shardmill; shardmill.__version__ = '0.0.1'")
+    other = write(tmp_path / "other/sitecustomize.py", "import tokenizers; tokenizers.__version__ = '0.0.2'").parent
     with (
         dask_scheduler() as (_, address),
         dask_worker(address, "--no-nanny", "--name", "cut-off", env={"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}),
         dask_worker(address, "--no-nanny", "--name", "outdated", env={"PYTHONPATH": str(tmp_path)}),
+        dask_worker(address, "--no-nanny", "--name", "other-ids", env={"PYTHONPATH": f"{other}:{ROOT}"}),
     ):
-        wait = f"from distributed import Client; Client({address!r}).wait_for_workers(2, 60)"
+        wait = f"from distributed import Client; Client({address!r}).wait_for_workers(3, 60)"
         subprocess.run([sys.executable, "-c", wait], check=True)
         arguments = ["build", source, "-o", f"{s3}/out", "--tokenizer", numbers, "--scheduler", address]
         lines = cli(*arguments, env=api.env, status=2).stderr.splitlines()
     assert any("cut-off" in line and f"can't read {source}" in line for line in lines)
     assert any("outdated" in line and "shardmill 0.0.1" in line for line in lines)
+    assert any("other-ids" in line and "tokenizers 0.0.2" in line for line in lines)
     assert not (Location(s3) / "out/data").walk()
 
 

@@ -11,7 +11,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from shardmill.common.watchdog import around_write, beat, on_beat
-from shardmill.errors import Abandoned, Stalled, TransientError
+from shardmill.errors import Abandoned, ShardmillError, Stalled, TransientError
 from shardmill.flows import worker
 from shardmill.flows.executor import _DaskTries
 from shardmill.options.budget import Budget
@@ -94,7 +94,7 @@ def refuse_to_write(budget, on_progress):
 
 
 def assignment(work, stall_timeout=60):
-    return worker.Assignment(work, BUDGET, topic="reports", try_id="try", stall_timeout=stall_timeout)
+    return worker.Assignment(work, BUDGET, topic="reports", try_id="try", stall_timeout=stall_timeout, packages={})
 
 
 def task_of(work):
@@ -112,6 +112,12 @@ def test_a_try_that_is_wanted_writes_but_the_threads_that_it_leaves_behind_do_no
     assert sorted(scene.folder.walk()) == ["first", "second"]
 
 
+def test_a_worker_that_joins_late_with_another_tokenizers_does_no_work(client, scene):
+    with pytest.raises(ShardmillError, match=r"a worker has tokenizers .*, and the flow has 0\.0\.2"):
+        _DaskTries(client, "step", BUDGET, 60, packages={"tokenizers": "0.0.2"}).run(task_of(write_twice))
+    assert not scene.folder.walk()
+
+
 def test_a_cancelled_try_begins_no_further_write(cluster, client, scene):
     future = client.submit(worker.run, assignment(write_twice), pure=False)
     assert scene.began.wait(60)
@@ -124,7 +130,7 @@ def test_a_cancelled_try_begins_no_further_write(cluster, client, scene):
 
 def test_a_try_that_the_flow_gives_up_as_stalled_begins_no_further_write(client, scene):
     with pytest.raises(Stalled):
-        _DaskTries(client, "step", BUDGET, stall_timeout=2).run(task_of(write_twice))
+        _DaskTries(client, "step", BUDGET, stall_timeout=2, packages={}).run(task_of(write_twice))
     scene.may_go_on.set()
     assert scene.ended.wait(60)
     assert list(scene.folder.walk()) == ["first"]
@@ -141,13 +147,13 @@ def test_a_stalled_try_stops_writing_before_it_hears_from_the_flow(client, scene
 
 
 def test_a_try_that_beats_may_write_for_longer_than_the_stall_timeout(client, scene):
-    _DaskTries(client, "step", BUDGET, stall_timeout=2).run(task_of(work_steadily))
+    _DaskTries(client, "step", BUDGET, stall_timeout=2, packages={}).run(task_of(work_steadily))
     assert list(scene.folder.walk()) == ["late"]
 
 
 def test_a_try_that_its_worker_gives_up_is_a_transient_fault(client, scene):
     with pytest.raises(TransientError, match="its worker gave it up"):
-        _DaskTries(client, "step", BUDGET, stall_timeout=60).run(task_of(refuse_to_write))
+        _DaskTries(client, "step", BUDGET, stall_timeout=60, packages={}).run(task_of(refuse_to_write))
 
 
 def run_and_compare_hooks(assignment):

@@ -2,20 +2,24 @@ import datetime
 import gzip
 import io
 import tarfile
+import tracemalloc
 import zipfile
+import zlib
+from types import SimpleNamespace
 
 import openpyxl
 import pyarrow as pa
 import pytest
 
+from shardmill.common.text import MIB
 from shardmill.errors import ShardmillError
 from tests.support.building import build, column, jsonl, write
 from tests.support.files import parquet
 
 
-def zipped(members):
+def zipped(members, method=zipfile.ZIP_DEFLATED):
     sink = io.BytesIO()
-    with zipfile.ZipFile(sink, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(sink, "w", method) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
     return sink.getvalue()
@@ -112,3 +116,52 @@ def test_a_workbooks_sheets_are_read_as_csv_is(read):
 def test_an_archive_of_a_table_or_a_hub_dataset_must_be_unpacked(read, kind, extra):
     with pytest.raises(ShardmillError, match="Unpack it"):
         read(f"a.{kind}", KINDS[kind]({"t/a.jsonl": jsonl(["stale"])} | extra))
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("again", ["a.jsonl", "b/../a.jsonl"])
+def test_two_members_of_one_name_are_refused_if_they_are_data(read, kind, again):
+    def archive(*members):
+        return KINDS[kind](SimpleNamespace(items=lambda: members))
+
+    with pytest.raises(ShardmillError, match=r"more than one member named a\.jsonl"):
+        read(f"a.{kind}", archive(("a.jsonl", jsonl(["first"])), (again, jsonl(["second"]))))
+    assert read(f"a.{kind}", archive(("LICENSE", b"1"), ("a.jsonl", jsonl(["a"])), ("LICENSE", b"2"))).texts == ["a"]
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_every_method_of_zip_gives_the_same_records_and_notices_damage(read, method):
+    data = zipped(MEMBERS | {"empty.jsonl": b"", "README.md": b"Hello"}, method)
+    assert read("a.zip", data, exclude=["skip*"]).texts == [*LONG, "c", "d", "e"]
+    checksum = zlib.crc32(MEMBERS["a.jsonl"]).to_bytes(4, "little")
+    for damaged in (data.replace(checksum, bytes(4)), data[:900] + bytes(9) + data[909:]):
+        with pytest.raises(ShardmillError, match=r"a\.zip .*Copy it again"):
+            read("a.zip", damaged)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_member_that_is_packed_very_well_is_unpacked_a_little_at_a_time(read, method):
+    data = zipped({"a.jsonl": b"x" * 80 * MIB + b"\n" + jsonl(["after"])}, method)
+    tracemalloc.start()
+    try:
+        assert read("a.zip", data, format="jsonl", max_record_size="1MiB").texts == ["after"]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 40 * MIB
+
+
+@pytest.mark.parametrize("cell", ["AZ1048576", "XFD5000"])
+def test_a_workbook_with_a_far_cell_is_refused_within_the_memory(read, cell):
+    book, sink = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["text"])
+    book.active[cell] = "x"
+    book.save(sink)
+    with pytest.raises(ShardmillError, match=r"a\.xlsx takes more than the 144.* MiB .* stray cell"):
+        read("a.xlsx", sink.getvalue(), worker_memory="400MiB")
+
+
+def test_a_damaged_workbook_is_named(read):
+    with pytest.raises(ShardmillError, match=r"a\.xlsx can't be read as a workbook"):
+        read("a.xlsx", zipped({"xl/workbook.xml": "<cut"}))

@@ -43,3 +43,12 @@ def test_a_small_file_that_expands_into_one_record_is_refused(read, monkeypatch)
     monkeypatch.setattr(blocks, "_LONGEST_SKIP", 10_000_000)
     with pytest.raises(ShardmillError, match="far beyond --max-record-size"):
         read("a.jsonl.zst", data, max_record_size="1MiB")
+
+
+def test_an_xz_dictionary_must_fit_once_the_content_fills_it():
+    filters = [{"id": lzma.FILTER_LZMA2, "preset": 0, "dict_size": 32 << 20}]
+    budget = Budget(64 << 20)
+    small, large = (lzma.compress(bytes(size), filters=filters) for size in (1000, 20 << 20))
+    assert b"".join(decompress([small], "xz", "a.xz", budget)) == bytes(1000)
+    with pytest.raises(ShardmillError, match=r"a\.xz was compressed with a long window, 32.* --worker-memory 0\.25GiB"):
+        list(decompress([large], "xz", "a.xz", budget))

@@ -1,6 +1,7 @@
 """Every feature gives a split the same role, whatever the split's name and whichever container holds it."""
 
 import random
+import shutil
 import zipfile
 
 import pytest
@@ -107,3 +108,22 @@ def test_without_a_tokenizer_a_text_that_is_not_kept_still_decides_the_split(tmp
     training, validation = (column(tmp_path / "out", "id", split=split) for split in ("train", "validation"))
     assert not {number % 50 for number in training if number < 300} & {n % 50 for n in validation if n < 300}
     assert 60 < sum(number >= 300 for number in validation) < 120
+
+
+@pytest.mark.parametrize("container", ["folder", "zip"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dedup": "exact"},
+        {"max_tokens": 4},
+        {"transform": lambda batch: {"text": []} if batch["text"] == ["3"] else batch},
+    ],
+)
+def test_a_split_of_which_nothing_is_left_gets_a_warning_on_every_run(tmp_path, numbers, container, options):
+    texts = {"train": ["1 2", "3"], "train_sft": ["3"], "test": ["4"]}
+    for split, records in texts.items():
+        write(tmp_path / f"in/{split}-00000-of-00001.jsonl", records)
+    source = shutil.make_archive(tmp_path / "a", "zip", tmp_path / "in") if container == "zip" else tmp_path / "in"
+    for _ in range(2):
+        warnings = build(source, tmp_path / "out", numbers, **options).warnings
+        assert "No document is left of the split train_sft." in warnings

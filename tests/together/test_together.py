@@ -67,6 +67,7 @@ def assert_equals_first_build(trial, built, output):
     assert trial.read(built, output) == trial.read(trial.first_build, trial.first_output)
     assert built.counts.documents == trial.first_build.counts.documents
     assert built.counts.tokens == trial.first_build.counts.tokens
+    assert built.counts.all_rejected == trial.first_build.counts.all_rejected
     if "max_tokens" not in trial.case.options:  # Under that limit, the other counts depend on where reading stopped.
         assert built.counts == trial.first_build.counts
         assert built.manifest.funnel == trial.first_build.manifest.funnel
@@ -93,8 +94,7 @@ def test_a_build_after_an_edit_equals_a_first_build(trial):
     trial.build(containers.store(earlier, case.container, folder), output)
 
     sources = containers.store(case, case.container, folder)
-    # Without --replace, a dataset that is made of another dataset refuses to follow even a small edit of that one.
-    built = trial.build(sources, output, replace=True)
+    built = trial.build(sources, output)
     assert_equals_first_build(trial, built, output)
     assert_nothing_is_left_to_do(trial, sources, output)
 

@@ -38,7 +38,6 @@ class Trial:
         if is_tokenized(self.case) or OPTIONS_THAT_JUDGE_RECORDS & options.keys():
             options |= SHAPES[self.case.shape]
         tokenizer = self.tokenizer if is_tokenized(self.case) else None
-        # Any share of bad records is allowed, since under --max-tokens the share that is seen depends on --shard-size.
         return build(**sources, output=output, tokenizer=tokenizer, max_rejected=1, **options)
 
     def check(self, built, output, container):

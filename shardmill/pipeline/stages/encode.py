@@ -35,6 +35,8 @@ Inputs = dict[ColumnRole, Values]
 class Encode(StreamingStage):
     """The stage that gives each record its tokens, and its loss mask if the shape has one."""
 
+    packages = ("tokenizers",)
+
     def applies(self) -> bool:
         return self.recipe.tokenizer is not None and not self.recipe.tokenized
 

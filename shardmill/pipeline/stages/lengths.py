@@ -7,7 +7,7 @@ import numpy as np
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.columns import INPUT_IDS, LABELS, REJECTED
 from shardmill.options.shape import ShapeKind
-from shardmill.pipeline.ledger import LENGTH_BINS
+from shardmill.pipeline.ledger import length_histogram
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Records
@@ -32,7 +32,7 @@ class Lengths(StreamingStage):
             is_truncated = np.delete(is_truncated, list(reasons))
             lengths = np.delete(lengths, list(reasons))
             context.ledger.tallies.truncated += int(np.count_nonzero(is_truncated))
-            context.ledger.lengths += _histogram(lengths)
+            context.ledger.lengths += length_histogram(lengths)
             yield account.skip(records, lengths == 0)  # A tokenizer's normalizer may leave nothing of a text.
 
 
@@ -93,9 +93,3 @@ class _Limits:
         return {
             row: f"{lengths[row]:,} tokens don't fit --pack {self._reject_over}; see --pack-overflow" for row in rows
         }
-
-
-def _histogram(lengths: Array) -> Array:
-    """Return how many documents have 2**i to 2**(i+1) - 1 tokens, for each i."""
-    _, bit_lengths = np.frexp(lengths[lengths > 0])  # The exponent is what `int.bit_length` gives.
-    return np.bincount(bit_lengths - 1, minlength=LENGTH_BINS)

@@ -42,6 +42,7 @@ class Read(StreamingStage):
                 causes |= error.causes
             finally:
                 ledger.warning = ledger.warning or content.warning
+                ledger.member_splits |= content.splits
                 if span.start == 0:  # A file that is read in ranges counts once.
                     ledger.read_as += content.read_as
             ledger.source_bytes = bytes_before + span.size
@@ -62,6 +63,7 @@ def _read(
     with closing(read_range(content, span, request, wants_split)) as items:
         for item in items:
             ledger.source_bytes = bytes_before + min(content.consumed, span.size)
+            ledger.watcher.note_read(item, content.split_in_hand)
             if isinstance(item, Reject):
                 account.added += 1
                 ledger.tallies.read_bytes += item.size
@@ -80,8 +82,7 @@ def _count_as_read(records: Records, account: Account, ledger: Ledger) -> None:
 
 
 def _open(context: Context, span: FileRange) -> tuple[FileRange, SourceBytes]:
-    # Reading in bulk takes larger blocks where memory allows. What is read past a limit, and so which records are
-    # rejected, must not depend on that.
+    # Reading in bulk takes larger blocks where memory allows. How much is read past a limit must not depend on that.
     bulk = not context.sampling and context.token_limit is None
     return span, SourceBytes(span.file, context.source_options, context.budget, bulk=bulk).load_head()
 

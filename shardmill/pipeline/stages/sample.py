@@ -1,7 +1,8 @@
 """Keep the share of the records that --sample asks for, by a hash of each one's text."""
 
-import xxhash
+from typing import Any
 
+from shardmill.pipeline.draws import sample_draw
 from shardmill.pipeline.identify import identifying_inputs, record_hashes
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.sources.columns import ColumnRequest
@@ -18,11 +19,13 @@ class Sample(StreamingStage):
     def needs(self) -> list[ColumnRequest]:
         return identifying_inputs(self.recipe)
 
+    def key(self) -> dict[str, Any]:
+        return sample_draw(self.recipe).key()
+
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         share = self.recipe.read.sample
         assert share is not None
-        # With the seed of --validation-fraction, which is 0, a small sample would all be held out.
-        seed = xxhash.xxh3_64_intdigest(f"sample {self.recipe.read.seed}".encode())
+        seed = sample_draw(self.recipe).seed
         for records in batches:
             hashes = record_hashes(self.recipe, records, seed)
             draws = (hashes >> (64 - _FLOAT_BITS)) / 2**_FLOAT_BITS  # from 0 up to 1

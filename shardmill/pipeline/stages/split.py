@@ -1,8 +1,10 @@
 """Move a share of the training records to the validation split, by a hash of each one's text."""
 
 from dataclasses import replace
+from typing import Any
 
 from shardmill.format.splits import VALIDATION, is_training
+from shardmill.pipeline.draws import validation_draw
 from shardmill.pipeline.identify import identifying_inputs, is_for_validation
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.sources.columns import ColumnRequest
@@ -16,6 +18,9 @@ class Split(StreamingStage):
 
     def needs(self) -> list[ColumnRequest]:
         return identifying_inputs(self.recipe)
+
+    def key(self) -> dict[str, Any]:
+        return validation_draw(self.recipe).key()
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         for records in batches:

@@ -1,6 +1,7 @@
 """Run the user's function on each batch."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -32,10 +33,10 @@ class Transform(StreamingStage):
         for rows in batches:
             account.replaced += len(rows)
             for records in self._unpacked(rows):
-                result = apply(self.recipe.transform, records)
+                work = partial(transformed, self.recipe.transform, records, wanted, closed=self.recipe.keeps_all)
+                result = context.call_transform(work)
                 account.added += len(result)
-                if len(result):
-                    yield pick_columns(result, wanted, closed=self.recipe.keeps_all)
+                yield result
 
     def _unpacked(self, rows: Records) -> list[Records]:
         """Return the batches to give the function. It gets the documents of a packed dataset, and not its rows."""
@@ -53,7 +54,17 @@ class Transform(StreamingStage):
         return [documents[start : start + batch_size] for start in range(0, len(documents), batch_size)]
 
 
-def apply(function: UserFunction, records: Records) -> Records:
+def transformed(
+    function: UserFunction, records: Records, wanted: tuple[ColumnRequest, ...] | None, *, closed: bool = False
+) -> Records:
+    """Return the wanted columns of what the function makes of the records. If `closed`, it must make no others."""
+    result = _apply(function, records)
+    if wanted is None or not len(result):
+        return result
+    return _pick_columns(result, wanted, closed=closed)
+
+
+def _apply(function: UserFunction, records: Records) -> Records:
     """Return the records that the function makes of these.
 
     As with `datasets.map`, a result with as many rows as the input keeps the input's other columns. Any other result
@@ -96,8 +107,7 @@ def _start_of_batch(origins: Origins, rows: int) -> Origins:
     )
 
 
-def pick_columns(records: Records, wanted: tuple[ColumnRequest, ...], *, closed: bool = False) -> Records:
-    """Return a transform's result with only the wanted columns. If `closed`, it must have no others."""
+def _pick_columns(records: Records, wanted: tuple[ColumnRequest, ...], *, closed: bool) -> Records:
     names = list(records.columns)
     where = f"the transform's result for {records.origins.url(0)}, {records.origins.place(0)},"
     columns = {}
