@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from isal import igzip_lib
@@ -19,9 +20,9 @@ from shardmill.errors import SourceError, TooLargeError
 from shardmill.options.budget import WINDOW_SHARE, Budget
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 MAGIC_SIZE = 16  # This many bytes of a file's start tell its compression.
 _MAGIC = {
@@ -44,6 +45,11 @@ _LZMA_STATE = MIB  # A decompressor takes up to this much beside its dictionary.
 _ZSTD_FRAME_MAGIC = b"\x28\xb5\x2f\xfd"
 _ZSTD_LONGEST_HEADER = 18
 _ZSTD_SINGLE_SEGMENT_FLAG = 0x20
+# A .warc.zst file may start with a frame to skip that holds the dictionary of all other frames.
+_DICTIONARY_FRAME_MAGIC = b"\x5d\x2a\x4d\x18"
+_DICTIONARY_FRAME_HEADER = 8  # The magic is followed by the content's size.
+_DICTIONARY_MAGIC = b"\x37\xa4\x30\xec"
+_LARGEST_DICTIONARY = 16 * MIB
 
 
 def find_compression(start: bytes) -> str | None:
@@ -66,6 +72,9 @@ def decompress(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) ->
 
 def _decompress_pieces(chunks: Iterable[bytes], codec: str, url: str, budget: Budget) -> Iterator[bytes]:
     """Yield the output as it comes, and `_END_OF_CHUNK` after that of each chunk."""
+    dictionary = None
+    if codec == "zstd":
+        dictionary, chunks = _find_dictionary(iter(chunks), url)
     member = None  # The decompressor of the member that is under way.
     history = 0  # The bytes of its output that it may refer back to.
     produced = 0
@@ -78,7 +87,7 @@ def _decompress_pieces(chunks: Iterable[bytes], codec: str, url: str, budget: Bu
                     data = data.lstrip(b"\0")  # Members may have padding between them.
                     if not data:
                         break
-                    member = _new_decompressor(codec)
+                    member = _new_decompressor(codec, dictionary)
                     history = _history(codec, data)
                     produced = 0
                 output = member.decompress(data, _MOST_OUTPUT_AT_ONCE)
@@ -105,9 +114,37 @@ def _in_slices(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield _END_OF_CHUNK
 
 
-def _new_decompressor(codec: str) -> Any:
+def _find_dictionary(chunks: Iterator[bytes], url: str) -> tuple[zstd.ZstdDict | None, Iterator[bytes]]:
+    """Return the dictionary that a zstd file starts with, if it does, and all of the file's chunks again."""
+    start = _extended(b"", chunks, _DICTIONARY_FRAME_HEADER)
+    if not start.startswith(_DICTIONARY_FRAME_MAGIC):
+        return None, chain([start], chunks)
+    size = int.from_bytes(start[len(_DICTIONARY_FRAME_MAGIC) : _DICTIONARY_FRAME_HEADER], "little")
+    end = _DICTIONARY_FRAME_HEADER + min(size, _LARGEST_DICTIONARY + 1)
+    start = _extended(start, chunks, end)
+    content = start[_DICTIONARY_FRAME_HEADER:end]
+    try:
+        if content.startswith(_ZSTD_FRAME_MAGIC):
+            content = zstd.ZstdDecompressor().decompress(content, _LARGEST_DICTIONARY + 1)
+    except zstd.ZstdError as error:
+        raise SourceError({url: f"has a damaged zstd dictionary: {error}. Copy it again."}) from error
+    if max(size, len(content)) > _LARGEST_DICTIONARY:
+        cause = f"has a zstd dictionary of over {format_size(_LARGEST_DICTIONARY)}. Compress it without one."
+        raise SourceError({url: cause})
+    is_dictionary = content.startswith(_DICTIONARY_MAGIC) and len(start) >= end
+    return zstd.ZstdDict(content) if is_dictionary else None, chain([start], chunks)
+
+
+def _extended(start: bytes, chunks: Iterator[bytes], size: int) -> bytes:
+    """Add whole chunks to `start`, until it has this size or there are no more."""
+    while len(start) < size and (chunk := next(chunks, None)) is not None:
+        start += chunk
+    return start
+
+
+def _new_decompressor(codec: str, dictionary: zstd.ZstdDict | None) -> Any:
     if codec == "zstd":
-        return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})
+        return zstd.ZstdDecompressor(dictionary, options={zstd.DecompressionParameter.window_log_max: 31})
     if codec == "gzip":
         return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
     if codec == "bz2":

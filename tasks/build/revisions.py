@@ -50,6 +50,13 @@ def _may_have_rejects_past_limit(shard: Shard, recipe: Recipe, receipt: Receipt)
     return receipt.is_cut_short and receipt.rejects is not None
 
 
+def _may_have_crawler_notes(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, a crawler's notes were pages, some responses were lost, and an ARC file was prose."""
+    may_take_bodies = recipe.transform is not None or recipe.encode.no_tokenize
+    is_named_a_crawl = _has_suffix(shard, "warc", "arc") or recipe.read.format == "warc"
+    return is_named_a_crawl or (may_take_bodies and _has_suffix(shard, ""))
+
+
 def _has_suffix(shard: Shard, *suffixes: str) -> bool:
     return any(stem_and_suffix(span.file.name)[1] in suffixes for span in shard.ranges)
 
@@ -59,6 +66,7 @@ _FIXES: dict[int, list[Callable[[Shard, Recipe, Receipt], bool]]] = {
     4: [
         _may_repeat_members_name,
         _may_have_rejects_past_limit,
+        _may_have_crawler_notes,
     ],
 }
 """For each fix of a revision, whether it can change a shard. A revision that isn't listed can change any."""

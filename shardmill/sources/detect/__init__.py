@@ -17,6 +17,7 @@ from shardmill.sources.detect.head import TextHead
 from shardmill.sources.detect.json_format import find_json_format, may_hold_table
 from shardmill.sources.files import stem_and_suffix
 from shardmill.sources.formats import FORMATS
+from shardmill.sources.formats.warc_records import ARC_START, WARC_START
 
 _BY_SUFFIX = {suffix: name for name, found in FORMATS.items() for suffix in found.suffixes}
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n(.*\n)*?oid sha256:")
@@ -99,6 +100,8 @@ def _archive_format(head: bytes) -> str | None:
 def _binary_format(head: bytes, hints: _Hints) -> str | None:
     """Return the format whose magic bytes the file starts with, unless --format overrules that."""
     name = next((name for name, found in FORMATS.items() if found.magic and head.startswith(found.magic)), None)
+    if WARC_START.match(head) or ARC_START.match(head):  # These include the drafts of WARC, such as 0.18.
+        name = "warc"
     if name == "warc" and hints.flag in ("auto", "warc"):
         first_page = _FIRST_CRAWLED_PAGE.search(head)
         holds_text = first_page[1].lower() == b"conversion" if first_page else hints.suffix == "wet"

@@ -36,7 +36,7 @@ FORMATS = {
         "Arrow", arrow.read_arrow_stream, suffixes=("arrow",), magic=b"\xff\xff\xff\xff", in_ranges=False
     ),
     "warc": Format(
-        "WARC, a record for each response", warc.read_crawl, suffixes=("warc",), magic=b"WARC/1.", in_ranges=False
+        "WARC, a record for each response", warc.read_crawl, suffixes=("warc", "arc"), magic=b"WARC/1.", in_ranges=False
     ),
     "wet": Format("WET, a record for each page", warc.read_crawl, suffixes=("wet",), in_ranges=False),
 }
