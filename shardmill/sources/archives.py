@@ -17,7 +17,7 @@ from shardmill.sources.columns import ReadRequest
 from shardmill.sources.content import CHUNK, HEAD, ChunkFile, Dialect, SourceBytes
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.sources.kinds import choose_data
-from shardmill.sources.layouts.hub import has_configs
+from shardmill.sources.layouts.hub_card import has_configs
 from shardmill.sources.members import Member, Members, damage_reported, not_excluded
 from shardmill.sources.splits import splits_by_name
 from shardmill.sources.workbooks import open_sheets

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -15,6 +15,7 @@ from shardmill.options import ReadOptions
 from shardmill.options.known_shapes import flags_for_known_shape
 from shardmill.options.shape import ColumnRole
 from shardmill.records.batch import Records
+from shardmill.sources.files import SourceFile
 
 Parsed = Iterator[Records | Reject]
 """What a format's reader yields."""
@@ -50,6 +51,21 @@ class ReadRequest:
     @cached_property
     def record_limit(self) -> int:
         return parse_size(self.options.max_record_size)
+
+    def for_file(self, file: SourceFile) -> "ReadRequest":
+        """Return the request with what a Hub dataset's card says of this file."""
+        settings = file.settings
+        if settings is None:
+            return self
+        given = {
+            "delimiter": settings.delimiter,
+            "no_quotes": settings.no_quotes,
+            "encoding": settings.encoding,
+            "format": "json-table" if settings.field else None,
+        }
+        options = self.options.model_copy(update={name: value for name, value in given.items() if value})
+        # The columns that the card leaves out are no loss.
+        return replace(self, options=options, closed=self.closed and settings.columns is None)
 
 
 def match_name(name: str, names: Collection[str]) -> str | None:

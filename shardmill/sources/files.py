@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 import msgspec
 
+from shardmill.sources.settings import FileSettings
 from shardmill.storage import Location
 from shardmill.storage.patterns import compile_glob
 
@@ -59,6 +60,7 @@ class SourceFile(msgspec.Struct, frozen=True, gc=False):
     constants: tuple[tuple[str, Any], ...] = ()  # The value of each column that it may lack, such as a partition's.
     exclusions: tuple[Exclusion, ...] = ()  # An archive has the job's, for its members.
     may_hold_splits: bool = False  # Whether an archive's members may be in other splits than it is.
+    settings: FileSettings | None = None  # How its Hub dataset's card says that it is read.
 
 
 def stem_and_suffix(name: str) -> tuple[str, str]:

@@ -17,10 +17,11 @@ from shardmill.options import ReadOptions
 from shardmill.sources.files import partition_values
 from shardmill.sources.kinds import choose_data
 from shardmill.sources.layouts import find_layouts
-from shardmill.sources.layouts.hub import is_hub_dataset
 from shardmill.sources.layouts.layout import Layout
+from shardmill.sources.settings import FileSettings
 from shardmill.sources.splits import may_be_held_out, splits_by_name
-from shardmill.storage import Location
+from shardmill.storage import Entry, Location
+from shardmill.storage.patterns import Unmatched
 
 
 class DataFile(msgspec.Struct, frozen=True):
@@ -28,6 +29,7 @@ class DataFile(msgspec.Struct, frozen=True):
 
     split: str
     constants: dict[str, Any]  # The value of each column that the file may lack, such as a partition's.
+    settings: FileSettings | None = None
 
 
 @dataclass
@@ -35,6 +37,7 @@ class FolderChoice:
     """A folder's data files, and what the user should know of how they were chosen."""
 
     files: dict[str, DataFile] = field(default_factory=dict)  # By their names, in row order.
+    elsewhere: dict[str, Entry] = field(default_factory=dict)  # Those outside the folder, whose names are their URLs.
     datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets that they belong to.
     layout_roots: list[str] = field(default_factory=list)  # The URL of each layout's folder.
     passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
@@ -57,10 +60,10 @@ class FolderChooser:
         self._is_whole = is_whole
         self._choice = FolderChoice()
 
-    def choose(self, names: list[str], wanted: list[str]) -> FolderChoice:
+    def choose(self, names: list[str], wanted: list[str], unmatched: Unmatched) -> FolderChoice:
         """Choose among the `wanted` files. `names` is all that the source matches, with the files that are excluded."""
         choice = self._choice
-        layouts = list(find_layouts(self._folder, names, wanted, self._options, is_whole=self._is_whole))
+        layouts = find_layouts(self._folder, names, wanted, self._options, is_whole=self._is_whole, unmatched=unmatched)
         choice.datasets = [layout for layout in layouts if layout.manifest]
         choice.layout_roots = [layout.root.url for layout in layouts]
         choice.has_subsets = any(layout.is_subset for layout in layouts)
@@ -75,14 +78,13 @@ class FolderChooser:
 
         # Rows come in the order of names. A layout's files stay in its own order, at the place of its folder's name.
         groups: dict[str, dict[str, DataFile]] = {}
-        is_hub = self._is_whole and is_hub_dataset(self._folder, names)
-        for name, split in self._splits_of_loose(loose, is_hub=is_hub).items():
+        for name, split in self._splits_of_loose(loose).items():
             groups[name] = {name: DataFile(split, partition_values(name))}
         present = set(names)
         for layout in layouts:
             groups[self._name_of(f"{layout.root.url}/")] = self._files_of_layout(layout, present)
 
-        wanted_names = set(wanted)
+        wanted_names = {*wanted, *choice.elsewhere}
         for place in sorted(groups):
             for name, data_file in groups[place].items():
                 if name in wanted_names:
@@ -106,15 +108,15 @@ class FolderChooser:
             loose = [name for name in loose if not name.endswith("dataset_dict.json")]
         return choose_data(loose, self._folder.url, self._options.format)
 
-    def _splits_of_loose(self, names: list[str], *, is_hub: bool) -> dict[str, str]:
-        """Return each loose file's split. With --split, names count only in a dataset from the Hub."""
+    def _splits_of_loose(self, names: list[str]) -> dict[str, str]:
+        """Return each loose file's split. With --split, their names don't count."""
         is_plain_source = self._given_split is None
-        splits = splits_by_name(names, self._folder.url, hub=is_hub) if is_hub or is_plain_source else None
+        splits = splits_by_name(names, self._folder.url) if is_plain_source else None
         if splits:
             sizes = Counter(splits.values())
             shown = ", ".join(f"{split} ({plural(count, 'file')})" for split, count in sizes.items())
             self._choice.notes.append(f"The names of the files in {self._folder} show the splits {shown}.")
-            return self._pick_given_split(splits, self._folder)
+            return splits
 
         doubtful = may_be_held_out(names) if is_plain_source else []
         if 0 < len(doubtful) < len(names):
@@ -127,7 +129,15 @@ class FolderChooser:
         """Return a layout's files by their names. The source may take in only some of them."""
         if layout.description:
             self._choice.notes.append(f"{layout.root} is read as {layout.description}.")
+        if layout.warning:
+            self._choice.warnings.append(layout.warning)
+        self._refuse_absent_files(layout)
         name_of = {path: self._name_of(f"{layout.root.url}/{path}") for path in layout.files}
+        if layout.elsewhere:
+            self._check_clone(layout)
+            self._choice.elsewhere |= layout.elsewhere
+            name_of |= {url: url for url in layout.elsewhere}
+            present = present.union(layout.elsewhere)
         if self._is_whole:
             missing = [path for path, name in name_of.items() if name not in present and _is_relative(name)]
             if missing:
@@ -145,8 +155,37 @@ class FolderChooser:
         files = {}
         for path, split in splits.items():
             name = name_of[path]
-            files[name] = DataFile(split, partition_values(name) | layout.constants.get(path, {}))
+            partitions = {} if path in layout.elsewhere else partition_values(name)
+            files[name] = DataFile(split, partitions | layout.constants.get(path, {}), layout.settings)
         return files
+
+    def _refuse_absent_files(self, layout: Layout) -> None:
+        """Raise if a split lacks files that its card lists, unless --split takes only another, which is whole."""
+        if not layout.absent:
+            return
+        if self._given_split in layout.files.values() and self._given_split not in layout.absent:
+            return
+        split = self._given_split if self._given_split in layout.absent else next(iter(layout.absent))
+        raise UsageError(
+            f'the card of {layout.root} lists {listed(layout.absent[split], 3)} for the split "{inert(split)}", which '
+            "isn't there. Download it, or take only the splits that are whole, with --split NAME=SOURCE."
+        )
+
+    def _check_clone(self, layout: Layout) -> None:
+        """Raise unless all of a layout's files that lie elsewhere can be read, and each of them once."""
+        shared = [url for url in layout.elsewhere if url in self._choice.elsewhere]
+        if shared:
+            raise UsageError(
+                f"two tables in {self._folder} have {listed(shared, 1)}, so its records would be doubled. "
+                f"Leave one out, as with --exclude {layout.root}."
+            )
+        holds_whole_table = self._is_whole and _is_relative(self._name_of(f"{layout.root.url}/"))
+        if not holds_whole_table:
+            raise UsageError(
+                f"{layout.root} is {layout.description}, with files that lie elsewhere, such as "
+                f"{listed(layout.elsewhere, 1)}. A glob or a partition's folder would miss them. Name the table's own "
+                "folder, and leave files out with --exclude."
+            )
 
     def _pick_given_split(self, splits: dict[str, str], where: Location) -> dict[str, str]:
         """Return what --split NAME=SOURCE takes of files that have several splits of their own: the one called NAME."""

@@ -46,6 +46,17 @@ def is_never_data(name: str) -> bool:
     return bool(_NEVER_DATA.search(name))
 
 
+def is_description(name: str) -> bool:
+    """Return whether a file is one such as metadata.json, which describes any other data beside it."""
+    return bool(_DESCRIPTION.search(name))
+
+
+def without_companions(names: list[str]) -> list[str]:
+    """Return the names that may be data, or all of them if there are only companions."""
+    _, companions = _tables_and_companions({name: stem_and_suffix(name)[1] for name in names})
+    return [name for name in names if name not in companions] or names
+
+
 def choose_data(names: Iterable[str], where: str, given_format: str) -> list[str]:
     """Return the names of the data files, in the order given. Raise `UsageError` if the choice is in doubt.
 
@@ -75,7 +86,7 @@ def _tables_and_companions(suffixes: dict[str, str]) -> tuple[set[str], set[str]
     }
 
     # A file such as metadata.json describes the data, unless there is no other.
-    descriptions = {name for name in tables if _DESCRIPTION.search(name)}
+    descriptions = {name for name in tables if is_description(name)}
     has_other_data = len(descriptions) < len(suffixes) - len(companions)
     if has_other_data:
         tables -= descriptions

@@ -20,7 +20,7 @@ from shardmill.sources.folders import DataFile, FolderChooser
 from shardmill.sources.kinds import is_never_data
 from shardmill.sources.layouts.layout import Layout
 from shardmill.storage import Entry, Location
-from shardmill.storage.patterns import expand, is_glob
+from shardmill.storage.patterns import Unmatched, expand, is_glob
 
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # Python spells the bytes of such a file name with these.
 _NAMES_SHOWN = 5
@@ -88,14 +88,14 @@ class _Lister:
     def list_source(self, source: str, given_split: str | None) -> list[SourceFile]:
         """Return the files of a source, which is a file, a folder or a glob."""
         location = Location(source, self._job.source_options)
-        folder, entries = expand(location)
+        folder, entries, unmatched = expand(location)
         if not entries:
             cause = "matches no file" if is_glob(source) else "doesn't exist, or is an empty folder"
             raise UsageError(f"the source {location} {cause}. Check the path.")
         entries = self._without_output(location, folder, entries)
         if "" in entries:
             return self._list_file(folder.url, entries[""], given_split)
-        return self._list_folder(location, folder, entries, given_split)
+        return self._list_folder(location, folder, entries, unmatched, given_split)
 
     def _without_output(self, source: Location, folder: Location, entries: dict[str, Entry]) -> dict[str, Entry]:
         """Leave out the files of the job's own output, which may lie within a source."""
@@ -117,12 +117,17 @@ class _Lister:
         return self._enter([(found, file)])
 
     def _list_folder(
-        self, source: Location, folder: Location, entries: dict[str, Entry], given_split: str | None
+        self,
+        source: Location,
+        folder: Location,
+        entries: dict[str, Entry],
+        unmatched: Unmatched,
+        given_split: str | None,
     ) -> list[SourceFile]:
         matched = [_Found(f"{folder.url}/{name}", name, entries[name]) for name in sorted(entries)]
         wanted = {found.name: found for found in self._wanted(matched, given_split)}
         chooser = FolderChooser(folder, self._job.read, given_split=given_split, is_whole=folder.url == source.url)
-        choice = chooser.choose(names=list(entries), wanted=list(wanted))
+        choice = chooser.choose(names=list(entries), wanted=list(wanted), unmatched=unmatched)
         if not choice.files and len(wanted) == len(entries):
             raise UsageError(f"the source {source} holds no data file, only {listed(sorted(entries)) or 'the output'}.")
 
@@ -132,9 +137,12 @@ class _Lister:
         self._listing.notes += choice.notes
         self._listing.warnings += choice.warnings
         self._has_subsets = self._has_subsets or choice.has_subsets
+        elsewhere = [_Found(url, url, entry) for url, entry in choice.elsewhere.items()]
+        wanted |= {found.name: found for found in self._wanted(elsewhere, given_split)}
         files = []
         for name, data_file in choice.files.items():
-            files.append((wanted[name], self._source_file(wanted[name], data_file, given_split)))
+            if name in wanted:
+                files.append((wanted[name], self._source_file(wanted[name], data_file, given_split)))
         return self._enter(files)
 
     def _wanted(self, matched: list[_Found], given_split: str | None) -> list[_Found]:
@@ -178,6 +186,7 @@ class _Lister:
             constants=tuple(data_file.constants.items()),
             exclusions=self._exclusions if is_archive else (),
             may_hold_splits=is_archive and has_default_split,
+            settings=data_file.settings,
         )
 
     def _enter(self, files: list[tuple[_Found, SourceFile]]) -> list[SourceFile]:

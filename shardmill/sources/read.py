@@ -14,6 +14,7 @@ from shardmill.sources.archives import open_members
 from shardmill.sources.blocks import unread
 from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, match_name
 from shardmill.sources.content import Dialect, SourceBytes
+from shardmill.sources.declared_types import check_declared_types
 from shardmill.sources.detect import describe, detect
 from shardmill.sources.even_batches import even_batches
 from shardmill.sources.files import ARCHIVES, SourceFile, partition_values, stem_and_suffix
@@ -75,6 +76,7 @@ def read_range(
     start, end = span.cuts or (span.start, span.end)
     if span.cuts and start == end:
         return
+    request = request.for_file(content.file)
     dialect = detect(content, request)
     if dialect.format in ("zip", "tar"):
         yield from _read_members(content, dialect, request, wants_split)
@@ -115,11 +117,24 @@ def _read_file(content: SourceBytes, dialect: Dialect, request: ReadRequest, sta
         request = replace(request, wanted=tuple(wanted))
     source_format = FORMATS[dialect.format]
     for item in source_format.read(content, dialect, request, start, end):
+        if content.file.settings and isinstance(item, Records):
+            item = _as_its_card_says(item, content, dialect, request)
         if constants and isinstance(item, Records):
             item = _with_constants(item, constants)
         yield item
     if content.reached < end and not source_format.from_footer:
         raise unread(content.url, content.reached)
+
+
+def _as_its_card_says(records: Records, content: SourceBytes, dialect: Dialect, request: ReadRequest) -> Records:
+    """Return the records with only the columns that their Hub dataset has. Raise if one is not as the card declares."""
+    settings = content.file.settings
+    assert settings
+    if settings.columns and request.wanted is None:
+        columns = {name: values for name, values in records.columns.items() if name in settings.columns}
+        records = replace(records, columns=columns)
+    check_declared_types(records, settings.declared_types, url=content.url, source_format=dialect.format)
+    return records
 
 
 def _wanted_constants(content: SourceBytes, wanted: tuple[ColumnRequest, ...]) -> dict[str, Any]:

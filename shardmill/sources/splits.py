@@ -1,4 +1,4 @@
-"""Find the splits that files' names show, by the conventions of the Hugging Face Hub.
+"""Find the splits that names show in a plain folder or an archive. The words are the Hub's, applied with more caution.
 
 This only gives each file a split's name. Whether a split is trained on is decided in `format/splits.py`.
 """
@@ -25,13 +25,12 @@ _BARE_KEYWORD = re.compile(rf"(^|/|=)({_ANY_KEYWORD})([-._ 0-9]|of)*(/|$)", re.I
 _NUMBERED_FILE = re.compile(r"(?:data/)?(?P<split>\w[\w.]*)-\d{5}-of-\d{5}[^/]*")
 
 
-def splits_by_name(names: list[str], where: str, *, hub: bool = False) -> dict[str, str] | None:
+def splits_by_name(names: list[str], where: str) -> dict[str, str] | None:
     """Return each file's split, or None if the names show no splits. Raise `UsageError` if only some show one.
 
-    `where` is the folder or the archive, for messages. `hub` says that the files are a dataset from the Hub. They are
-    then sure to follow its conventions, and a file that is in no split is left out.
+    `where` is the folder or the archive, for messages.
     """
-    return _splits_of_numbered_files(names, hub=hub) or _splits_by_keyword(names, where, hub=hub)
+    return _splits_of_numbered_files(names) or _splits_by_keyword(names, where)
 
 
 def may_be_held_out(names: list[str]) -> list[str]:
@@ -47,7 +46,7 @@ def may_be_held_out(names: list[str]) -> list[str]:
     return [name for name in held_out if _is_bare_keyword(name)]
 
 
-def _splits_of_numbered_files(names: list[str], *, hub: bool) -> dict[str, str] | None:
+def _splits_of_numbered_files(names: list[str]) -> dict[str, str] | None:
     """Return the splits of files that are numbered in the Hub's way, if what precedes the numbers is a split's name."""
     splits = {}
     for name in names:
@@ -56,28 +55,22 @@ def _splits_of_numbered_files(names: list[str], *, hub: bool) -> dict[str, str] 
             splits[name] = found["split"]
     split_names = set(splits.values())
     has_train_prefix = any(split.startswith(TRAIN) for split in split_names)
-    if hub:
-        are_splits = has_train_prefix or not split_names.isdisjoint(_SPLIT_OF_KEYWORD)
-    else:
-        are_splits = has_train_prefix and len(split_names) > 1 and len(splits) == len(names)
+    are_splits = has_train_prefix and len(split_names) > 1 and len(splits) == len(names)
     return splits if are_splits else None
 
 
-def _splits_by_keyword(names: list[str], where: str, *, hub: bool) -> dict[str, str] | None:
+def _splits_by_keyword(names: list[str], where: str) -> dict[str, str] | None:
     """Return the splits that words such as "train" and "dev" give, or None if those seem to mean something else."""
     splits = _keyword_splits(names)
     split_names = set(splits.values())
     all_have_keywords = len(splits) == len(names)
     few_have_keywords = 2 * len(splits) < len(names)
 
-    if split_names <= {TRAIN}:
-        return None
-    # Files that are all "test" are what the user chose to train on, unless the Hub calls them so.
-    if len(split_names) == 1 and not (hub and all_have_keywords):
+    if len(split_names) < 2:  # Files that are all "test" are what the user chose to train on.
         return None
     if _look_like_titles(list(splits), few_have_keywords=few_have_keywords):
         return None
-    if all_have_keywords or (hub and TRAIN in split_names):
+    if all_have_keywords:
         return splits
 
     bare_splits = {split for name, split in splits.items() if _is_bare_keyword(name)}

@@ -5,6 +5,7 @@ huggingface_hub's own file system asks anew for every range, reads ahead of it, 
 """
 
 import re
+from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -18,12 +19,14 @@ _URL = re.compile(
     r"""hf://(?!buckets/)
     (?P<root>
         (?:(?P<kind>dataset|space|model)s/)?
-        (?P<name>[^/@]+/[^/@]+)
+        (?P<name>[^/@]+(?:/[^/@]+)?)
         (?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?
     )
     (?:/(?P<file>.*))?""",
     re.VERBOSE,
 )
+# The Hub's oldest datasets also go by a name with no owner, such as imdb. The rest of such a URL is a path.
+_URL_WITHOUT_OWNER = re.compile(r"hf://(?P<root>(?P<kind>dataset)s/(?P<name>[^/@]+))(?P<revision>)/(?P<file>.*)")
 _SILENT_SECONDS = 120
 
 
@@ -54,12 +57,26 @@ class HubFiles:
     def _parse(self, path: str) -> _HubPath:
         found = _URL.fullmatch(f"hf://{path}")
         assert found
+        ownerless = _URL_WITHOUT_OWNER.fullmatch(found[0])
+        if ownerless and found["root"] not in self._commits and ownerless["root"] in self._commits:
+            found = ownerless
         revision = self._commits.get(found["root"]) or unquote(found["revision"] or "main")
         repository = {"repo_id": found["name"], "repo_type": found["kind"] or "model", "revision": revision}
         return _HubPath(root=found["root"], file=found["file"] or "", repository=repository)
 
     def commit_of(self, path: str) -> dict[str, str]:
         """Return an entry for the `COMMITS` option, which pins the repository of this path."""
+        from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
+
+        try:
+            return self._ask_for_commit(path)
+        except (RepositoryNotFoundError, HFValidationError):
+            if ownerless := _URL_WITHOUT_OWNER.fullmatch(f"hf://{path}"):
+                with suppress(RepositoryNotFoundError, HFValidationError):
+                    return self._ask_for_commit(ownerless["root"])
+            raise
+
+    def _ask_for_commit(self, path: str) -> dict[str, str]:
         root, _, repository = self._parse(path)
         commit = self._commits.get(root)
         if not commit:
@@ -105,11 +122,15 @@ class HubFiles:
         return bytes(response.content)
 
     def _ask_for_link(self, path: str) -> str:
-        from huggingface_hub import hf_hub_url
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         _, file, repository = self._parse(path)
         url = hf_hub_url(filename=file, endpoint=self._api.endpoint, **repository)
-        return str(self._api.get_hf_file_metadata(url=url, timeout=_SILENT_SECONDS).location)
+        # By default it asks for a Xet file's description in place of the redirect. Its link is then the Hub's own URL.
+        metadata = get_hf_file_metadata(
+            url, token=self._api.token, timeout=_SILENT_SECONDS, headers={"Accept": "*/*"}, endpoint=self._api.endpoint
+        )
+        return str(metadata.location)
 
     def _headers_for(self, link: str) -> dict[str, str]:
         """Return the headers of a download. The user's token goes to the Hub itself, and nowhere else."""

@@ -3,12 +3,25 @@
 import fnmatch
 import os
 import re
+from typing import NamedTuple
 
 from shardmill.storage import local
 from shardmill.storage.entry import Entry
 from shardmill.storage.location import Location
 
 _WILDCARD = re.compile(r"[*?\[]")
+
+
+Unmatched = list[str] | None
+"""The paths that a glob's listing showed and the glob doesn't name. It is None if not every folder was listed whole."""
+
+
+class Expansion(NamedTuple):
+    """A folder, and the files that a path names, by their paths from that folder."""
+
+    folder: Location
+    entries: dict[str, Entry]
+    unmatched: Unmatched = None
 
 
 def is_glob(text: str) -> bool:
@@ -22,41 +35,43 @@ def compile_glob(pattern: str) -> re.Pattern[str]:
     return re.compile(f"(?:{glob_translate(pattern)})|(?:{glob_translate(pattern + '/**')})")
 
 
-def expand(location: Location) -> tuple[Location, dict[str, Entry]]:
-    """Return a folder, and the files that `location` names, by their paths from that folder.
+def expand(location: Location) -> Expansion:
+    """Return the files that `location` names.
 
     A path that exists is literal, even with brackets in it. A single file comes back as its own "folder", under the
     name "".
     """
     bucket_or_host = location.url.partition("://")[2].partition("/")[0]
     if not location.is_local and is_glob(bucket_or_host):
-        return location, {}
+        return Expansion(location, {})
     entry = location.stat()
     if entry:
-        return location, {"": entry}
+        return Expansion(location, {"": entry})
     if location.is_web:
-        return location, {}
+        return Expansion(location, {})
     found = location.walk()
     if found or not is_glob(location.url):
-        return location, found
+        return Expansion(location, found)
 
     # A folder on the way may have brackets in its name too, so the longest literal start is tried first.
     segments = location.url.split("/")
     wildcard_segments = [index for index, segment in enumerate(segments) if is_glob(segment)]
     for index in reversed(wildcard_segments):
         folder = Location("/".join(segments[:index]) or "/", location.options)
-        found = _match(folder, "/".join(segments[index:]))
-        if found:
-            return folder, found
-    return location, {}
+        expansion = _match(folder, "/".join(segments[index:]))
+        if expansion.entries:
+            return expansion
+    return Expansion(location, {})
 
 
-def _match(folder: Location, pattern: str) -> dict[str, Entry]:
+def _match(folder: Location, pattern: str) -> Expansion:
     if folder.is_local and not pattern.startswith("**"):
-        return _match_level_by_level(folder, pattern)
+        return Expansion(folder, _match_level_by_level(folder, pattern))
     matcher = compile_glob(pattern)
     literal_start = _WILDCARD.split(pattern)[0]
-    return {name: entry for name, entry in folder.walk(literal_start).items() if matcher.match(name)}
+    seen = folder.walk(literal_start)
+    entries = {name: entry for name, entry in seen.items() if matcher.match(name)}
+    return Expansion(folder, entries, unmatched=[name for name in seen if name not in entries])
 
 
 def _match_level_by_level(folder: Location, pattern: str) -> dict[str, Entry]:
@@ -67,7 +82,7 @@ def _match_level_by_level(folder: Location, pattern: str) -> dict[str, Entry]:
     for name in fnmatch.filter(names, first_segment):
         child = folder / name
         if rest:
-            below = _match(child, rest)
+            below = _match(child, rest).entries
         elif entry := child.stat():
             found[name] = entry
             continue

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.chat.conversation import read_conversation, strings_in, without_nulls
+from shardmill.chat.conversation import read_conversation, strings_in
 from shardmill.chat.preference import one_side
 from shardmill.chat.probing import learn_style
 from shardmill.chat.spans import SpanFinder
 from shardmill.chat.template import BadConversation
 from shardmill.chat.tool_calls import adapt_to_style
+from shardmill.common.verbatim import without_absent_fields
 from shardmill.format.arrays import Array, string_array
 from shardmill.options import EncodeOptions
 from shardmill.records.tokens import Tokens
@@ -106,7 +107,7 @@ class MaskedEncoder:
     def _render(self, record: dict[str, Any], side: str | None) -> _RenderedRecord:
         has_structs = record.pop("has_structs")
         if has_structs and self._is_chat:
-            record = {role: without_nulls(value) for role, value in record.items()}
+            record = {role: without_absent_fields(value) for role, value in record.items()}
         if side:
             record = one_side(record, side, is_chat=self._is_chat)
         rendered = self._render_conversation(record) if self._is_chat else self._render_completion(record)

@@ -119,7 +119,13 @@ def basis(ranges: list[FileRange], recipe_hash: str, shard_size: int) -> str:
         (file.name, file.split, file.constants, file.exclusions, file.may_hold_splits, partition_values(file.url))
         for file in files
     ]
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe_hash, shard_size, described]))
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe_hash, shard_size, described, *_card_keys(ranges)]))
+
+
+def _card_keys(ranges: list[FileRange]) -> list[tuple[str, str]]:
+    """Return each file's name and its card's settings, where those decide its records. Few files have any."""
+    files = [span.file for span in ranges]
+    return [(file.name, file.settings.key) for file in files if file.settings and file.settings.key]
 
 
 def equal_ranges(start: int, end: int, shard_size: int) -> Iterator[tuple[int, int]]:
@@ -176,4 +182,5 @@ def _key(recipe_hash: str, ranges: list[FileRange]) -> str:
     described: list[object] = [recipe_hash, ranges[0].file.split, sources]
     if any(any(extras_of_file) for extras_of_file in extras):
         described.append(extras)
+    described += _card_keys(ranges)
     return hashlib.sha256(msgspec.json.encode(described)).hexdigest()[:_KEY_LENGTH]

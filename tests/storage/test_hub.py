@@ -15,9 +15,11 @@ import pytest
 
 import shardmill
 from shardmill.errors import ShardmillError
+from shardmill.sources.listing import list_sources
 from shardmill.storage import Location
 from shardmill.tasks.plan.planner import make_plan
 from tests.support.building import build, column, job, jsonl
+from tests.support.files import parquet
 from tests.support.proxy import http_server
 
 REPOSITORY = "hf://datasets/some/set"
@@ -39,6 +41,9 @@ class Hub(BaseHTTPRequestHandler):
         state.counted.append(path)
         if state.limits:
             return self.answer(429, headers=state.limits.pop())
+        if re.match(r"(/api)?/datasets/set/(revision|tree|paths-info|resolve)/\w+", path):  # its name of old
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self.answer(307, headers={"Location": self.path.replace("/set/", "/some/set/", 1)})
         if not (found := re.fullmatch(r"(?:/api)?/datasets/some/set/([\w-]+)/(\w+)/?(.*)", path)):
             return self.answer(401, headers={"X-Error-Code": "RepoNotFound"})
         what, revision, name = found.groups()
@@ -55,8 +60,14 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, [entry for entry in entries if entry["path"] in paths])
         if what == "tree" and (below := [e for e in entries if not name or e["path"].startswith(f"{name}/")]):
             return self.answer(200, below)
-        if what == "resolve" and name in files:
-            return self.answer(302, headers={"Location": f"{state.cdn}/cdn/{state.epoch}/{number}/{quote(name)}"})
+        if what == "resolve" and name in files:  # Every file is a Xet file.
+            digest = hashlib.sha256(files[name]).hexdigest()
+            headers = {"X-Linked-Etag": f'"{digest}"', "X-Linked-Size": len(files[name]), "X-Xet-Hash": digest}
+            if self.headers.get("Accept") == "application/vnd.xet-fileinfo+json":
+                return self.answer(200, {"hash": digest, "size": len(files[name])}, headers)
+            return self.answer(
+                302, headers=headers | {"Location": f"{state.cdn}/cdn/{state.epoch}/{number}/{quote(name)}"}
+            )
         return self.answer(404, headers={"X-Error-Code": "EntryNotFound"})
 
     do_HEAD = do_POST = do_GET
@@ -75,12 +86,14 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
 
 @pytest.fixture
 def hub(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "dummy")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
     state = SimpleNamespace(commits=[], counted=[], limits=[], fetched=0, epoch=0)
     handler = type("Handler", (Hub,), {"state": state})
     with http_server(handler) as address, http_server(handler) as state.cdn:
@@ -98,6 +111,46 @@ def test_a_build_fetches_little_more_than_the_file_and_asks_the_hub_only_a_few_t
     assert (column(tmp_path, "text"), column(tmp_path, "text", split="test")) == (TEXTS, ["held out"])
     assert hub.fetched < 1.2 * len(data)
     assert len(hub.counted) < 10, hub.counted
+
+
+def test_the_ranges_of_a_xet_file_cost_one_request_to_the_hub(hub):
+    hub.commits.append({"a": bytes(range(100))})
+    file = Location(f"{REPOSITORY}/a", hub.options)
+    assert [file.read_range(start, start + 1)[0] for start in range(50)] == list(range(50))
+    assert len(hub.counted) == 1
+
+
+@pytest.mark.parametrize("glob", ["data/*/*.parquet", "**/*.parquet", "data/part-*"])
+def test_a_glob_needs_no_listing_for_each_folder(hub, tmp_path, glob):
+    hub.commits.append({f"data/part-{n:02}/a.parquet": parquet(pa.table({"text": [str(n)]})) for n in range(30)})
+    assert len(list_sources(job(f"{REPOSITORY}/{glob}", tmp_path, source_options=hub.options)).files) == 30
+    assert len([path for path in hub.counted if "/tree/" in path]) < 10, hub.counted
+
+    hub.commits.append(hub.commits[0] | {"data/part-07/.hoodie/hoodie.properties": b"x"})
+    with pytest.raises(ShardmillError, match="part-07 is an Apache Hudi table"):
+        list_sources(job(f"{REPOSITORY}/{glob}", tmp_path, source_options=hub.options))
+
+
+@pytest.mark.parametrize("source", ["some/set", "some/set/data", "set", "set@main", "set/data", "set/data/*"])
+def test_text_files_beside_the_hubs_own_are_no_question(hub, tmp_path, source):
+    """This is how roneneldan/TinyStories is laid out."""
+    hub.commits.append(
+        {
+            "README.md": b"---\nlicense: cdla-sharing-1.0\n---\nStories",
+            "Evaluation prompts.yaml": b"- Once",
+            "Stories-train.txt": b"no",
+            "Stories-valid.txt": b"no",
+            "Stories_all_data.tar.gz": b"no",
+            "data/train-00000-of-00001-2d5a.parquet": parquet(pa.table({"text": ["one"]})),
+            "data/validation-00000-of-00001-869c.parquet": parquet(pa.table({"text": ["two"]})),
+        }
+    )
+    built = build(f"hf://datasets/{source}", tmp_path, source_options=hub.options)
+    assert {split: column(tmp_path, "text", split=split) for split in built.manifest.splits} == {
+        "train": ["one"],
+        "validation": ["two"],
+    }
+    assert not built.warnings
 
 
 def test_a_build_reads_one_commit_and_the_next_build_sees_the_next(hub, tmp_path):

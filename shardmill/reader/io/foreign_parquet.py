@@ -90,7 +90,7 @@ def catalog_of_parquet(
 
 
 def _list_files(pattern: Location) -> list[_Listed]:
-    folder, entries = expand(pattern)
+    folder, entries, _ = expand(pattern)
     names = [name for name in sorted(entries) if _may_be_data(name)]
     if not names:
         raise UsageError(f"{pattern} matches no Parquet file. Check the path.")

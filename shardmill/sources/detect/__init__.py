@@ -47,6 +47,7 @@ class _Hints:
 
 def detect(content: SourceBytes, request: ReadRequest) -> Dialect:
     """Work out how to read a file. This consumes none of it."""
+    request = request.for_file(content.file)
     content.load_head()
     compression = find_compression(first_bytes(content.peek(), MAGIC_SIZE))
     head = first_bytes(content.decompressed(content.peek(), compression), HEAD)

@@ -30,7 +30,7 @@ def read_arrow_stream(content: SourceBytes, dialect: Dialect, request: ReadReque
         row = 1
         while not file.at_end():
             reader = pa.ipc.open_stream(ChunkFile(_measured_stream(content, file)), options=_OPTIONS)
-            selection = ColumnSelection(content.url, request, reader.schema)
+            selection = ColumnSelection(content, request, reader.schema)
             for batch in reader:
                 yield from selection.records(batch, unit="row", first_position=row)
                 row += batch.num_rows
@@ -62,7 +62,7 @@ def read_arrow_file(content: SourceBytes, dialect: Dialect, request: ReadRequest
     file = _ArrowFile(content, dialect.compression)
     with damage_reported(content.url, "Arrow"):
         reader = pa.ipc.open_file(RandomAccessFile(file.size, file.read), options=_OPTIONS)
-        selection = ColumnSelection(content.url, request, reader.schema)
+        selection = ColumnSelection(content, request, reader.schema)
         footer = file.footer()
         # Dictionaries are held throughout.
         dictionary_bytes = sum(file.load(place) + place.body_size for place in footer.dictionaries)

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,9 @@ from shardmill.format.arrays import row_bytes, running_total
 from shardmill.records.batch import OriginFile, Origins, Records
 from shardmill.sources.blocks import too_large
 from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, no_column, select_columns
-from shardmill.sources.content import CHUNK
+from shardmill.sources.content import CHUNK, SourceBytes
+from shardmill.sources.formats.json_columns import JsonColumn, feature_within, features_of, has_json
+from shardmill.sources.formats.row_filter import RowFilter
 from shardmill.sources.types import plain_type
 
 # A fault of the store is a StorageError, which is none of these.
@@ -37,18 +40,38 @@ class ColumnSelection:
     """The requested columns of a file that has a schema. Making one refuses a file that lacks any that it must have.
 
     Attributes:
-        paths: For each requested name, the file's column and then any fields within that.
+        paths: For each requested name, the file's column and then any fields within that. A path ends at any JSON.
     """
 
-    def __init__(self, url: str, request: ReadRequest, schema: pa.Schema) -> None:
+    def __init__(self, content: SourceBytes, request: ReadRequest, schema: pa.Schema) -> None:
+        url = content.url
         self._url = url
         self._limit = request.record_limit
-        self.paths = select_columns(url, request, schema.names)
+        settings = content.file.settings
+        self._filter = RowFilter(url, settings.filters) if settings and settings.filters else None
+        self.paths: dict[str, tuple[str, ...]] = {}
+        self._json_columns: dict[str, JsonColumn] = {}
         wanted = {column.name: column for column in request.wanted or ()}
-        for name, path in self.paths.items():
-            if not _has_path(schema, path):
-                column = wanted.get(name, ColumnRequest(name, "--keep"))
+        for name, path in select_columns(url, request, schema.names).items():
+            column = wanted.get(name) or ColumnRequest(name, "--keep")
+            stored = _find_stored(schema, path)
+            if stored is None:
                 raise ColumnError({url: no_column(column, _leaf_names(schema))})
+            self.paths[name], kind = stored
+            if has_json(kind):
+                self._json_columns[name] = JsonColumn(
+                    kind,
+                    reduce(feature_within, self.paths[name], features_of(schema)),
+                    fields=path[len(self.paths[name]) :],
+                    is_required=column.need == "record",
+                    record_limit=self._limit,
+                )
+
+    @property
+    def needed_paths(self) -> set[tuple[str, ...]]:
+        """The columns and fields that each batch must have."""
+        filtered_by = self._filter.columns if self._filter else []
+        return {*self.paths.values(), *((column,) for column in filtered_by)}
 
     def records(self, batch: pa.RecordBatch, *, unit: str, first_position: int) -> Parsed:
         """Yield a batch's records about a chunk at a time, and a reject for each that is too large or not UTF-8."""
@@ -57,6 +80,9 @@ class ColumnSelection:
         positions = first_position + np.arange(batch.num_rows)
         file = OriginFile(self._url, unit, has_structs=True)
         records = Records(Origins.in_file(file, positions, sizes), columns)
+        if self._filter:
+            records = records[self._filter.rows(batch)]
+            sizes = records.origins.sizes
 
         # Only a slice is decoded at a time, since a dictionary's values may be many times their stored size.
         bytes_before = running_total(sizes)
@@ -74,17 +100,25 @@ class ColumnSelection:
         records = replace(records, columns={name: _as_plain_type(values) for name, values in records.columns.items()})
         records, rejects = records.without(_rows_not_utf8(records))
         yield from rejects
+        for name, json_column in self._json_columns.items():
+            values, faults, surrogates = json_column.parse(records.columns[name])
+            columns = records.columns | {name: values}
+            records = replace(records, columns=columns, surrogates=records.surrogates + surrogates)
+            records, rejects = records.without({row: f'"{name}" {fault}' for row, fault in faults.items()})
+            yield from rejects
         yield records
 
 
-def _has_path(schema: pa.Schema, path: tuple[str, ...]) -> bool:
-    column, *fields = path
-    kind = schema.field(column).type
-    for name in fields:
+def _find_stored(schema: pa.Schema, path: tuple[str, ...]) -> tuple[tuple[str, ...], pa.DataType] | None:
+    """Return as much of a path as the schema has, and the type there. Only within JSON may there be more to it."""
+    kind = schema.field(path[0]).type
+    for depth, name in enumerate(path[1:], 1):
+        if isinstance(kind, pa.JsonType):
+            return path[:depth], kind
         if not pa.types.is_struct(kind) or kind.get_field_index(name) < 0:
-            return False
+            return None
         kind = kind.field(name).type
-    return True
+    return path, kind
 
 
 def _leaf_names(schema: pa.Schema | pa.StructType, prefix: str = "") -> list[str]:

@@ -50,6 +50,7 @@ def find_cuts(content: SourceBytes, dialect: Dialect, request: ReadRequest, offs
 
     This reads the whole file, because the bytes near an offset can't tell whether it is within quotes.
     """
+    request = request.for_file(content.file)
     size = content.file.size
     cuts = [0] * offsets.count(0)  # The first range has the header too.
     try:

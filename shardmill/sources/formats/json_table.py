@@ -34,7 +34,11 @@ def read_json_table(content: SourceBytes, dialect: Dialect, request: ReadRequest
     is_sure = request.options.format == "json-table"
     chunks = content.text(dialect)
     held, is_one_value = _hold_first_value(content, chunks)
-    table = _find_table(_parse(held), url, request.header_hints[0], is_sure) if is_one_value else None
+    field = content.file.settings.field if content.file.settings else None
+    if field:
+        table = _table_in_field(_parse(held) if is_one_value else None, field, url, request.header_hints[0])
+    else:
+        table = _find_table(_parse(held), url, request.header_hints[0], is_sure) if is_one_value else None
     if table is not None:
         held.clear()
         content.describe(f"JSON, {table.description}")
@@ -93,6 +97,17 @@ def _parse(chunks: list[bytes]) -> Any:
         return json.loads(b"".join(chunks).decode())
     except (ValueError, RecursionError):
         return None
+
+
+def _table_in_field(value: Any, field: str, url: str, text_column: str) -> _Table | None:
+    """Return the table under the key that a Hub dataset's card names."""
+    inner = value.get(field) if isinstance(value, dict) else None
+    if not isinstance(inner, list | dict):
+        cause = f'has no records under the key "{listed([field])}", where the card of its dataset says that they are.'
+        raise SourceError({url: f"{cause} Mend the card, or name the files with a glob."})
+    if isinstance(inner, list):
+        return _Table(f'with its records under "{listed([field])}"', inner)
+    return _find_table(inner, url, text_column, is_sure=True)
 
 
 def _find_table(value: Any, url: str, text_column: str, is_sure: bool) -> _Table | None:

@@ -31,15 +31,15 @@ CASE_BIT = 32  # A bracket differs from a brace only in lacking this bit, so one
 
 # This leaves values unparsed, so that those which aren't wanted cost no time or memory.
 _TOP_LEVEL_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ABSENT = object()
+SURROGATE = re.compile("[\ud800-\udfff]")
+ABSENT = object()
 
 _TYPES_FOR_ARROW = (pa.string(), pa.int64(), pa.float64(), pa.bool_())
 _LARGEST_BLOCK_FOR_ARROW = 4 * MIB
 _SHALLOW = 500  # A line with fewer brackets than this can't nest too deeply for Python.
 _EXACT_IN_A_FLOAT = 2**53
 # As Python objects, a record's values may take this many times --max-record-size.
-_MOST_GROWTH = 10
+MOST_GROWTH = 10
 
 
 class _BadRecord(Exception):
@@ -219,16 +219,16 @@ class _LineParser:
         used = set()
         for column in request.wanted:
             path = (column.name,) if column.name in fields else match_path(column.name, fields)
-            value = _ABSENT
+            value = ABSENT
             if path:
                 used.add(path[0])
                 value = self._parsed(fields[path[0]])
                 for name in path[1:]:
-                    value = _nested_field(value, name)
-            if value is _ABSENT and column.need == "record":
+                    value = nested_field(value, name)
+            if value is ABSENT and column.need == "record":
                 reason = f'no field "{column.name}" among {listed(fields) or "none"}; see {column.flag}'
                 raise _MissingField(reason, column.name)
-            record[column.name] = None if value is _ABSENT else value
+            record[column.name] = None if value is ABSENT else value
         if request.closed and len(used) < len(fields):  # A closed request allows no field but the wanted ones.
             raise _BadRecord(unexpected_columns(name for name in fields if name not in used))
         return record
@@ -242,13 +242,13 @@ class _LineParser:
 
     def _check_fits(self, text: bytes) -> None:
         """Refuse millions of tiny values, which take far more memory as objects than as text."""
-        if len(text) > MIB and text.count(b",") * BYTES_PER_VALUE > _MOST_GROWTH * self._request.record_limit:
+        if len(text) > MIB and text.count(b",") * BYTES_PER_VALUE > MOST_GROWTH * self._request.record_limit:
             raise _BadRecord("holds too many values for --max-record-size")
 
     def _without_surrogates(self, value: Any) -> Any:
         """Return a value with U+FFFD for each lone surrogate, which UTF-8 can't hold, and count those."""
         if isinstance(value, str):
-            mended, count = _SURROGATE.subn("\ufffd", value)
+            mended, count = SURROGATE.subn("\ufffd", value)
             self._surrogates += count
             return mended
         if isinstance(value, list):
@@ -258,8 +258,8 @@ class _LineParser:
         return value
 
 
-def _nested_field(value: Any, name: str) -> Any:
+def nested_field(value: Any, name: str) -> Any:
     """Return a field of an object. A null or empty value stands for its own fields, and any other value has none."""
     if isinstance(value, dict):
-        return value.get(name, _ABSENT)
-    return _ABSENT if value else value
+        return value.get(name, ABSENT)
+    return ABSENT if value else value

@@ -40,11 +40,11 @@ def read_parquet(content: SourceBytes, dialect: Dialect, request: ReadRequest, s
         pages = PageMonitor(content, size, fetch)
         source = RandomAccessFile(size, pages.read)
         footer = pq.ParquetFile(source, pre_buffer=False)
-        selection = ColumnSelection(content.url, request, footer.schema_arrow)
+        selection = ColumnSelection(content, request, footer.schema_arrow)
         reader = _RowGroupReader(
             source,
             footer.metadata,
-            leaves=_leaves_under(footer, set(selection.paths.values())),
+            leaves=_leaves_under(footer, selection.needed_paths),
             pages=pages,
             most_bytes=content.budget.decoded_batch,
         )

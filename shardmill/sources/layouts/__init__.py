@@ -1,30 +1,30 @@
 """Find the folders that must not be read file by file: Hub datasets, tables with a log, and saved datasets."""
 
-from collections.abc import Iterator
-
 from shardmill.options import ReadOptions
-from shardmill.sources.layouts.hub import find_cards
+from shardmill.sources.layouts.hub import find_hub_datasets
 from shardmill.sources.layouts.lakes import find_tables, open_table
 from shardmill.sources.layouts.layout import Layout
 from shardmill.sources.layouts.saved import find_own_datasets, find_saved_datasets
 from shardmill.storage import Location
+from shardmill.storage.patterns import Unmatched
 
 
 def find_layouts(
-    folder: Location, names: list[str], wanted: list[str], options: ReadOptions, *, is_whole: bool
-) -> Iterator[Layout]:
-    """Yield the layouts that lie within the folder or around it.
+    folder: Location, names: list[str], wanted: list[str], options: ReadOptions, *, is_whole: bool, unmatched: Unmatched
+) -> list[Layout]:
+    """Return the layouts that lie within the folder or around it.
 
     A *layout* is one such folder, with the files to read of it and their splits.
     `names` are the paths of all files that the source matches, and `wanted` are those that are not excluded.
-    `is_whole` says that the source is the folder itself, and no glob in it.
+    `is_whole` says that the source is the folder itself, and no glob in it. `unmatched` is what a glob saw besides.
     """
     wanted_urls = [f"{folder.url}/{name}" for name in wanted]
-    yield from find_own_datasets(wanted_urls, folder.options)
-    for root, table_format in find_tables(folder, names, whole=is_whole).items():
+    layouts = list(find_own_datasets(wanted_urls, folder.options))
+    for root, table_format in find_tables(folder, names, whole=is_whole, unmatched=unmatched).items():
         if any(url.startswith(f"{root}/") for url in wanted_urls):
-            yield open_table(Location(root, folder.options), table_format)
+            layouts.append(open_table(Location(root, folder.options), table_format))
     present = set(names)
-    yield from find_saved_datasets(folder, wanted, present)
+    layouts += find_saved_datasets(folder, wanted, present)
     if is_whole:
-        yield from find_cards(folder, names, wanted, options)
+        layouts += find_hub_datasets(folder, names, wanted, options, has_other_layouts=bool(layouts))
+    return layouts

@@ -1,171 +1,139 @@
-"""A Hub dataset, cloned or at hf://. Its *card*, the README.md, may list *configs*, among which --subset chooses."""
+"""A Hub dataset, cloned or at hf://. Its *card* may list *configs*, among which --subset chooses."""
 
 import re
-import shlex
+from collections import Counter
 from collections.abc import Iterator
 
-import msgspec
-import yaml
-
-from shardmill.common.text import listed
+from shardmill.common.text import listed, plural
 from shardmill.errors import UsageError
-from shardmill.format.splits import TRAIN
 from shardmill.options import ReadOptions
-from shardmill.sources.kinds import choose_data
+from shardmill.sources.kinds import is_description, is_never_data
+from shardmill.sources.layouts.hub_card import CARD_FILES, Card, Config
+from shardmill.sources.layouts.hub_patterns import files_by_convention, files_by_globs, kind_of, match_glob
+from shardmill.sources.layouts.hub_settings import settings_of
 from shardmill.sources.layouts.layout import Layout
-from shardmill.sources.splits import splits_by_name
 from shardmill.storage import Location
-from shardmill.storage.patterns import compile_glob
+from shardmill.storage.patterns import is_glob
 
-_FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t\r]*\n(.*?)\n---", re.DOTALL)
-_CONFIGS_KEY = re.compile(rb"^configs:", re.MULTILINE)
 _CACHED_SNAPSHOT = re.compile(r"/datasets--[^/]+/snapshots/")
+_DATA_FOLDER = re.compile(r"(hf://datasets/[^/]+/[^/]+|.*/datasets--[^/]+/snapshots/[^/]+)/data")
+_GIT_ATTRIBUTE = re.compile(rb"^[^#\s]\S*[ \t]+\S", re.MULTILINE)
 
 
-class _SplitFiles(msgspec.Struct):
-    split: str
-    path: str | list[str]  # One or more globs.
-
-
-class _Config(msgspec.Struct):
-    """The fields of a card's config that shardmill heeds. They have the Hub's names."""
-
-    config_name: str | int | float = "default"
-    data_files: str | list[str | _SplitFiles] | dict[str, str | list[str]] | None = None
-    data_dir: str = ""
-    default: bool = False
-    sample_by: str = "line"
-    column_names: list[str] | None = None
-    names: list[str] | None = None  # This is another name for `column_names`.
-
-    def split_globs(self) -> Iterator[tuple[str, str]]:
-        """Yield each glob of `data_files`, after the name of its split."""
-        items: list[str | _SplitFiles]
-        if isinstance(self.data_files, dict):
-            items = [_SplitFiles(split, path) for split, path in self.data_files.items()]
-        elif isinstance(self.data_files, str):
-            items = [self.data_files]
-        else:
-            items = self.data_files or []
-        for item in items:
-            if isinstance(item, str):
-                yield TRAIN, item
-            elif isinstance(item.path, str):
-                yield item.split, item.path
-            else:
-                yield from ((item.split, path) for path in item.path)
-
-
-def is_hub_dataset(folder: Location, names: list[str]) -> bool:
-    """Return whether a folder with these files is on the Hub, or was cloned or downloaded from there."""
-    if folder.url.startswith("hf://") or _CACHED_SNAPSHOT.search(folder.url):
-        return True
-    return any(name == ".gitattributes" or name.startswith(".cache/huggingface/") for name in names)
-
-
-def has_configs(card: bytes) -> bool:
-    """Return whether a card, or its front matter, has the key that lists configs."""
-    return bool(_CONFIGS_KEY.search(card))
-
-
-def find_cards(folder: Location, names: list[str], wanted: list[str], options: ReadOptions) -> Iterator[Layout]:
+def find_hub_datasets(
+    folder: Location, names: list[str], wanted: list[str], options: ReadOptions, *, has_other_layouts: bool
+) -> Iterator[Layout]:
     """Yield the layout of each card with configs: the folder's own, and that of any cloned repository below it.
 
-    A layout lists the files to read, with their splits. `names` are the paths of all files in the folder, and `wanted`
-    are those that are not excluded.
+    If the folder holds no layout at all, and is itself from the Hub, yield the one that its files' names show.
+    `names` are the paths of all files in the folder, and `wanted` are those that are not excluded.
     """
     present = set(names)
-    for name in names:
-        above, slash, file_name = name.rpartition("/")
-        prefix = above + slash
-        is_card = file_name == "README.md" and (not prefix or f"{prefix}.gitattributes" in present)
-        if not is_card:
+    own_card = _card_at(folder, "", present)
+    clones = [name.removesuffix(".gitattributes") for name in names if name.endswith("/.gitattributes")]
+    has_layouts = has_other_layouts
+    for prefix in ["", *clones]:
+        wanted_below = _below(prefix, wanted)
+        if not wanted_below:
             continue
-        wanted_below = [other.removeprefix(prefix) for other in wanted if other.startswith(prefix)]
-        layout = read_card(folder / prefix, wanted_below, options) if wanted_below else None
-        if layout:
-            yield layout
+        card = _card_at(folder, prefix, present) if prefix else own_card
+        if card.subsets:
+            has_layouts = True
+            yield _layout_of_config(card, _below(prefix, names), wanted_below, options)
+    if not has_layouts and _is_from_hub(own_card, present, options):
+        yield _layout_by_convention(own_card, wanted, options)
 
 
-def read_card(root: Location, names: list[str], options: ReadOptions) -> Layout | None:
-    """Return the chosen subset's files among `names`, or None if the README.md in `root` has no configs."""
-    card = root / "README.md"
-    configs = _read_configs(card)
-    if not configs:
-        return None
-    subset = _choose_subset(configs, options.subset, root)
-    _check_settings(configs[subset], options, card)
-    files = _files_of(configs[subset], names, root, options.format)
-    if not files:
-        raise UsageError(f'{card} names no file that is there for the subset "{subset}". Download its files.')
-    among = f" (of {listed(configs, 5)}; see --subset)" if len(configs) > 1 else ""
-    return Layout(root=root, description=f'the subset "{subset}"{among} of a Hub dataset', files=files, is_subset=True)
+def _card_at(folder: Location, prefix: str, present: set[str]) -> Card:
+    return Card(folder / prefix, [name for name in CARD_FILES if prefix + name in present])
 
 
-def _read_configs(card: Location) -> dict[str, _Config]:
-    front_matter = _FRONT_MATTER.match(card.read())
-    if not front_matter or not has_configs(front_matter[1]):
-        return {}
-    try:
-        items = yaml.safe_load(front_matter[1])["configs"] or []
-        # Early cards only listed the names of a loading script's configs.
-        described = [item for item in items if not isinstance(item, str)]
-        return {str(config.config_name): config for config in msgspec.convert(described, list[_Config])}
-    except (yaml.YAMLError, msgspec.ValidationError, TypeError) as error:
-        raise UsageError(f"the configs in {card} can't be read: {error}. Mend them, or name the files.") from None
+def _below(prefix: str, names: list[str]) -> list[str]:
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
-def _choose_subset(configs: dict[str, _Config], subset: str | None, root: Location) -> str:
-    """Return the name of the config that --subset names, or else of the card's default."""
-    if subset is not None and subset in configs:
-        return subset
-    if subset is None:
-        marked_as_default = [name for name, config in configs.items() if config.default]
-        if marked_as_default:
-            return marked_as_default[0]
-        if "default" in configs:
-            return "default"
-        if len(configs) == 1:
-            return next(iter(configs))
-    problem = f'has no subset "{subset}"' if subset else "has several subsets"
-    raise UsageError(f"{root} {problem}. Choose one with --subset: {listed(configs, 50)}.")
+def _is_from_hub(card: Card, names: set[str], options: ReadOptions) -> bool:
+    """Return whether the card's folder is on the Hub, or was cloned or downloaded from there."""
+    url = card.root.url
+    if url.startswith("hf://") or _CACHED_SNAPSHOT.search(url) or card.describes_dataset:
+        return True
+    if any(name == ".huggingface.yaml" or name.startswith(".cache/huggingface/") for name in names):
+        return True
+    # Every clone has this file, but so have many repositories of code, which are read a file at a time.
+    if ".gitattributes" not in names or options.text_unit == "file":
+        return False
+    attributes = (card.root / ".gitattributes").read()
+    return b"filter=lfs" in attributes or not _GIT_ATTRIBUTE.search(attributes)
 
 
-def _check_settings(config: _Config, options: ReadOptions, card: Location) -> None:
-    """Raise if the card says how its files are read and the job doesn't. A job's options go for all its sources."""
-    text_unit = "file" if config.sample_by == "document" else config.sample_by
-    if text_unit != "line" and options.text_unit == "line":
-        raise UsageError(f"{card} says that a record is a {config.sample_by}. Pass --text-unit {text_unit}.")
-    columns = config.column_names or config.names
-    if columns and not options.columns:
-        raise UsageError(f"{card} says that its files have no header. Pass --columns {shlex.quote(','.join(columns))}.")
+def _layout_of_config(card: Card, names: list[str], wanted: list[str], options: ReadOptions) -> Layout:
+    """Return the files of the chosen subset."""
+    root = card.root
+    config = card.choose(options.subset)
+    in_folder = _below(config.folder, wanted)
+    if config.split_globs is None:
+        found = files_by_convention(in_folder, root.url, options.format)
+    else:
+        found = files_by_globs(config.split_globs, in_folder, root.url, options.format)
+    if not found:
+        raise UsageError(
+            f'the card of {root} names no file that is there for the subset "{config.name}". Download its files.'
+        )
+    among = f" (of {listed(card.subsets, 5)}; see --subset)" if len(card.subsets) > 1 else ""
+    return Layout(
+        root=root,
+        description=f'the subset "{config.name}"{among} of a Hub dataset',
+        files={config.folder + name: split for name, split in found.items()},
+        settings=settings_of(config, set(map(kind_of, found)), options, root),
+        absent=_absent_files(config, _below(config.folder, names)),
+        is_subset=True,
+    )
 
 
-def _files_of(config: _Config, names: list[str], root: Location, given_format: str) -> dict[str, str]:
-    """Return the split of each of a config's files, by its path from the root."""
-    prefix = "".join(f"{segment}/" for segment in config.data_dir.split("/") if segment not in ("", "."))
-    in_data_dir = sorted(name.removeprefix(prefix) for name in names if name.startswith(prefix))
-    if config.data_files is None:
-        data = choose_data(in_data_dir, root.url, given_format)
-        splits = splits_by_name(data, root.url, hub=True) or dict.fromkeys(data, TRAIN)
-        return {prefix + name: split for name, split in splits.items()}
-
-    files: dict[str, str] = {}
-    for split, pattern in config.split_globs():
-        matched = filter(_compile_hub_glob(pattern).match, in_data_dir)
-        for name in choose_data(matched, root.url, given_format):
-            first_split = files.setdefault(prefix + name, split)
-            if first_split != split:
-                raise UsageError(
-                    f"the card of {root} puts {name} in both {first_split} and {split}, so its records "
-                    "would be doubled. Name the files of each split, with --split NAME=SOURCE."
-                )
-    return files
+def _absent_files(config: Config, names: list[str]) -> dict[str, list[str]]:
+    """Return, by split, each file that the card names and that isn't there, or its globs if none matches anything."""
+    absent = {}
+    for split, globs in (config.split_globs or {}).items():
+        unmatched = [glob for glob in globs if not match_glob(glob, names)]
+        if len(unmatched) < len(globs):
+            unmatched = [glob for glob in unmatched if not is_glob(glob)]
+        if unmatched:
+            absent[split] = [config.folder + glob for glob in unmatched]
+    return absent
 
 
-def _compile_hub_glob(pattern: str) -> re.Pattern[str]:
-    """Compile one of a card's globs. The Hub lets ** stand within a name, which fsspec doesn't."""
-    pattern = pattern.removeprefix("./")
-    pattern = re.sub(r"\*\*(?=[^/])", "**/*", pattern)  # "**.csv" becomes "**/*.csv".
-    pattern = re.sub(r"(?<=[^/])\*\*", "*", pattern)  # "train**" becomes "train*".
-    return compile_glob(pattern)
+def _layout_by_convention(card: Card, wanted: list[str], options: ReadOptions) -> Layout:
+    """Return the files of a dataset whose card lists no configs."""
+    root = card.root
+    # A source may be the dataset's folder data/, whose files are named for their splits.
+    above = "data/" if _DATA_FOLDER.fullmatch(root.url) else ""
+    found = files_by_convention([above + name for name in wanted], root.url, options.format)
+    files = {name.removeprefix(above): split for name, split in found.items()}
+    kinds = set(map(kind_of, files))
+    sizes = ", ".join(f"{split} ({plural(count, 'file')})" for split, count in Counter(files.values()).items())
+    return Layout(
+        root=root,
+        description=f"a Hub dataset, with {sizes}" if files else "",
+        files=_in_order_of_names(files),
+        settings=settings_of(card.choose(None), kinds, options, root),
+        warning=_warning_of_files_left_out(files, kinds, wanted, root),
+    )
+
+
+def _in_order_of_names(files: dict[str, str]) -> dict[str, str]:
+    """Let the splits take turns as their files' names do, as in a plain folder. Each keeps its own order."""
+    queues = {split: iter([name for name in files if files[name] == split]) for split in set(files.values())}
+    turns = [files[name] for name in sorted(files)]
+    return {next(queues[split]): split for split in turns}
+
+
+def _warning_of_files_left_out(files: dict[str, str], kinds: set[str | None], wanted: list[str], root: Location) -> str:
+    """Return a warning if most files of the data's own kind name no split, as when one title has "test" in it."""
+    others = [name for name in wanted if name not in files and not is_never_data(name) and not is_description(name)]
+    left_out = [name for name in others if kind_of(name) and kind_of(name) in kinds]
+    if len(left_out) < max(len(files), 1):
+        return ""
+    return (
+        f"{listed(left_out, 3)} in {root} is in none of the splits that the Hub would show, and is no part of that "
+        "dataset. To read other files, name them with a glob."
+    )

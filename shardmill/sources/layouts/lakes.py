@@ -1,6 +1,7 @@
 """Tables whose folders hold files that are no longer part of them. Delta is read, and Iceberg and Hudi are refused."""
 
 import os
+import posixpath
 import re
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from shardmill.common.text import inert, listed
 from shardmill.common.threads import map_ahead
 from shardmill.errors import DeniedError, UsageError, import_extra
 from shardmill.format.splits import TRAIN
 from shardmill.sources.layouts.layout import Layout
-from shardmill.storage import Location, s3
+from shardmill.storage import Entry, Location, s3
+from shardmill.storage.patterns import Unmatched
 
 
 class TableFormat(StrEnum):
@@ -41,19 +44,27 @@ _MARKERS = {
 }
 _MAY_BE_MARKER = re.compile("_delta_log|hoodie|metadata")
 _PARTITIONS_AND_FILE = re.compile(r"(/[^/]*=[^/]*)*/[^/]*$")
+_URI = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*):(?P<rest>/.*)", re.DOTALL)
+_SAME_STORE = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfss": "abfs", "az": "abfs"}
+# With these a file's rows are still the table's, or else `_unsupported_feature` finds out that they aren't.
+_KNOWN_FEATURES = {
+    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "typeWidening-preview"),
+    *("deletionVectors", "columnMapping", "variantType", "variantType-preview"),
+}
 _REMEDY = "Write its current rows to a new folder of Parquet files, and build from that."
 
 
-def find_tables(folder: Location, names: list[str], *, whole: bool) -> dict[str, TableFormat]:
+def find_tables(folder: Location, names: list[str], *, whole: bool, unmatched: Unmatched) -> dict[str, TableFormat]:
     """Return the format of each table within or around the folder, by the URL of its root.
 
     `names` are the files that the source matches. `whole` says that the source is the folder itself, and no glob in it.
     """
-    urls = [f"{folder.url}/{name}" for name in names if "/" in name and _MAY_BE_MARKER.search(name)]
-    # A glob, or a source that is one partition's folder, shows no log. So that is looked for where it would be.
+    seen = [*names, *(unmatched or [])]
+    urls = [f"{folder.url}/{name}" for name in seen if "/" in name and _MAY_BE_MARKER.search(name)]
+    # A source that is one partition's folder shows no log, and a glob may not. So that is looked for where it would be.
     unseen_folders = [
         Location(root, folder.options) / marker.folder
-        for root in _unlisted_roots(folder, names, whole=whole)
+        for root in _unlisted_roots(folder, names, whole=whole, unmatched=unmatched)
         for marker in _MARKERS.values()
     ]
     for found_urls in map_ahead(_list_if_allowed, unseen_folders):
@@ -69,13 +80,15 @@ def find_tables(folder: Location, names: list[str], *, whole: bool) -> dict[str,
     return tables
 
 
-def _unlisted_roots(folder: Location, names: list[str], *, whole: bool) -> list[str]:
-    """Return the folders that would be the roots of the Parquet files' tables, and that `names` don't show in full."""
+def _unlisted_roots(folder: Location, names: list[str], *, whole: bool, unmatched: Unmatched) -> list[str]:
+    """Return the folders that would be the roots of the Parquet files' tables, and that weren't listed in full."""
     roots = {_PARTITIONS_AND_FILE.sub("", f"{folder.url}/{name}") for name in names if name.endswith(".parquet")}
     roots |= {root.removesuffix("/data") for root in roots}  # Iceberg keeps its files there.
-    if not whole:
-        return list(roots)
-    return [root for root in roots if not f"{root}/".startswith(f"{folder.url}/")]
+    if whole:
+        roots.discard(folder.url)
+    if whole or unmatched is not None:  # A glob's listing may leave out a part of its own folder, but of none below.
+        return [root for root in roots if not root.startswith(f"{folder.url}/")]
+    return list(roots)
 
 
 def _list_if_allowed(folder: Location) -> list[str]:
@@ -101,13 +114,49 @@ def open_table(root: Location, table_format: TableFormat) -> Layout:
     if feature:
         raise UsageError(f"the Delta table {root} uses {feature}, which shardmill can't follow. {_REMEDY}")
 
-    constants = _constants_by_file(table, data_files)
+    constants = {_resolve(path, root): values for path, values in _constants_by_file(table, data_files).items()}
+    urls = [path for path in constants if _URI.match(path) or path.startswith("/")]
     return Layout(
         root=root,
         description=f"version {table.version()} of a Delta table",
         files=dict.fromkeys(sorted(constants), TRAIN),
         constants=constants,
+        elsewhere=_find_elsewhere(urls, root),
     )
+
+
+def _resolve(written: str, root: Location) -> str:
+    """Return a file's path from the root, or its URL if it lies elsewhere, as those of a shallow clone do.
+
+    The log has it as a URI, which may be relative to the root.
+    """
+    own_scheme, separator, own_path = root.url.rpartition("://")
+    uri = _URI.fullmatch(written)
+    if uri:
+        scheme = "" if uri["scheme"] == "file" else uri["scheme"]
+        # A log must not make us read the local disk, or send the source's credentials to another kind of store.
+        if _SAME_STORE.get(scheme, scheme) != _SAME_STORE.get(own_scheme, own_scheme):
+            raise UsageError(f"the Delta table {root} has a file in another store, {inert(written)}. {_REMEDY}")
+        path = unquote(uri["rest"]).removeprefix("//" if scheme or uri["rest"].startswith("///") else "//localhost")
+    elif written.startswith("/"):
+        bucket = own_path.partition("/")[0]
+        path = bucket + unquote(written)
+    else:
+        path = f"{own_path}/{unquote(written)}"
+    url = own_scheme + separator + posixpath.normpath(path)
+    return url.removeprefix(f"{root.url}/")
+
+
+def _find_elsewhere(urls: list[str], root: Location) -> dict[str, Entry]:
+    entries = map_ahead(Location.stat, [Location(url, root.options) for url in urls])
+    found = {url: entry for url, entry in zip(urls, entries, strict=True) if entry}
+    missing = [url for url in urls if url not in found]
+    if missing:
+        raise UsageError(
+            f"the Delta table {root} needs {listed(missing, 3)}, which isn't there. If it is a shallow clone, the "
+            "table that it was made from has been moved or vacuumed. Restore that, or clone it again."
+        )
+    return found
 
 
 def _unsupported_feature(table: Any) -> str | None:
@@ -117,7 +166,7 @@ def _unsupported_feature(table: Any) -> str | None:
         return "deletion vectors"
     if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
         return "column mapping"
-    return None
+    return next((f"the feature {feature}" for feature in features if feature not in _KNOWN_FEATURES), None)
 
 
 def _constants_by_file(table: Any, data_files: pa.Table) -> dict[str, dict[str, Any]]:
@@ -129,7 +178,7 @@ def _constants_by_file(table: Any, data_files: pa.Table) -> dict[str, dict[str, 
     constants = {}
     for file in data_files.select(["path", *partition_fields.values()]).to_pylist():
         partition = {column: file[field] for column, field in partition_fields.items()}
-        constants[unquote(file["path"])] = nulls | partition
+        constants[file["path"]] = nulls | partition
     return constants
 
 

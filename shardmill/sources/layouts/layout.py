@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardmill.format.manifest import Manifest
-from shardmill.storage import Location
+from shardmill.sources.settings import FileSettings
+from shardmill.storage import Entry, Location
 
 
 @dataclass(kw_only=True)
@@ -18,6 +19,13 @@ class Layout:
     """The split of each data file, by its path from the root, in row order."""
     constants: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By a file's path, the value of each column that it may lack, such as a Delta table's partition columns."""
+    settings: FileSettings | None = None
+    """How its files are read, if a card says so."""
+    absent: dict[str, list[str]] = field(default_factory=dict)
+    """By split, the files that a card lists and the folder lacks."""
+    elsewhere: dict[str, Entry] = field(default_factory=dict)
+    """The data files that lie outside the root, by their URLs. Those stand for their paths too."""
+    warning: str = ""
     manifest: Manifest | None = None
     """The version that is read, if the folder is a shardmill dataset."""
     split_picks: bool = True
