@@ -32,6 +32,7 @@ class StoredColumn(msgspec.Struct, omit_defaults=True):
     type: str
     tensor: Tensor | None = None
     ids: bool = False  # whether it holds token ids, for a column other than input_ids
+    feature: dict[str, Any] | None = None  # what Hugging Face's `datasets` takes it for, if that has media or classes
 
 
 def id_columns(schema: Iterable[StoredColumn]) -> list[str]:

@@ -25,9 +25,9 @@ class ReadOptions(Options):
     keep: Names = option([], "Other columns to carry into the dataset.", "A,B[:TYPE]", in_key=False)
     tensor: Names = option([], "A binary or list column to store as a tensor.", "NAME:DTYPE:SHAPE", in_key=False)
     keep_blank: bool = option(False, "Keep texts that are only whitespace.")
-    format: Literal["auto", "jsonl", "json", "json-table", "csv", "tsv", "text", "parquet", "arrow", "warc"] = option(
-        "auto", "The files' format, if their content doesn't tell."
-    )
+    format: Literal[
+        "auto", "jsonl", "json", "json-table", "csv", "tsv", "text", "parquet", "arrow", "warc", "webdataset"
+    ] = option("auto", "The files' format, if their content doesn't tell.")
     encoding: str | None = option(None, "The encoding of text files that have no BOM. UTF-8 if unset.", "NAME")
     delimiter: str | None = option(None, "The character between CSV cells. Detected if unset.", "CHAR")
     columns: Names = option([], "The column names of CSV files with no header, or of JSON rows that are lists.", "A,B")

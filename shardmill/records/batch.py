@@ -35,6 +35,7 @@ class OriginFile:
     unit: str  # what positions in it count: such as line, byte, row or record
     has_structs: bool = False  # whether it is Parquet or Arrow, where a nested value has every key that any row has
     is_transformed: bool = False  # whether a transform made its records from a batch that starts at their position
+    features: Mapping[str, Any] = field(default_factory=dict)  # by column; see `sources/features.py`
 
     @property
     def described_unit(self) -> str:

@@ -51,13 +51,14 @@ class Header:
 class Dialect:
     """All that has to be known of a file to read it. `detect` works it out from the file's start."""
 
-    format: str  # A name in `FORMATS`, or "empty", "zip" or "tar".
+    format: str  # A name in `FORMATS`, or "empty", "zip", "tar" or "passed over".
     compression: str | None = None
     charset: str = "utf-8"
     newline: bytes = b"\n"
     bom: int = 0  # The bytes to pass over at the start of UTF-8.
     header: Header | None = None
     fallback_format: str = ""  # For "json-table", the format to use if the file turns out to hold plain records.
+    reason: str = ""  # For "passed over", why a repository's file is no record.
 
 
 @dataclass
@@ -160,6 +161,8 @@ class SourceBytes:
     @cached_property
     def kind(self) -> str:
         """What files like this one are called in a summary, such as ".jsonl.gz"."""
+        if self.file.in_repository:
+            return "a repository's files"
         suffixes = _SUFFIXES.search(self.file.name.lower())
         return suffixes[0] if suffixes and suffixes[0] else "no suffix"
 

@@ -15,11 +15,40 @@ from shardmill.storage.patterns import compile_glob
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz", ".tgz")
 ARCHIVES = ("zip", "tar", "xlsx", "xlsm")
+METADATA_FILE = re.compile(r"(^|/)metadata\.(csv|jsonl|parquet)$")
+"""This finds the file of a media folder that has a row for each sample."""
+LAYOUT_MARKER = re.compile(
+    r"(^|/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json|manifests/\d{8}\.json|dataset_dict\.json)"
+)
+"""This finds what marks Delta, Hudi, Iceberg, a shardmill dataset and a saved DatasetDict."""
+HUB_CACHE = re.compile(r"(.*/(?:datasets|models|spaces)--[^/]+)/snapshots/")
+"""This matches a folder in the cache of the Hub's client. Its files are links to others, below the group's path."""
 
 # A suffix has a letter in it. A number after it is a log's rotation, as in events.jsonl.1.
 _NAME_WITH_SUFFIX = re.compile(r"(?P<stem>.*[^/])\.(?P<suffix>\w*[A-Za-z]\w*)(?P<rotation>\.\d+)?")
 _PARTITION_FOLDER = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)(?=/)")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+_READ_OTHERWISE_OUTSIDE_REPOSITORY = {
+    *(
+        "",
+        "txt",
+        "json",
+        "jsonl",
+        "ndjson",
+        "csv",
+        "tsv",
+        "parquet",
+        "pq",
+        "arrow",
+        "feather",
+        "ipc",
+        "warc",
+        "wet",
+        "arc",
+    ),
+    *ARCHIVES,
+}
 
 _compiled = cache(compile_glob)
 
@@ -48,6 +77,24 @@ class Exclusion(msgspec.Struct, frozen=True):
         return any(tail == self.pattern or tail_glob.match(tail) for tail in tails)
 
 
+class Attachment(msgspec.Struct, frozen=True, gc=False):
+    """A further file that a row of a media folder's metadata names."""
+
+    name: str  # Its path from the metadata's folder.
+    size: int
+    identity: str
+
+
+class ListedRow(msgspec.Struct, frozen=True, gc=False):
+    """A row of a media folder's metadata. The first file that it names carries it."""
+
+    own_name: str  # That file's path from the metadata's folder.
+    values: bytes  # The columns, as a MessagePack map.
+    file_columns: tuple[str, ...]  # Those whose values are names of files, which their bytes will replace.
+    features: bytes  # The columns' features, as a JSON object.
+    others: tuple[Attachment, ...]
+
+
 class SourceFile(msgspec.Struct, frozen=True, gc=False):
     """One file that a build reads, or one member of an archive."""
 
@@ -61,6 +108,25 @@ class SourceFile(msgspec.Struct, frozen=True, gc=False):
     exclusions: tuple[Exclusion, ...] = ()  # An archive has the job's, for its members.
     may_hold_splits: bool = False  # Whether an archive's members may be in other splits than it is.
     settings: FileSettings | None = None  # How its Hub dataset's card says that it is read.
+    path: str | None = None  # With --keep path, its path from the source. That is "" if it is the source itself.
+    in_repository: bool = False  # Whether it is one text if it isn't binary, whatever its name and content suggest.
+    row: ListedRow | None = None  # In a media folder, the record that it stands for.
+
+    def reading_details(self) -> list[Any]:
+        """Return what else decides its records than its name, bytes and constants. For most files that is nothing."""
+        details: list[Any] = []
+        if self.row:
+            details.append(self.row)
+        # Source code is read in the same way outside a repository.
+        if self.in_repository and stem_and_suffix(self.name)[1] in _READ_OTHERWISE_OUTSIDE_REPOSITORY:
+            details.append("in repository")
+        if self.path == "" and self.may_have_members:
+            details.append("paths start within it")
+        return details
+
+    @property
+    def may_have_members(self) -> bool:
+        return stem_and_suffix(self.name)[1] in ARCHIVES
 
 
 def stem_and_suffix(name: str) -> tuple[str, str]:

@@ -15,10 +15,14 @@ from shardmill.common.text import inert, listed, plural
 from shardmill.errors import UsageError
 from shardmill.format.splits import TRAIN
 from shardmill.options import SPLIT_NAME, Job
+from shardmill.sources.file_paths import keeps_path
 from shardmill.sources.files import ARCHIVES, Exclusion, SourceFile, stem_and_suffix
 from shardmill.sources.folders import DataFile, FolderChooser
 from shardmill.sources.kinds import is_never_data
 from shardmill.sources.layouts.layout import Layout
+from shardmill.sources.media_folders import MediaFolders
+from shardmill.sources.repositories import reads_whole_files
+from shardmill.sources.repository_folders import choose_repository
 from shardmill.storage import Entry, Location
 from shardmill.storage.patterns import Unmatched, expand, is_glob
 
@@ -80,6 +84,7 @@ class _Lister:
         self._listed: dict[Hashable, SourceFile] = {}  # By `file_id`.
         self._withheld: set[Hashable] = set()  # The `file_id` of each file that plain sources must leave alone.
         self._has_subsets = False
+        self._keeps_path = keeps_path(job.read)
 
     def withhold_listed_files(self) -> None:
         """Keep the files that were listed so far out of any plain source."""
@@ -114,6 +119,8 @@ class _Lister:
         if not self._wanted([found], given_split):
             return []
         file = self._source_file(found, DataFile(split=TRAIN, constants={}), given_split)
+        if file.path is not None:
+            file = msgspec.structs.replace(file, path="")
         return self._enter([(found, file)])
 
     def _list_folder(
@@ -126,8 +133,15 @@ class _Lister:
     ) -> list[SourceFile]:
         matched = [_Found(f"{folder.url}/{name}", name, entries[name]) for name in sorted(entries)]
         wanted = {found.name: found for found in self._wanted(matched, given_split)}
-        chooser = FolderChooser(folder, self._job.read, given_split=given_split, is_whole=folder.url == source.url)
-        choice = chooser.choose(names=list(entries), wanted=list(wanted), unmatched=unmatched)
+        choice = None
+        if reads_whole_files(self._job.read):
+            choice = choose_repository(folder, entries, list(wanted), given_split)
+        in_repository = choice is not None
+        media = MediaFolders(folder, entries, [] if in_repository else list(wanted), self._job)
+        if choice is None:
+            chooser = FolderChooser(folder, self._job.read, given_split=given_split, is_whole=folder.url == source.url)
+            names = media.without_content(entries)
+            choice = chooser.choose(names=names, wanted=media.without_content(wanted), unmatched=unmatched)
         if not choice.files and len(wanted) == len(entries):
             raise UsageError(f"the source {source} holds no data file, only {listed(sorted(entries)) or 'the output'}.")
 
@@ -142,8 +156,11 @@ class _Lister:
         files = []
         for name, data_file in choice.files.items():
             if name in wanted:
-                files.append((wanted[name], self._source_file(wanted[name], data_file, given_split)))
-        return self._enter(files)
+                file = self._source_file(wanted[name], data_file, given_split, in_repository=in_repository)
+                files.append((wanted[name], file))
+        with_rows = media.expand(self._enter(files), may_show_splits=given_split is None)
+        self._listing.passed_over += media.unlisted_urls()
+        return with_rows
 
     def _wanted(self, matched: list[_Found], given_split: str | None) -> list[_Found]:
         """Return the files that are neither excluded nor claimed by --split, and are no link to one that is."""
@@ -165,7 +182,9 @@ class _Lister:
             self._withheld.add(found.file_id)
         return True
 
-    def _source_file(self, found: _Found, data_file: DataFile, given_split: str | None) -> SourceFile:
+    def _source_file(
+        self, found: _Found, data_file: DataFile, given_split: str | None, *, in_repository: bool = False
+    ) -> SourceFile:
         split = given_split or data_file.split
         if _NOT_UTF8.search(found.url):
             raise UsageError(f"the name of {inert(found.url)} is not UTF-8, so it can't be recorded. Rename the file.")
@@ -173,7 +192,7 @@ class _Lister:
             raise UsageError(
                 f'"{inert(data_file.split)}" can\'t name a split. Pass {found.url} with --split NAME=SOURCE.'
             )
-        is_archive = stem_and_suffix(found.name)[1] in ARCHIVES
+        is_archive = stem_and_suffix(found.name)[1] in ARCHIVES and not in_repository
         # An archive's members may show splits only if nothing has put the archive itself in one.
         has_default_split = given_split is None and data_file.split == TRAIN
         return SourceFile(
@@ -187,6 +206,8 @@ class _Lister:
             exclusions=self._exclusions if is_archive else (),
             may_hold_splits=is_archive and has_default_split,
             settings=data_file.settings,
+            path=found.name if self._keeps_path else None,
+            in_repository=in_repository,
         )
 
     def _enter(self, files: list[tuple[_Found, SourceFile]]) -> list[SourceFile]:

@@ -1,6 +1,7 @@
 """A member: one file of an archive or one sheet of a workbook, which is then read as any source file is."""
 
 import lzma
+import posixpath
 import tarfile
 import zipfile
 import zlib
@@ -41,6 +42,7 @@ class Member(SourceBytes):
         size: int,
         read: Callable[[int], bytes],
         is_sheet: bool = False,
+        in_repository: bool = False,
     ) -> None:
         file = msgspec.structs.replace(
             archive.file,
@@ -49,6 +51,8 @@ class Member(SourceBytes):
             split=split,
             size=size,
             seekable=False,
+            path=None if archive.file.path is None else posixpath.join(archive.file.path, name),
+            in_repository=in_repository,
         )
         super().__init__(file, {}, archive.budget)
         own_kind = "a sheet" if is_sheet else self.kind
@@ -57,6 +61,10 @@ class Member(SourceBytes):
         self._archive_url = archive.url
         self._read_more = read
         self._peeked: list[bytes] = []
+
+    def hold(self, content: bytes) -> None:
+        """Take the bytes of a member that has been read to its end, so that it can be read again."""
+        self._peeked = [content]
 
     def stream(self, block: int) -> Iterator[bytes]:
         """Yield the member from its start. A peek asks for blocks of `HEAD` bytes, and those are kept for next time."""
@@ -85,9 +93,9 @@ def damage_reported(archive_url: str) -> Iterator[None]:
 
 def not_excluded(archive: SourceBytes, names: list[str]) -> list[str]:
     """Return the names of the members that no --exclude matches."""
+    return [name for name in names if not is_excluded(archive, name)]
+
+
+def is_excluded(archive: SourceBytes, name: str) -> bool:
     file = archive.file
-
-    def is_excluded(name: str) -> bool:
-        return any(exclusion.matches(f"{file.url}/{name}", f"{file.name}/{name}") for exclusion in file.exclusions)
-
-    return [name for name in names if not is_excluded(name)]
+    return any(exclusion.matches(f"{file.url}/{name}", f"{file.name}/{name}") for exclusion in file.exclusions)

@@ -17,6 +17,7 @@ from shardmill.sources.content import Dialect, SourceBytes
 from shardmill.sources.declared_types import check_declared_types
 from shardmill.sources.detect import describe, detect
 from shardmill.sources.even_batches import even_batches
+from shardmill.sources.file_paths import PATH, path_of, with_path
 from shardmill.sources.files import ARCHIVES, SourceFile, partition_values, stem_and_suffix
 from shardmill.sources.formats import FORMATS
 
@@ -80,6 +81,8 @@ def read_range(
     dialect = detect(content, request)
     if dialect.format in ("zip", "tar"):
         yield from _read_members(content, dialect, request, wants_split)
+    elif dialect.format == "passed over":
+        content.read_as[f"{content.kind} not at all, since {dialect.reason}"] += 1
     elif dialect.format != "empty":
         content.describe(describe(dialect, request))
         items = _read_file(content, dialect, request, start, end)
@@ -94,6 +97,11 @@ def read_range(
 
 def _read_members(archive: SourceBytes, dialect: Dialect, request: ReadRequest, wants_split: WantsSplit) -> Items:
     for member, member_request in open_members(archive, dialect, request):
+        if member is archive:
+            archive.splits.add(archive.file.split)
+            if wants_split(archive.file.split):
+                yield from read_range(archive, FileRange.whole(archive.file), member_request, wants_split)
+            return
         if not may_hold_wanted(member.file, wants_split):
             continue
         try:
@@ -111,9 +119,11 @@ def _read_members(archive: SourceBytes, dialect: Dialect, request: ReadRequest, 
 
 def _read_file(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
     constants = dict(content.file.constants)
+    path = path_of(content, dialect)
     if request.wanted is not None:
         constants = _wanted_constants(content, request.wanted)
-        wanted = [replace(column, need="none") if column.name in constants else column for column in request.wanted]
+        supplied = {*constants, PATH} if path else set(constants)
+        wanted = [replace(column, need="none") if column.name in supplied else column for column in request.wanted]
         request = replace(request, wanted=tuple(wanted))
     source_format = FORMATS[dialect.format]
     for item in source_format.read(content, dialect, request, start, end):
@@ -121,8 +131,10 @@ def _read_file(content: SourceBytes, dialect: Dialect, request: ReadRequest, sta
             item = _as_its_card_says(item, content, dialect, request)
         if constants and isinstance(item, Records):
             item = _with_constants(item, constants)
+        if path and isinstance(item, Records):
+            item = with_path(item, path, dialect.format)
         yield item
-    if content.reached < end and not source_format.from_footer:
+    if content.reached < end and not (source_format.from_footer or source_format.skips_bytes):
         raise unread(content.url, content.reached)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -41,11 +42,12 @@ class TypedColumn:
     declared: bool = False  # Whether the user gave the type. If not, only values that it holds unchanged fit.
     is_json_text: bool = False  # With `json`, whether the source has it as JSON text already.
     source: str = ""  # Where a type that wasn't declared came from, for messages.
+    feature: dict[str, Any] | None = None  # See `features.py`.
 
     def describe(self) -> StoredColumn:
         """Return the column as a manifest records it."""
         type_name = "json" if self.json else str(self.type).replace("item: ", "")
-        return StoredColumn(self.name, type_name, self.tensor)
+        return StoredColumn(self.name, type_name, self.tensor, feature=self.feature)
 
 
 def named_column(name: str, type_name: str) -> TypedColumn:
@@ -127,7 +129,12 @@ def _is_better_as_json(kind: pa.DataType) -> bool:
     while is_list(kind):
         kind = kind.value_type
         depth += 1
-    return bool(pa.types.is_struct(kind)) or depth > _DEEPEST
+    return (pa.types.is_struct(kind) and not _has_bytes(kind)) or depth > _DEEPEST
+
+
+def _has_bytes(kind: pa.DataType) -> bool:
+    """Return whether there are bytes within a type, which JSON can't hold."""
+    return kind == pa.binary() or any(_has_bytes(kind.field(index).type) for index in range(kind.num_fields))
 
 
 def _with_text_for_null(kind: pa.DataType) -> pa.DataType:

@@ -57,6 +57,11 @@ def _may_have_crawler_notes(shard: Shard, recipe: Recipe, receipt: Receipt) -> b
     return is_named_a_crawl or (may_take_bodies and _has_suffix(shard, ""))
 
 
+def _may_be_read_as_other_than_text(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, a repository's file that looked like a table was read as one, and a private key was kept."""
+    return any(span.file.in_repository for span in shard.ranges)
+
+
 def _has_suffix(shard: Shard, *suffixes: str) -> bool:
     return any(stem_and_suffix(span.file.name)[1] in suffixes for span in shard.ranges)
 
@@ -67,6 +72,7 @@ _FIXES: dict[int, list[Callable[[Shard, Recipe, Receipt], bool]]] = {
         _may_repeat_members_name,
         _may_have_rejects_past_limit,
         _may_have_crawler_notes,
+        _may_be_read_as_other_than_text,
     ],
 }
 """For each fix of a revision, whether it can change a shard. A revision that isn't listed can change any."""

@@ -22,6 +22,7 @@ from shardmill.sources.columns import ColumnRequest, Parsed, match_name, no_colu
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.even_batches import BATCH_ROWS
 from shardmill.sources.files import SourceFile, stem_and_suffix
+from shardmill.sources.formats.listed_row import rows_without_files
 from shardmill.sources.listing import Listing
 from shardmill.sources.read import FileRange, read_range
 from shardmill.sources.rejects import MissingField
@@ -82,7 +83,18 @@ class Sampler:
                 with suppress(UsageError):  # It is for the build to refuse that file.
                     if file is not first.file and (other := self._first_readable([file], wanted)):
                         samples.append(other)
+            if not self._recipe.transform:
+                samples += self._sample_rows(files, wanted)
         return samples
+
+    def _sample_rows(self, files: list[SourceFile], wanted: Wanted) -> list[_Sample]:
+        """Return the first rows of media folders' metadata. Each of their files gives only one record."""
+        listed = [file for file in files[:_ROWS_SAMPLED] if file.row]
+        if not listed:
+            return []
+        request = replace(self._recipe.request, wanted=wanted, closed=False)
+        batches = rows_without_files(listed, request)
+        return [_Sample(listed[0], records) for records in batches if isinstance(records, Records)]
 
     def _first_readable(self, files: list[SourceFile], wanted: Wanted) -> _Sample | None:
         for file in files[:_FILES_TRIED]:

@@ -53,8 +53,9 @@ def _bytes_kept(before: Iterator[tuple[str, int]], now: Mapping[str, int], layou
     new = dict(now)
     gone = {}
     for url, size in before:
-        if url in new:
-            kept += min(size, new.pop(url))
+        if url in now:  # A media folder's file comes once for each row that names it.
+            kept += min(size, now[url])
+            new.pop(url, None)
         else:
             gone[url] = size
 

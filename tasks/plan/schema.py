@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardmill.errors import UsageError
 from shardmill.format.columns import LABELS, RESERVED
-from shardmill.format.manifest import Manifest
+from shardmill.format.manifest import Manifest, StoredColumn
 from shardmill.format.tensors import describe_tensor, stored_type
 from shardmill.options import Job, comma_separated
 from shardmill.pipeline.recipe import Recipe
@@ -15,6 +15,7 @@ from shardmill.sources.listing import Listing
 from shardmill.sources.types import TypedColumn, conform, infer_column, named_column
 from shardmill.storage import Location
 from shardmill.tasks.plan.datasets import stored_columns
+from shardmill.tasks.plan.features import column_with_feature
 from shardmill.tasks.plan.first_records import Sampler
 
 _MOST_COLUMNS = 10_000
@@ -42,7 +43,7 @@ def resolve_columns(
     if latest and not job.write.replace:
         published = {column.name: column for column in latest.schema}
         left_to_data = [name for name in names if not declared.get(name)]
-        retyped = [name for name in left_to_data if name in published and columns[name].describe() != published[name]]
+        retyped = [name for name in left_to_data if name in published and _is_retyped(columns[name], published[name])]
         if retyped:
             stored = stored_columns(Location(job.output, job.output_options), latest)
             for name in retyped:
@@ -50,6 +51,11 @@ def resolve_columns(
                 columns[name] = stored[name]
     # A source dataset has its JSON columns as text already.
     return tuple(replace(column, is_json_text=column.json and name in inherited) for name, column in columns.items())
+
+
+def _is_retyped(column: TypedColumn, published: StoredColumn) -> bool:
+    """Return whether a column has another type than the published one. Its feature always follows the sources."""
+    return replace(column, feature=published.feature).describe() != published
 
 
 def _declared_columns(job: Job) -> Declared:
@@ -118,7 +124,10 @@ def _infer(name: str, samples: list[Records], recipe: Recipe) -> TypedColumn:
     values = [records.columns[name] for records in having_it]
     # A CSV file's cells are text, but a model takes its `labels` only as numbers.
     are_classes = name == LABELS and recipe.tokenizer and _are_integers_as_text(values)
-    column = named_column(name, "int64") if are_classes else infer_column(name, values)
+    if are_classes:
+        column = named_column(name, "int64")
+    else:
+        column = column_with_feature(name, having_it) or infer_column(name, values)
     return replace(column, source=having_it[0].origins.url(0) if having_it else "")
 
 

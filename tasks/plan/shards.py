@@ -119,7 +119,11 @@ def basis(ranges: list[FileRange], recipe_hash: str, shard_size: int) -> str:
         (file.name, file.split, file.constants, file.exclusions, file.may_hold_splits, partition_values(file.url))
         for file in files
     ]
-    return xxhash.xxh3_128_hexdigest(msgspec.json.encode([recipe_hash, shard_size, described, *_card_keys(ranges)]))
+    hashed: list[object] = [recipe_hash, shard_size, described, *_card_keys(ranges)]
+    details = [file.reading_details() for file in files]
+    if any(details):
+        hashed.append(details)
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(hashed))
 
 
 def _card_keys(ranges: list[FileRange]) -> list[tuple[str, str]]:
@@ -183,4 +187,7 @@ def _key(recipe_hash: str, ranges: list[FileRange]) -> str:
     if any(any(extras_of_file) for extras_of_file in extras):
         described.append(extras)
     described += _card_keys(ranges)
+    details = [(span.file.path, span.file.reading_details()) for span in ranges]
+    if any(any(details_of_file) for details_of_file in details):
+        described.append(details)
     return hashlib.sha256(msgspec.json.encode(described)).hexdigest()[:_KEY_LENGTH]

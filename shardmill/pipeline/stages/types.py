@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from shardmill.errors import SourceError
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Records, Values, as_list
+from shardmill.sources.features import class_names, feature_of, other_classes
 from shardmill.sources.types import TypedColumn, conform
 
 
@@ -20,7 +22,10 @@ class Types(StreamingStage):
             if request.type
         ]
         untyped_inputs = [request.name for request in self.recipe.inputs if not request.type]
+        with_classes = [column for column in self.recipe.kept if class_names(column.feature)]
         for records in batches:
+            for column in with_classes:
+                _check_classes(records, column)
             # A column with a value that doesn't fit gives no array. It is tried again once that record is gone.
             while True:
                 inputs, input_reasons = _conform_all(records, typed_inputs)
@@ -32,6 +37,14 @@ class Types(StreamingStage):
             for name in untyped_inputs:
                 inputs[name] = as_list(_values_or_nulls(records, name))
             yield replace(records, inputs=inputs, columns=kept)
+
+
+def _check_classes(records: Records, column: TypedColumn) -> None:
+    """Raise if the records' file gives the column's numbers other names than the files that planning has read."""
+    for file in set(records.origins.files):
+        feature = feature_of(column.name, file.features)
+        if problem := other_classes(column.name, feature, column.feature, expected_in=column.source):
+            raise SourceError({file.url: problem})
 
 
 def _conform_all(records: Records, columns: Iterable[TypedColumn]) -> tuple[dict[str, Values], dict[int, str]]:

@@ -9,6 +9,7 @@ from shardmill.format.arrays import list_array
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Records
+from shardmill.sources.features import schema_metadata
 
 
 class Write(StreamingStage):
@@ -17,9 +18,12 @@ class Write(StreamingStage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         tallies = context.ledger.tallies
         first_id_column = self.recipe.shape.id_columns[0]
+        metadata = schema_metadata(self.recipe.schema)
         for records in batches:
             columns = records.columns | _token_columns(records, first_id_column)
-            rows = pa.record_batch({column.name: columns[column.name] for column in self.recipe.schema})
+            rows = pa.record_batch(
+                {column.name: columns[column.name] for column in self.recipe.schema}, metadata=metadata
+            )
             tallies.rows += rows.num_rows
             if records.tokens is not None:
                 tallies.tokens += int(records.token_edges[-1])

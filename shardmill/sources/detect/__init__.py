@@ -15,6 +15,7 @@ from shardmill.sources.content import HEAD, Dialect, SourceBytes, first_bytes
 from shardmill.sources.detect.csv_header import NO_DELIMITER, find_header
 from shardmill.sources.detect.head import TextHead
 from shardmill.sources.detect.json_format import find_json_format, may_hold_table
+from shardmill.sources.detect.repository_file import why_passed_over
 from shardmill.sources.files import stem_and_suffix
 from shardmill.sources.formats import FORMATS
 from shardmill.sources.formats.warc_records import ARC_START, WARC_START
@@ -48,7 +49,11 @@ class _Hints:
 def detect(content: SourceBytes, request: ReadRequest) -> Dialect:
     """Work out how to read a file. This consumes none of it."""
     request = request.for_file(content.file)
+    if content.file.row:
+        return Dialect("listed-row")
     content.load_head()
+    if content.file.in_repository:
+        return _detect_in_repository(content, request)
     compression = find_compression(first_bytes(content.peek(), MAGIC_SIZE))
     head = first_bytes(content.decompressed(content.peek(), compression), HEAD)
     if not head:
@@ -56,6 +61,13 @@ def detect(content: SourceBytes, request: ReadRequest) -> Dialect:
     if _LFS_POINTER.match(head):
         cause = "is a Git LFS pointer, not the file itself. Run git lfs pull in its repository."
         raise SourceError({content.url: cause})
+
+    if request.options.format == "webdataset":
+        if _archive_format(head) != "tar":
+            raise SourceError(
+                {content.url: "is no tar archive, as --format webdataset says. Leave it out with --exclude."}
+            )
+        return Dialect("webdataset", compression)
 
     hints = _Hints(flag=request.options.format, suffix=_suffix(content))
     if by_magic := _archive_format(head) or _binary_format(head, hints):
@@ -81,6 +93,22 @@ def describe(dialect: Dialect, request: ReadRequest) -> str:
     if dialect.charset != "utf-8":
         phrases.append(f"in {dialect.charset}")
     return ", ".join(phrases)
+
+
+def _detect_in_repository(content: SourceBytes, request: ReadRequest) -> Dialect:
+    """Return the dialect of a repository's file, which is plain text unless it is passed over."""
+    compression = find_compression(first_bytes(content.peek(), MAGIC_SIZE))
+    head = first_bytes(content.decompressed(content.peek(), compression), HEAD)
+    if not head:
+        return Dialect("empty")
+    if _LFS_POINTER.match(head):
+        return Dialect("passed over", reason="they are Git LFS pointers")
+    dialect = _text_dialect(head, compression, request.options.encoding)
+    text_size = HEAD - dialect.bom
+    text = first_bytes(content.text(dialect, content.peek()), text_size)
+    if reason := why_passed_over(text):
+        return Dialect("passed over", reason=reason)
+    return replace(dialect, newline=TextHead(content.url, text, is_whole=len(text) < text_size).newline)
 
 
 def _suffix(content: SourceBytes) -> str:

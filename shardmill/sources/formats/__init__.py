@@ -9,7 +9,18 @@ from dataclasses import dataclass
 
 from shardmill.sources.columns import Parsed, ReadRequest
 from shardmill.sources.content import Dialect, SourceBytes
-from shardmill.sources.formats import arrow, csv, json_array, json_table, jsonl, parquet, text, warc
+from shardmill.sources.formats import (
+    arrow,
+    csv,
+    json_array,
+    json_table,
+    jsonl,
+    listed_row,
+    parquet,
+    text,
+    warc,
+    webdataset,
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Format:
     magic: bytes | None = None  # What a file of a binary format starts with.
     from_footer: bool = False  # Whether it reads what a footer points to, and so checks its own count of rows.
     in_ranges: bool = True  # Whether a large file can be cut into shards.
+    skips_bytes: bool = False  # Whether it may rightly leave some of a file unread, and so checks its own end.
 
 
 FORMATS = {
@@ -39,4 +51,10 @@ FORMATS = {
         "WARC, a record for each response", warc.read_crawl, suffixes=("warc", "arc"), magic=b"WARC/1.", in_ranges=False
     ),
     "wet": Format("WET, a record for each page", warc.read_crawl, suffixes=("wet",), in_ranges=False),
+    "webdataset": Format(
+        "WebDataset, a record for each sample", webdataset.read_webdataset, in_ranges=False, skips_bytes=True
+    ),
+    "listed-row": Format(
+        "bytes, for a row of the folder's metadata", listed_row.read_listed_row, in_ranges=False, skips_bytes=True
+    ),
 }

@@ -15,6 +15,7 @@ from shardmill.records.batch import OriginFile, Origins, Records
 from shardmill.sources.blocks import too_large
 from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, no_column, select_columns
 from shardmill.sources.content import CHUNK, SourceBytes
+from shardmill.sources.features import media_and_classes
 from shardmill.sources.formats.json_columns import JsonColumn, feature_within, features_of, has_json
 from shardmill.sources.formats.row_filter import RowFilter
 from shardmill.sources.types import plain_type
@@ -51,6 +52,7 @@ class ColumnSelection:
         self._filter = RowFilter(url, settings.filters) if settings and settings.filters else None
         self.paths: dict[str, tuple[str, ...]] = {}
         self._json_columns: dict[str, JsonColumn] = {}
+        self._features = media_and_classes(schema)
         wanted = {column.name: column for column in request.wanted or ()}
         for name, path in select_columns(url, request, schema.names).items():
             column = wanted.get(name) or ColumnRequest(name, "--keep")
@@ -78,7 +80,7 @@ class ColumnSelection:
         columns = {name: _pick(batch, path) for name, path in self.paths.items()}
         sizes = sum(map(row_bytes, columns.values()), start=np.zeros(batch.num_rows, np.int64))
         positions = first_position + np.arange(batch.num_rows)
-        file = OriginFile(self._url, unit, has_structs=True)
+        file = OriginFile(self._url, unit, has_structs=True, features=self._features)
         records = Records(Origins.in_file(file, positions, sizes), columns)
         if self._filter:
             records = records[self._filter.rows(batch)]
