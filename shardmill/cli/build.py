@@ -35,12 +35,15 @@ def _dry_run(job: Job, as_json: bool) -> None:
     from shardmill.tasks.build.receipts import find_receipts
     from shardmill.tasks.plan.estimate import estimate
     from shardmill.tasks.plan.planner import make_plan
+    from shardmill.tasks.run.executor import Executor
 
-    plan = make_plan(job)
+    watch = Executor(job.run).watch
+    plan = watch("the plan step", lambda: make_plan(job))
     files = len(plan.listing.files)
     shards = len(plan.shards)
-    reused = len(find_receipts(plan.output, plan.shards, plan.recipe, plan.bundle))
-    estimated = estimate(plan)
+    receipts = watch("looking for receipts", lambda: find_receipts(plan.output, plan.shards, plan.recipe, plan.bundle))
+    reused = len(receipts)
+    estimated = watch("the estimate", lambda: estimate(plan))
     for note in plan.notes:
         click.echo(inert(note), err=True)
     for warning in plan.listing.warnings + plan.warnings:

@@ -1,12 +1,14 @@
 """The command `shardmill preview`. Its imports wait until they are needed, so that --help is quick."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from shardmill.cli.options import JobCommand, job_from
 from shardmill.cli.rows import print_json, print_row
 from shardmill.common.text import inert
+from shardmill.common.watchdog import Watchdog
 from shardmill.errors import ShardmillError
 from shardmill.format.splits import TRAIN
 from shardmill.options import Job
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from shardmill.format.receipt import Reject
     from shardmill.tasks.plan.prepare import PreparedJob
     from shardmill.tasks.plan.preview import Preview
+
+T = TypeVar("T")
 
 
 @click.command(cls=JobCommand)
@@ -28,8 +32,8 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
     from shardmill.tasks.plan.prepare import prepare
     from shardmill.tasks.plan.preview import preview as first_rows
 
-    prepared = prepare(job, _latest_version(job), for_preview=True)
-    found = first_rows(prepared, rows)
+    prepared = _watched(job, lambda: prepare(job, _latest_version(job), for_preview=True))
+    found = _watched(job, lambda: first_rows(prepared, rows))
     _show_reading(prepared)
     _show_rows(prepared, found, as_json)
     # A few rejects at the start say little of the whole, unless they are all that there is.
@@ -38,6 +42,11 @@ def preview(rows: int, as_json: bool, **values: Any) -> None:
         raise too_many_rejects(found.counts, job.write.max_rejected, found.rejects)
     _show_curation(prepared, found, as_json)
     _show_rejects(found.rejects)
+
+
+def _watched(job: Job, function: Callable[[], T]) -> T:
+    """Run a function that prints nothing. It is given up as a build's work is, should it get stuck."""
+    return Watchdog(job.run.stall_timeout, "the preview").run(function)
 
 
 def _latest_version(job: Job) -> "Manifest | None":
@@ -58,7 +67,7 @@ def _show_reading(prepared: "PreparedJob") -> None:
 
     for note in prepared.listing.notes:
         click.echo(inert(note), err=True)
-    for way in describe_reading(prepared):
+    for way in _watched(prepared.job, lambda: describe_reading(prepared)):
         click.echo(f"Read {inert(way)}", err=True)
     for warning in prepared.listing.warnings:
         click.echo(f"warning: {inert(warning)}", err=True)
@@ -85,7 +94,7 @@ def _show_curation(prepared: "PreparedJob", found: "Preview", as_json: bool) -> 
     from shardmill.report.records import no_rows
     from shardmill.tasks.plan.preview import sample_funnel
 
-    funnel = sample_funnel(prepared)
+    funnel = _watched(prepared.job, lambda: sample_funnel(prepared))
     advice = advice_by_stage(prepared.recipe)
     if not found.rows and not (funnel and funnel[-1].documents_out):
         raise no_rows(found.counts, funnel, advice)
