@@ -4,14 +4,23 @@ That way is a list of messages, each a dict with a "role", a "content" that is t
 Whatever can't be brought to it raises `BadConversation`.
 """
 
-import ast
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.chat.template import SYSTEM_ROLES, THINK_END, BadConversation, Message
+from shardmill.chat.cells import parse_cell
+from shardmill.chat.content import JoinedText, check_call_is_trained, read_content, read_reasoning
+from shardmill.chat.switches import is_switched_on, refuse_training_of, unlisted_stretches
+from shardmill.chat.template import (
+    REASONING_FIELDS,
+    SYSTEM_ROLES,
+    THINK_END,
+    BadConversation,
+    Message,
+    NothingToTrain,
+    Span,
+)
 
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _ROLE_ALIASES = {
@@ -24,12 +33,12 @@ _ROLE_ALIASES = {
     "function_response": "tool",
 }
 
-# Datasets use any of these keys of a message to say whether it is to be trained on.
-_TRAINING_SWITCHES = ("weight", "train", "training", "loss")
-_SWITCH_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+# While a record is read, a message with parts that are switched off has their stretches under this key, by field.
+_UNTRAINED = "_untrained"
+# These arguments of transformers' apply_chat_template are no variables, and would change the text.
+_NOT_VARIABLES = ("chat_template", "continue_final_message")
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["'].*\]\s*""", re.DOTALL)
-_PYTHON_LITERAL_OPENINGS = ("[{'", "[['", "{'")
 
 
 @dataclass(frozen=True)
@@ -38,17 +47,20 @@ class Conversation:
 
     messages: list[Message]
     tools: list[Any] | None
-    trained_turns: list[int]  # The messages to train on, as indices into `messages`.
+    documents: list[Any] | None  # The passages that the answers draw on.
+    # The messages to train on, by their index. Each has the stretches of its fields that are switched off.
+    trained_turns: dict[int, dict[str, list[Span]]]
     variables: dict[str, Any]  # Further variables for the template, such as enable_thinking.
 
 
 # A whole record
 
 
-def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversation:
+def read_conversation(record: dict[str, Any], *, only_last: bool) -> Conversation:
     """Read a record whose values are named for their roles, such as "messages", "prompt" and "tools".
 
-    With `only_last`, the assistant's earlier turns are not trained on.
+    With `only_last`, the assistant's earlier turns are not trained on. Raise `NothingToTrain` if the data
+    switches off all that could be.
     """
     # The context is never trained on, even where it holds turns of the assistant.
     if "messages" in record:
@@ -60,11 +72,45 @@ def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversa
     context = _read_system_column(record.get("system"), context + trainable) + context
     messages = context + trainable
 
+    variables = _read_variables(record.get("variables"))
+    tools = _read_tools(record | {"tools": _column_or_variable("tools", record, variables)})
+    documents = _read_documents(_column_or_variable("documents", record, variables))
     trained_turns = _choose_trained_turns(messages, first=len(context), only_last=only_last)
-    variables = parse_cell(record.get("variables")) or {}
+    for message in messages:
+        message.pop(_UNTRAINED, None)
+    return Conversation(messages, tools, documents, trained_turns, variables)
+
+
+def _read_variables(value: Any) -> dict[str, Any]:
+    variables = parse_cell(value) or {}
     if not isinstance(variables, dict):
         raise BadConversation("chat_template_kwargs is not an object")
-    return Conversation(messages, _read_tools(record), trained_turns, variables)
+    for name in _NOT_VARIABLES:
+        if variables.get(name):
+            raise BadConversation(f"chat_template_kwargs has {name}, which a record can't set")
+    return dict(variables)
+
+
+def _column_or_variable(name: str, record: Mapping[str, Any], variables: dict[str, Any]) -> Any:
+    """Return what a record has under this name in either place, and take it out of the `variables`."""
+    column = record.get(name)
+    variable = variables.pop(name, None)
+    if column and variable and parse_cell(column) != parse_cell(variable):
+        raise BadConversation(f"the {name} column and the {name} in chat_template_kwargs differ")
+    return variable or column
+
+
+def _read_documents(value: Any) -> list[Any] | None:
+    if not value:
+        return None
+    documents = parse_cell(value)
+    if isinstance(documents, int | float):  # A number is no document.
+        return None
+    if isinstance(documents, list):
+        documents = [parse_cell(document) for document in documents]
+        if all(isinstance(document, dict) for document in documents):
+            return documents or None
+    raise BadConversation('the documents are not a list of objects; pass --documents-column "" to ignore them')
 
 
 def _read_history(value: Any) -> list[Message]:
@@ -118,28 +164,53 @@ def _read_tools(record: Mapping[str, Any]) -> list[Any] | None:
     return [{"type": "function", "function": function} for function in functions] or None
 
 
-def _choose_trained_turns(messages: list[Message], *, first: int, only_last: bool) -> list[int]:
+def _choose_trained_turns(messages: list[Message], *, first: int, only_last: bool) -> dict[int, dict[str, list[Span]]]:
     turns = [number for number in range(first, len(messages)) if messages[number]["role"] == "assistant"]
     if not turns:
         raise BadConversation("there is no assistant message to train on")
     if only_last:
         turns = turns[-1:]
-    trained = [turn for turn in turns if _is_switched_on(messages[turn])]
+        first = turns[0]
+    for message in messages[first:]:
+        if message["role"] != "assistant" and len(message) > 2:
+            refuse_training_of(message["role"], message)
+
+    trained = {}
+    for number in turns:
+        untrained = _untrained_stretches(messages[number])
+        if untrained is not None:
+            trained[number] = untrained
     if not trained:
-        raise BadConversation("weight 0 or train: false leaves no turn to train on")
+        raise NothingToTrain
     return trained
 
 
-def _is_switched_on(message: Message) -> bool:
-    for name in _TRAINING_SWITCHES:
-        if name not in message:
-            continue
-        is_on = _SWITCH_VALUES.get(str(message[name]).strip().lower())
-        if is_on is None:
-            raise BadConversation(f"a turn has {name} {message[name]!r}, and a loss mask holds only 0 or 1")
-        if not is_on:
-            return False
-    return True
+def _untrained_stretches(turn: Message) -> dict[str, list[Span]] | None:
+    """Return the stretches of each of a turn's fields that are switched off, or None if the whole turn is."""
+    if len(turn) == 2:  # It has only a role and a text, as most have.
+        return {}
+    untrained: dict[str, list[Span]] = turn.pop(_UNTRAINED, {})
+    if not is_switched_on(turn, "a turn"):
+        return None
+    for call in turn.get("tool_calls", []):
+        check_call_is_trained(call)
+    if unlisted := unlisted_stretches(turn, turn["content"]):
+        untrained["content"] = sorted(untrained.get("content", []) + unlisted)
+    if not untrained or "tool_calls" in turn:
+        return untrained
+
+    reasoning_fields = [name for name in REASONING_FIELDS if isinstance(turn.get(name), str)]
+    fields = ["content", *reasoning_fields[:1]]
+    return untrained if any(_has_text_outside(turn[name], untrained.get(name, [])) for name in fields) else None
+
+
+def _has_text_outside(text: str, stretches: list[Span]) -> bool:
+    place = 0
+    for start, end in stretches:
+        if text[place:start].strip():
+            return True
+        place = max(place, end)
+    return bool(text[place:].strip())
 
 
 # Messages
@@ -212,9 +283,32 @@ def _as_message(turn: dict[str, Any]) -> Message:
     elif content is None:
         raise BadConversation("a message has no content")
 
-    if role == "tool" and not _is_text(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
-    return {"role": role, "content": _as_text(content), **fields}
+    message = {"role": role, "content": content, **fields}
+    is_plain_text = isinstance(content, str) and not fields
+    return message if is_plain_text else _with_parts_joined(message)
+
+
+def _with_parts_joined(message: Message) -> Message:
+    """Return the message with its content and its reasoning as text, though either may be a list of parts."""
+    content = read_content(message["content"], message["role"])
+    texts = {"content": content.said}
+    for name in REASONING_FIELDS:
+        value = message.get(name)
+        if isinstance(value, str):
+            texts[name] = JoinedText(value)
+        elif isinstance(value, list | dict) and message["role"] == "assistant":
+            texts[name] = read_reasoning(value)
+    if content.reasoning.text:
+        if any(texts[name].text not in ("", content.reasoning.text) for name in REASONING_FIELDS if name in texts):
+            raise BadConversation("a message has one reasoning among its parts, and another in a field")
+        texts["reasoning_content"] = content.reasoning
+
+    message |= {name: joined.text for name, joined in texts.items()}
+    if content.calls:
+        message["tool_calls"] = _as_calls(None, content.calls) + message.get("tool_calls", [])
+    if untrained := {name: joined.untrained for name, joined in texts.items() if joined.untrained}:
+        message[_UNTRAINED] = untrained
+    return message
 
 
 def _split_reasoning_from_call(content: Any) -> tuple[str, Any]:
@@ -238,79 +332,9 @@ def _as_calls(tool_calls: Any, function_call: Any) -> list[Any]:
     return [{"type": "function", "function": function} for function in calls]
 
 
-def _is_text(content: Any) -> bool:
-    """Return whether a tool's result is text or a list of content parts, as opposed to data."""
-    if isinstance(content, list):
-        return bool(content) and all(map(_is_content_part, content))
-    return content is None or isinstance(content, str)
-
-
-def _is_content_part(item: Any) -> bool:
-    return isinstance(item, dict) and ("type" in item or "text" in item)
-
-
 def _as_text(content: Any) -> str:
-    """Return a message's content as one string, joining its content parts if it has any."""
-    if isinstance(content, str):
-        return content
-    if content is None:
-        return ""
-    if not isinstance(content, list):
-        raise BadConversation("a message's content is not text")
-    texts = []
-    for content_part in content:
-        text = content_part.get("text") if isinstance(content_part, dict) else content_part
-        if not isinstance(text, str):
-            raise BadConversation("a message has a part that is not text")
-        texts.append(text)
-    return "".join(texts)
-
-
-# Nested values, as files store them
-
-
-def parse_cell(value: Any) -> Any:
-    """Return the structure that a text spells, or the value itself if it spells none.
-
-    CSV cells, and many Parquet columns, hold their structure as JSON text. pandas writes Python's form instead.
-    """
-    if not isinstance(value, str):
-        return value
-    try:
-        if value.startswith(_PYTHON_LITERAL_OPENINGS):
-            # Going through JSON turns tuples into lists, and refuses what JSON can't hold.
-            return json.loads(json.dumps(ast.literal_eval(value)))
-        return json.loads(value)
-    except (ValueError, SyntaxError, TypeError, RecursionError):
-        return value
-
-
-def without_nulls(value: Any) -> Any:
-    """Return a copy whose dicts, at any depth, lack the keys that were null.
-
-    A Parquet struct has every key that any row has, so there a null means that the key is absent.
-    """
-    if isinstance(value, dict):
-        return {name: without_nulls(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value
-
-
-def strings_in(value: Any, *, keys: bool = True) -> list[str]:
-    """Return every string in a nested value, outermost first. `keys` says whether dicts' keys count."""
-    strings = []
-    queue = [value]
-    for item in queue:  # The loop also reaches what it appends.
-        if isinstance(item, str):
-            strings.append(item)
-        elif isinstance(item, dict):
-            if keys:
-                queue += item.keys()
-            queue += item.values()
-        elif isinstance(item, list):
-            queue += item
-    return strings
+    """Return a value that stands outside any message as one string, joining its content parts if it has any."""
+    return read_content(content, "user").said.text
 
 
 def _as_list(value: Any, what: str) -> list[Any]:

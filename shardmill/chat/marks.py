@@ -12,7 +12,7 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
-from shardmill.chat.template import SYSTEM_ROLES, THINK_END, Message
+from shardmill.chat.template import REASONING_FIELDS, SYSTEM_ROLES, THINK_END, Message, Span
 
 # These are the kinds of mark. Every message's text has an opening, and the assistant's has an ending too.
 OPENING = 0
@@ -20,7 +20,7 @@ ENDING = 1
 # Reasoning may stand in the text, before </think>, or in a field of its own.
 _REASONING_OPENING = 2
 _REASONING_ENDING = 3
-_REASONING_FIELD_OPENINGS = {"reasoning_content": 4, "reasoning": 5, "thinking": 6}
+_FIRST_FIELD_OPENING = 4  # Each of the REASONING_FIELDS has a kind, from this one on.
 _KINDS_PER_MESSAGE = 8
 
 _MARK_PREFIX = "~70912853~"  # Neither JSON's escapes nor a change of case alters it.
@@ -71,15 +71,47 @@ def _parse_mark(code: str) -> Mark:
     return Mark(message, kind)
 
 
-def with_marks(messages: list[Message], first_number: int = 0) -> MarkedMessages:
+def with_marks(messages: list[Message], first_number: int = 0, *, mark_system: bool = True) -> MarkedMessages:
     """Return copies of the messages with marks in their texts. The marks number the messages from `first_number`."""
     marked = []
     kinds = []
     for number, message in enumerate(messages, first_number):
         marker = _MessageMarker(number)
-        marked.append(marker.mark(message))
+        is_marked = mark_system or message["role"] not in SYSTEM_ROLES
+        marked.append(marker.mark(message) if is_marked else message)
         kinds.append(marker.kinds)
     return MarkedMessages(marked, kinds)
+
+
+def marked_texts(turn: Message, field: str) -> dict[int, Span]:
+    """Return the stretches of one of a turn's fields that get marks, each by the kind of the mark that opens it."""
+    text = turn[field] or ""
+    if field == "content":
+        (reasoning_start, reasoning_end), answer_start = _split_turn(text)
+        stretches = {_REASONING_OPENING: (reasoning_start, reasoning_end), OPENING: (answer_start, len(text))}
+    else:
+        stretches = {_field_opening(turn, field): (0, len(text))}
+    cores = {kind: _core(text, start, end) for kind, (start, end) in stretches.items()}
+    return {kind: (start, end) for kind, (start, end) in cores.items() if start < end}
+
+
+def _split_turn(text: str) -> tuple[Span, int]:
+    """Return where a turn's text has its reasoning, within the tags, and where its answer starts."""
+    reasoning, closing_tag, _ = text.rpartition(THINK_END)
+    return (_end_of_match(_LEADING_THINK_TAG, reasoning), len(reasoning)), len(reasoning) + len(closing_tag)
+
+
+def _core(text: str, start: int, end: int) -> Span:
+    """Return a stretch of a text without its outer white space."""
+    stretch = text[start:end]
+    start += len(stretch) - len(stretch.lstrip())
+    return start, start + len(stretch.strip())
+
+
+def _field_opening(turn: Message, field: str) -> int:
+    """Return the kind of a reasoning field's mark. Copies of one text share it, so a template may read any of them."""
+    texts = [turn.get(name) for name in REASONING_FIELDS]
+    return _FIRST_FIELD_OPENING + texts.index(turn[field])
 
 
 class _MessageMarker:
@@ -91,7 +123,7 @@ class _MessageMarker:
 
     def mark(self, message: Message) -> Message:
         content = message["content"]
-        if content is None:
+        if not isinstance(content, str):
             return message
         if message["role"] == "assistant":
             return self._mark_turn(message)
@@ -104,16 +136,14 @@ class _MessageMarker:
         return message | {"content": content[:place] + self._new_mark(OPENING) + content[place:]}
 
     def _mark_turn(self, message: Message) -> Message:
-        reasoning, closing_tag, answer = message["content"].rpartition(THINK_END)
-        tag_end = _end_of_match(_LEADING_THINK_TAG, reasoning)
-        opening_tag = reasoning[:tag_end]
-        reasoning = self._enclose(reasoning[tag_end:], _REASONING_OPENING, _REASONING_ENDING)
-        answer = self._enclose(answer, OPENING, ENDING)
-        marked = message | {"content": opening_tag + reasoning + closing_tag + answer}
-        for field, kind in _REASONING_FIELD_OPENINGS.items():
-            text = message.get(field)
-            if isinstance(text, str):
-                marked[field] = self._enclose(text, kind, None)
+        text = message["content"]
+        (start, end), answer_start = _split_turn(text)
+        reasoning = self._enclose(text[start:end], _REASONING_OPENING, _REASONING_ENDING)
+        answer = self._enclose(text[answer_start:], OPENING, ENDING)
+        marked = message | {"content": text[:start] + reasoning + text[end:answer_start] + answer}
+        for field in REASONING_FIELDS:
+            if isinstance(message.get(field), str):
+                marked[field] = self._enclose(message[field], _field_opening(message, field), None)
         return marked
 
     def _enclose(self, text: str, opening: int, ending: int | None) -> str:

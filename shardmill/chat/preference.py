@@ -6,7 +6,7 @@ Datasets store the prompt in three ways: in a column of its own, at the start of
 from typing import Any
 
 from shardmill.chat.conversation import as_turns
-from shardmill.chat.template import BadConversation, Message
+from shardmill.chat.template import BadConversation, EqualSides, Message
 from shardmill.common.text import common_length
 
 SIDES = ("chosen", "rejected")
@@ -15,7 +15,7 @@ SIDES = ("chosen", "rejected")
 def one_side(record: dict[str, Any], side: str, *, is_chat: bool) -> dict[str, Any]:
     """Return the record with a "prompt" and a "completion" for one of the `SIDES`.
 
-    If the record has no prompt, the prompt is what both sides start with.
+    If the record has no prompt, the prompt is what both sides start with. Equal sides raise `EqualSides`.
     """
     if is_chat:
         return _one_side_of_conversation(record, side)
@@ -24,6 +24,8 @@ def one_side(record: dict[str, Any], side: str, *, is_chat: bool) -> dict[str, A
 
 def _one_side_of_conversation(record: dict[str, Any], side: str) -> dict[str, Any]:
     answers = {name: as_turns(record[name], f"{name} answer", "assistant") for name in SIDES}
+    if answers["chosen"] == answers["rejected"]:
+        raise EqualSides
     shared = _shared_messages(answers["chosen"], answers["rejected"])
     prompt = record.get("prompt")
     prompt_messages = as_turns(prompt, "prompt", "user") if "prompt" in record else []
@@ -57,6 +59,8 @@ def _one_side_of_text(record: dict[str, Any], side: str) -> dict[str, Any]:
     rejected = record["rejected"]
     if chosen is None or rejected is None:
         raise BadConversation("an answer is null")
+    if chosen == rejected:
+        raise EqualSides
     shared = chosen[: common_length(chosen, rejected)]
 
     if "prompt" in record:

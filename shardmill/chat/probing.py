@@ -193,7 +193,16 @@ class _Prober:
             needs_function=without_wrapper is None or _CALL_NAME not in without_wrapper,
             needs_ids=without_id is None,
             needs_null_text=no_text is None,
+            writes_data_as_json=self._writes_data_as_json(_calling([call], no_text)),
         )
+
+    def _writes_data_as_json(self, turn: Message) -> bool:
+        def shows_json(result: Any, data: Any) -> bool:
+            rendering = self._render([turn, _RESULT | {"content": result}, _ANSWER], _TOOLS)
+            return rendering is not None and json.dumps(data) in rendering.text
+
+        record = {"result": _TEXT}
+        return all(shows_json(data, data) and not shows_json(json.dumps(data), data) for data in (record, [record]))
 
     def _render_both_forms(self, content: str | None) -> _RenderedCall:
         return _RenderedCall(

@@ -10,21 +10,23 @@ out. A *closer* is a token that ends a turn. *Filler* is what a template writes 
 import re
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any
 
+from shardmill.chat.cells import strings_in
 from shardmill.chat.marks import ENDING, OPENING, MarkedMessages, Rendering, with_marks
 from shardmill.chat.matching import any_of, common_opening
 from shardmill.chat.style import ChatStyle
-from shardmill.chat.template import THINK_END, BadConversation, ChatTemplate, Message
+from shardmill.chat.template import SYSTEM_ROLES, THINK_END, BadConversation, ChatTemplate, Message, Span
 from shardmill.chat.tool_calls import name_of
 
-Span = tuple[int, int]
-"""Where a stretch of text starts and ends, in characters."""
+_Render = Callable[..., str]
+"""`ChatTemplate.render`, with one conversation's tools and documents filled in."""
 
 _ANSWER_MARKS = {OPENING, ENDING}
-_TEXT_NAMES = {"system": "system message", "developer": "system message", "user": "user's text"}
 
 
 @dataclass
@@ -33,6 +35,7 @@ class RenderedConversation:
 
     text: str
     spans: dict[int, Span] = field(default_factory=dict)  # By the index of the turn's message.
+    places: dict[int, dict[int, int]] = field(default_factory=dict)  # Those of the marks, by message and by kind.
     losses: list[str] = field(default_factory=list)  # What the template left out, in words for the user.
     lacks_reasoning: bool = False  # It left out the reasoning of an earlier turn, as many do on purpose.
     lacks_tools: bool = False  # It left out the tools' schemas.
@@ -61,13 +64,13 @@ class SpanFinder:
         any_added_token = any_of(token for token in added_tokens if token.strip())
         self._next_added_token = re.compile(rf"\s*({any_added_token.pattern})")
 
-    def find(self, messages: list[Message], tools: list[Any] | None) -> RenderedConversation:
+    def find(
+        self, messages: list[Message], tools: list[Any] | None, documents: list[Any] | None = None
+    ) -> RenderedConversation:
         """Render messages, at least one of which is the assistant's. Raise `BadConversation` if a span is in doubt."""
-        text = self._template.render(messages, tools)
-        marked = with_marks(messages)
-        rendering = Rendering(self._template.render(marked.messages, tools))
-        if rendering.text != text:
-            raise BadConversation("the chat template changes the messages' text in a way that leaves no mask to find")
+        render = partial(self._template.render, tools=tools, documents=documents)
+        text = render(messages)
+        marked, rendering = _render_with_marks(render, messages, text)
 
         turns = self._assistant_turns(messages, marked, rendering)
         final_turn = turns[-1]
@@ -75,12 +78,15 @@ class SpanFinder:
             ending = self.style.call_ending if final_turn.shows_calls else self.style.answer_ending
             rendering.text += ending.appended
 
-        result = RenderedConversation(rendering.text, lacks_tools=bool(tools) and not self.style.shows_tools)
-        starts = [self._find_start(rendering, turn, marked, tools) for turn in turns]
+        result = RenderedConversation(rendering.text, places=rendering.places)
+        result.lacks_tools = bool(tools) and not self.style.shows_tools
+        starts = [self._find_start(rendering, turn, marked, render) for turn in turns]
         next_starts = [*starts[1:], len(rendering.text)]
         for turn, start, next_start in zip(turns, starts, next_starts, strict=True):
             result.spans[turn.number] = (start, self._find_end(rendering, turn, start, next_start))
-        self._note_losses(result, rendering, marked, turns)
+        self._note_losses(result, messages, marked, turns)
+        if documents and text == render(messages, documents=None) and not _are_quoted(documents, text):
+            result.losses.append('the documents (--documents-column "" ignores that column)')
         return result
 
     def _assistant_turns(self, messages: list[Message], marked: MarkedMessages, rendering: Rendering) -> list[_Turn]:
@@ -93,7 +99,7 @@ class SpanFinder:
 
     # Where a turn starts
 
-    def _find_start(self, rendering: Rendering, turn: _Turn, marked: MarkedMessages, tools: list[Any] | None) -> int:
+    def _find_start(self, rendering: Rendering, turn: _Turn, marked: MarkedMessages, render: _Render) -> int:
         if turn.number in rendering.repeated:
             raise _cannot_place(turn.number)
         _, think_tag, answer = (turn.message["content"] or "").rpartition(THINK_END)
@@ -104,7 +110,7 @@ class SpanFinder:
             return self._start_of_plain_answer(rendering, turn, answer)
 
         # Any other turn may start with text that has no mark. That takes a further rendering to find.
-        header_end = self._end_of_header(rendering, marked.messages[: turn.number], tools)
+        header_end = self._end_of_header(rendering, marked.messages[: turn.number], render)
         start = min([header_end, *turn.places.values()])
         if not self.style.filler_is_trained and rendering.text.startswith(self.style.filler, start):
             start = min([start + len(self.style.filler), *turn.places.values()])
@@ -125,13 +131,13 @@ class SpanFinder:
             start -= len(style.filler)
         return start
 
-    def _end_of_header(self, rendering: Rendering, earlier: list[Message], tools: list[Any] | None) -> int:
+    def _end_of_header(self, rendering: Rendering, earlier: list[Message], render: _Render) -> int:
         """Return the place at which a model would begin to generate, after the `earlier` messages.
 
         A template may write earlier turns differently when nothing follows them. So the prompt is compared with the
         whole conversation only from the last mark that both have.
         """
-        prompt = self._render_prompt(earlier, tools)
+        prompt = self._render_prompt(earlier, render)
         place, place_in_prompt = _last_shared_mark(rendering, prompt, message_count=len(earlier))
         header = prompt.text[place_in_prompt:]
         length = common_opening(rendering.text[place : place + len(header)], header)
@@ -139,13 +145,13 @@ class SpanFinder:
             raise _cannot_place(len(earlier))
         return place + length
 
-    def _render_prompt(self, earlier: list[Message], tools: list[Any] | None) -> Rendering:
+    def _render_prompt(self, earlier: list[Message], render: _Render) -> Rendering:
         """Render marked messages, and then the header of an assistant's turn."""
         if self.style.has_generation_prompt:
-            return Rendering(self._template.render(earlier, tools, generation_prompt=True))
+            return Rendering(render(earlier, generation_prompt=True))
         # With no generation prompt to ask for, render a made-up answer and cut the text where that starts.
         answer = with_marks([{"role": "assistant", "content": "x"}], first_number=len(earlier))
-        prompt = Rendering(self._template.render(earlier + answer.messages, tools))
+        prompt = Rendering(render(earlier + answer.messages))
         answer_start = prompt.places[len(earlier)].get(OPENING)
         if answer_start is None:
             raise _cannot_place(len(earlier))
@@ -189,20 +195,38 @@ class SpanFinder:
     # What the template left out
 
     def _note_losses(
-        self, result: RenderedConversation, rendering: Rendering, marked: MarkedMessages, turns: list[_Turn]
+        self, result: RenderedConversation, messages: list[Message], marked: MarkedMessages, turns: list[_Turn]
     ) -> None:
         turns_by_number = {turn.number: turn for turn in turns}
-        for number, message in enumerate(marked.messages):
-            missing = marked.kinds[number] - rendering.places[number].keys()
+        for number, message in enumerate(messages):
+            missing = marked.kinds[number] - result.places[number].keys()
             turn = turns_by_number.get(number)
             if turn is not None:
                 if missing:
                     self._note_lost_text(result, turn, missing, is_final=turn is turns[-1])
                 if message.get("tool_calls"):
                     self._note_lost_calls(result, turn)
+            elif message["role"] in SYSTEM_ROLES:
+                if not result.places[number] and not self._is_obeyed(
+                    message["content"], "" if missing else result.text
+                ):
+                    result.losses.append(f"the system message (message {number + 1})")
             elif missing:
-                name = _TEXT_NAMES.get(message["role"], "tool result")
+                name = "user's text" if message["role"] == "user" else "tool result"
                 result.losses.append(f"the {name} (message {number + 1})")
+
+    def _is_obeyed(self, system_text: str, rendered: str) -> bool:
+        """Return whether all of a system message is either in the rendered text, or a switch such as /no_think.
+
+        A template tests for such a switch, so its source has it in quotes.
+        """
+
+        def is_switch(text: str) -> bool:
+            return any(self._template.mentions(quote + text + quote) for quote in "\"'")
+
+        return is_switch(system_text.strip()) or all(
+            word in rendered or is_switch(word) for word in system_text.split()
+        )
 
     def _note_lost_text(self, result: RenderedConversation, turn: _Turn, missing: set[int], *, is_final: bool) -> None:
         # Some templates drop reasoning that has tags of their own, and so keep only the end of the text.
@@ -230,6 +254,28 @@ class SpanFinder:
             result.losses.append(f"a tool call (message {turn.number + 1})")
         elif not self.style.shows_arguments:
             result.losses.append(f"a tool call's arguments (message {turn.number + 1})")
+
+
+def _render_with_marks(render: _Render, messages: list[Message], text: str) -> tuple[MarkedMessages, Rendering]:
+    """Return the marked messages and their rendering, which must have the same `text` as that without marks.
+
+    A mark in a system message changes the text where the template tests whether that is only a switch. So the second
+    attempt leaves system messages as they are.
+    """
+    for mark_system in (True, False):
+        marked = with_marks(messages, mark_system=mark_system)
+        try:
+            rendering = Rendering(render(marked.messages))
+        except BadConversation:
+            continue
+        if rendering.text == text:
+            return marked, rendering
+    raise BadConversation("the chat template changes the messages' text in a way that leaves no mask to find")
+
+
+def _are_quoted(documents: list[Any], text: str) -> bool:
+    """Return whether the messages themselves hold each document's longest text, so that nothing is lost."""
+    return all(max(strings_in(document, keys=False), key=len, default="").strip() in text for document in documents)
 
 
 def _last_shared_mark(rendering: Rendering, prompt: Rendering, *, message_count: int) -> tuple[int, int]:

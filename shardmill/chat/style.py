@@ -59,6 +59,8 @@ class ChatStyle:
     """Whether it shows the text of a message that has calls, in the last turn at least."""
     most_calls: int | None = None
     """How many calls of one message it shows, if it has a limit."""
+    writes_data_as_json: bool = False
+    """Whether it writes a tool's result as JSON, so that data which is JSON text already would be quoted."""
 
     # How the template needs a call to be written
     arguments_form: ArgumentsForm = ArgumentsForm.EITHER

@@ -14,13 +14,30 @@ from shardmill.storage import Location
 Message = dict[str, Any]
 """One message as templates take it, with a "role", a "content" and any further keys."""
 
+Span = tuple[int, int]
+"""Where a stretch of text starts and ends, in characters."""
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+"""A message may have its reasoning under any of these names. As in transformers, the first that it has counts."""
+
 SYSTEM_ROLES = ("system", "developer")
 THINK_END = "</think>"
 """In an assistant's text, this tag ends the reasoning, and the answer follows it."""
 
+NAMED_TEMPLATE_FILES = {name: f"additional_chat_templates/{name}.jinja" for name in ("default", "tool_use")}
+"""The files of a tokenizer's further templates, for the names that transformers picks without being asked."""
+
 
 class BadConversation(Exception):
     """This record can't be used. The message is the reason, and is shown to the user."""
+
+
+class NothingToTrain(Exception):
+    """This record is sound, but none of it would be trained on. It is skipped."""
+
+
+class EqualSides(NothingToTrain):
+    """The chosen and the rejected answer of this preference record are the same."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,18 @@ class ChatTemplate:
     tokens: dict[str, str]  # The template's variables, such as bos_token.
     date: datetime.date | None  # It is set only if the template prints a date, since it then decides the ids.
 
-    def render(self, messages: list[Message], tools: list[Any] | None, *, generation_prompt: bool = False) -> str:
+    def mentions(self, text: str) -> bool:
+        """Return whether the template's own source holds this text."""
+        return text in self.source or text in (self.tool_source or "")
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        *,
+        documents: list[Any] | None = None,
+        generation_prompt: bool = False,
+    ) -> str:
         """Return the conversation's text. Raise `BadConversation` if the template fails on it."""
         source = self.source
         if tools is not None and self.tool_source:
@@ -46,7 +74,7 @@ class ChatTemplate:
             return template.render(
                 messages=messages,
                 tools=tools,
-                documents=None,
+                documents=documents,
                 add_generation_prompt=generation_prompt,
                 **self.tokens,
                 **date_functions,
@@ -57,8 +85,13 @@ class ChatTemplate:
             raise BadConversation(f"the chat template refused it: {error}") from error
 
 
-def choose_template(name: str, files: dict[str, bytes], *, path: str | None, date: datetime.date) -> ChatTemplate:
-    """Return the template in the file at `path`, or else the one in the `files` of the tokenizer `name`."""
+def choose_template(
+    name: str, files: dict[str, bytes], *, path: str | None, date: datetime.date, tokens: dict[str, str]
+) -> ChatTemplate:
+    """Return the template in the file at `path`, or else the one in the `files` of the tokenizer `name`.
+
+    `tokens` are the tokenizer's special tokens, by name.
+    """
     settings = _read_settings(files)
     sources = _read_template_file(path) if path else _own_templates(files, settings)
     if not sources.get("default"):
@@ -66,10 +99,14 @@ def choose_template(name: str, files: dict[str, bytes], *, path: str | None, dat
     for source in sources.values():
         _check_syntax(source, owner=path or name)
     prints_date = any("strftime_now" in source for source in sources.values())
+    # The tokens that the template never uses are still part of the shards' keys, as they are listed in the files.
+    text = "".join(sources.values())
+    variables = {key: token for key, token in _special_tokens(settings).items() if key not in text}
+    variables |= {key: token for key, token in tokens.items() if key in text}
     return ChatTemplate(
         source=sources["default"],
         tool_source=sources.get("tool_use"),
-        tokens=_special_tokens(settings),
+        tokens=dict(sorted(variables.items())),
         date=date if prints_date else None,
     )
 
@@ -89,8 +126,13 @@ def _read_template_file(path: str) -> dict[str, str]:
 
 
 def _own_templates(files: dict[str, bytes], settings: dict[str, Any]) -> dict[str, str]:
-    """Return a tokenizer's templates by name. One that has no name is "default"."""
-    own = files.get("chat_template.jinja", b"").decode() or settings.get("chat_template")
+    """Return a tokenizer's templates by name. One that has no name is "default". Files win over the settings."""
+    paths = [("default", "chat_template.jinja"), *NAMED_TEMPLATE_FILES.items()]
+    if in_files := {name: files[path].decode() for name, path in paths if files.get(path)}:
+        return in_files
+    own = settings.get("chat_template")
+    if isinstance(own, dict):
+        return own
     if isinstance(own, list):
         return {item["name"]: item["template"] for item in own}
     return {"default": own} if own else {}

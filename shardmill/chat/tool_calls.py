@@ -1,4 +1,4 @@
-"""Bring a conversation's roles and tool calls to the form that a given chat template takes.
+"""Bring a conversation's roles, reasoning and tool calls to the form that a given chat template takes.
 
 A call is either wrapped, as {"type": "function", "function": {"name": ..., "arguments": ...}}, or bare, with its name
 and arguments at the top.
@@ -9,8 +9,9 @@ import json
 import re
 from typing import Any
 
+from shardmill.chat.content import JsonText
 from shardmill.chat.style import ArgumentsForm, ChatStyle
-from shardmill.chat.template import BadConversation, Message
+from shardmill.chat.template import REASONING_FIELDS, BadConversation, Message
 
 # Mistral's templates refuse a call whose id isn't nine letters or digits.
 _ID_LENGTH = 9
@@ -31,8 +32,18 @@ def adapt_to_style(messages: list[Message], style: ChatStyle) -> list[Message]:
             message = message | {"role": usual_roles[message["role"]]}
         if "tool_calls" in message:
             message = _adapt_calling_message(message, style)
-        adapted.append(message)
+        if style.writes_data_as_json and isinstance(message["content"], JsonText):
+            message = message | {"content": json.loads(message["content"])}
+        adapted.append(_with_reasoning_aliases(message))
     return _with_call_ids(adapted) if style.needs_ids else adapted
+
+
+def _with_reasoning_aliases(message: Message) -> Message:
+    """Copy a message's reasoning to the two names that templates read, as transformers does."""
+    for name in REASONING_FIELDS:
+        if name in message and isinstance(message[name], str):
+            return {"thinking": message[name], **message, "reasoning_content": message[name]}
+    return message
 
 
 def _adapt_calling_message(message: Message, style: ChatStyle) -> Message:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from shardmill.chat.conversation import strings_in
+from shardmill.chat.cells import strings_in
 from shardmill.chat.template import BadConversation
 from shardmill.format.arrays import Array, byte_values, from_numpy, offsets, string_array, to_numpy
 from shardmill.options.shape import ColumnRole
@@ -19,6 +19,7 @@ from shardmill.records.identity import SPEAKERS, canonical_record, exact_identit
 
 _SHORT = 200  # characters
 _SYSTEM_SPEAKERS = ("system", "developer")
+_PART_OF_THE_PROMPT = (ColumnRole.INPUT, ColumnRole.HISTORY, ColumnRole.DOCUMENTS)
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def _texts_by_speaker(canonical: Mapping[ColumnRole, Any]) -> Iterator[tuple[str
                 for text in strings_in(message | {"role": None}, keys=False):
                     yield message["role"], text
         else:
-            speaker = "user" if column in (ColumnRole.INPUT, ColumnRole.HISTORY) else "system"
+            speaker = "user" if column in _PART_OF_THE_PROMPT else "system"
             for text in strings_in(value, keys=False):
                 yield speaker, text
 

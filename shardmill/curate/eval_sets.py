@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-from shardmill.chat.conversation import parse_cell
+from shardmill.chat.cells import parse_cell
 from shardmill.common.text import inert
 from shardmill.errors import UsageError
 from shardmill.format.receipt import Reject

@@ -98,6 +98,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     eval_index: StoredFile | None = None  # the test sets of --decontaminate
     assets: list[StoredFile] = []  # any other files that stages used, such as a model
     draws: dict[str, int] = {}  # how often its records have been through each kind of sampling, upstream too
+    source_templates: list[str] = []  # hashes of the chat templates behind the tokenized datasets that it was made from
 
 
 def summarize_splits(files: Iterable[DataFile]) -> dict[str, Split]:

@@ -68,6 +68,9 @@ class Counts(msgspec.Struct, gc=False):
     with_losses: int = 0  # conversations of which it left out the list of tools, or what --allow-template-loss allows
     past_limit: int = 0  # records that were read beyond the one that reached --max-tokens
     past_limit_bytes: int = 0
+    nothing_to_train: int = 0  # skipped records that have tokens, but none to train on
+    equal_sides: int = 0  # skipped preference records
+    untrained_pieces: int = 0  # pieces of divided documents that were left out, as they have nothing to train on
 
     @property
     def all_skipped(self) -> int:

@@ -17,6 +17,7 @@ from shardmill.options.shape import ShapeKind, chosen_kinds, shape_of
 
 _ONLY_FOR_CONVERSATIONS = (
     "chat_template",
+    "documents_column",
     "system_column",
     "input_column",
     "history_column",
@@ -39,6 +40,9 @@ class EncodeOptions(Options):
     parse_special_tokens: bool = option(False, "Give text such as <|endoftext|> its special id.")
     messages_column: str | None = option(None, "A column of conversations to render, with a loss mask.", "NAME")
     tools_column: str = option("tools", "The column, if there is one, with each conversation's tools.", "NAME")
+    documents_column: str = option(
+        "documents", "The column, if there is one, with the documents that each conversation draws on.", "NAME"
+    )
     system_column: str = option("system", "The column, if there is one, with each system message.", "NAME")
     prompt_column: str | None = option(None, "A column of prompts, which the loss mask leaves out.", "NAME")
     completion_column: str | None = option(None, "The column of completions to train on.", "NAME")

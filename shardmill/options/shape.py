@@ -39,6 +39,7 @@ class ColumnRole(StrEnum):
     PAIR = "pair"
     # These add to a conversation.
     TOOLS = "tools"
+    DOCUMENTS = "documents"
     SYSTEM = "system"
     INPUT = "input"
     HISTORY = "history"
@@ -55,7 +56,13 @@ class ColumnRole(StrEnum):
     @property
     def is_optional(self) -> bool:
         """Whether the column is read if a file has it, and not missed otherwise."""
-        return self in (ColumnRole.TOOLS, ColumnRole.SYSTEM, ColumnRole.VARIABLES, ColumnRole.FUNCTIONS)
+        return self in (
+            ColumnRole.TOOLS,
+            ColumnRole.DOCUMENTS,
+            ColumnRole.SYSTEM,
+            ColumnRole.VARIABLES,
+            ColumnRole.FUNCTIONS,
+        )
 
 
 @dataclass(frozen=True)
@@ -161,6 +168,7 @@ def _text_columns(kind: ShapeKind, options: "EncodeOptions", text_column: str) -
 def _extra_columns(options: "EncodeOptions") -> dict[ColumnRole, str | None]:
     return {
         ColumnRole.TOOLS: options.tools_column,
+        ColumnRole.DOCUMENTS: options.documents_column,
         ColumnRole.SYSTEM: options.system_column,
         ColumnRole.INPUT: options.input_column,
         ColumnRole.HISTORY: options.history_column,

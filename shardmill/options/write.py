@@ -15,4 +15,5 @@ class WriteOptions(Options):
         0.001, "The share of bad records, or of their bytes, above which nothing is published.", "F", ge=0, le=1
     )
     replace: bool = option(False, "Allow a version that changes tokenizer or drops over half the source bytes.")
+    allow_mixed_templates: bool = option(False, "Merge datasets that were built with different chat templates.")
     repair: bool = option(False, "Check the stored files, and build again the shards with a bad one.")

@@ -32,6 +32,8 @@ class Recipe:
     tokenizer: TokenizerSpec | None = None
     tokenized: Mapping[str, bool] = field(default_factory=dict)
     """The token columns of sources that are tokenized already, and whether every source has each."""
+    source_templates: tuple[str, ...] = ()
+    """The hashes of the chat templates that lie behind those sources."""
     earlier_draws: Mapping[str, int] = field(default_factory=dict)
     """How often source datasets have been through --sample and --validation-fraction. See `draws.py`."""
     kept: tuple[TypedColumn, ...] = ()

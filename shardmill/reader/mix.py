@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmill.errors import UsageError
+from shardmill.format.chat_templates import check_same_templates
 from shardmill.reader.dataset import Dataset, Url, catalog_of
 from shardmill.reader.io.catalog import Catalog
 
@@ -16,10 +17,16 @@ class Mix:
         weights: A positive weight for each dataset or URL. They needn't add up to 1.
         split: The split to read of each URL.
         storage_options: fsspec settings for the URLs.
+        allow_mixed_templates: Accept datasets that were built with different chat templates.
     """
 
     def __init__(
-        self, weights: Mapping[Any, float], *, split: str = "train", storage_options: Mapping[str, Any] | None = None
+        self,
+        weights: Mapping[Any, float],
+        *,
+        split: str = "train",
+        storage_options: Mapping[str, Any] | None = None,
+        allow_mixed_templates: bool = False,
     ) -> None:
         if not weights or not all(0 < weight < math.inf for weight in weights.values()):
             raise UsageError("a Mix needs at least one dataset, and a positive weight for each.")
@@ -27,6 +34,8 @@ class Mix:
         catalogs = [_open(part, split, storage_options) for part in weights]
         _check_same_tokenizer(catalogs)
         _check_same_packing(catalogs)
+        if not allow_mixed_templates:
+            _check_same_templates(catalogs)
         self._parts = [(catalog, weight / total) for catalog, weight in zip(catalogs, weights.values(), strict=True)]
 
     def __repr__(self) -> str:
@@ -61,6 +70,14 @@ def _check_same_tokenizer(catalogs: list[Catalog]) -> None:
                 f"{first_root} and {root} have different tokenizers, {first.name} and "
                 f"{tokenizer.name}, so their ids can't be mixed. Build them with one."
             )
+
+
+def _check_same_templates(catalogs: list[Catalog]) -> None:
+    manifests = {
+        f"version {catalog.version} of {catalog.root}": catalog.manifest for catalog in catalogs if catalog.manifest
+    }
+    remedy = "To mix them as they are, or to resume a run that did, pass allow_mixed_templates=True to Mix."
+    check_same_templates(manifests, remedy=remedy)
 
 
 def _check_same_packing(catalogs: list[Catalog]) -> None:

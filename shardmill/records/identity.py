@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardmill.chat.conversation import as_messages, as_turns, parse_cell, without_nulls
+from shardmill.chat.cells import parse_cell, without_nulls
+from shardmill.chat.conversation import as_messages, as_turns
 from shardmill.format.arrays import Array
 from shardmill.options.shape import ColumnRole
 from shardmill.records.batch import Values, as_list

@@ -16,19 +16,33 @@ _NUMBER = re.compile(r"\d+")
 
 
 def describe_counts(counts: Counts) -> str:
-    phrases = [f"{counts.read:,} read", f"{counts.all_skipped:,} skipped as blank", f"{counts.all_rejected:,} rejected"]
+    phrases = [f"{counts.read:,} read", _describe_skipped(counts), f"{counts.all_rejected:,} rejected"]
     if counts.transform_in:
         phrases.append(f"{counts.transform_in:,} transformed into {counts.transform_out:,}")
     shown_if_any = {
         "dropped": counts.dropped,
         "truncated": counts.truncated,
         "divided": counts.divided,
+        "of their pieces skipped with nothing to train on": counts.untrained_pieces,
         "lone surrogates replaced": counts.surrogates,
         "without earlier turns' reasoning": counts.without_reasoning,
         "with tools or messages that the chat template leaves out": counts.with_losses,
     }
     phrases += [f"{count:,} {what}" for what, count in shown_if_any.items() if count]
     return ", ".join(phrases)
+
+
+def _describe_skipped(counts: Counts) -> str:
+    by_reason = {
+        "as blank": counts.all_skipped - counts.nothing_to_train - counts.equal_sides,
+        "with nothing to train on": counts.nothing_to_train,
+        "with equal sides": counts.equal_sides,
+    }
+    reasons = [reason for reason, count in by_reason.items() if count] or ["as blank"]
+    if len(reasons) == 1:
+        return f"{counts.all_skipped:,} skipped {reasons[0]}"
+    details = ", ".join(f"{by_reason[reason]:,} {reason}" for reason in reasons)
+    return f"{counts.all_skipped:,} skipped ({details})"
 
 
 def describe_reject(reject: Reject) -> str:
@@ -79,8 +93,8 @@ def no_rows(
         return ShardmillError("\n".join([problem, describe_funnel(funnel), *funnel_warnings(funnel, advice)]))
     dropped = f", with {counts.dropped:,} dropped by --sample or --max-tokens" if counts.dropped else ""
     problem = (
-        f"the sources give no rows: {plural(counts.read, 'record')} read, {counts.all_skipped:,} skipped as "
-        f"blank and {counts.all_rejected:,} rejected{dropped}. Check the sources, the columns and any transform."
+        f"the sources give no rows: {plural(counts.read, 'record')} read, {_describe_skipped(counts)} "
+        f"and {counts.all_rejected:,} rejected{dropped}. Check the sources, the columns and any transform."
     )
     return ShardmillError("\n".join([problem, *_indented(examples)]))
 

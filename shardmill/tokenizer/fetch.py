@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from shardmill.chat.template import NAMED_TEMPLATE_FILES
 from shardmill.common.threads import map_ahead
 from shardmill.errors import MissingError, ShardmillError, UsageError
 from shardmill.format.paths import TOKENIZER_FILES
@@ -11,6 +12,7 @@ from shardmill.storage import Location
 from shardmill.storage.faults import http_status
 
 DEFINITION = "tokenizer.json"
+ADDED_TOKENS = "added_tokens.json"  # Its tokens go into the stored tokenizer.json.
 GENERATION_CONFIG = "generation_config.json"  # It is read for its stop tokens, and not stored.
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
@@ -37,9 +39,9 @@ def fetch_tokenizer(name: str, options: dict[str, Any], *, for_chat: bool = Fals
 
     `name` is a folder, a file or a Hub name. `options` are the storage options, for one that is a URL.
     """
-    wanted = list(TOKENIZER_FILES)
+    wanted = [*TOKENIZER_FILES, ADDED_TOKENS]
     if for_chat:
-        wanted.append(GENERATION_CONFIG)
+        wanted += [GENERATION_CONFIG, *NAMED_TEMPLATE_FILES.values()]
 
     location = Location(name, options)
     if not location.is_local or Path(location.url).exists():

@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.chat.conversation import read_conversation, strings_in
+from shardmill.chat.cells import strings_in
+from shardmill.chat.conversation import read_conversation
 from shardmill.chat.preference import one_side
 from shardmill.chat.probing import learn_style
 from shardmill.chat.spans import SpanFinder
-from shardmill.chat.template import BadConversation
+from shardmill.chat.template import BadConversation, EqualSides, NothingToTrain
 from shardmill.chat.tool_calls import adapt_to_style
 from shardmill.common.verbatim import without_absent_fields
+from shardmill.chat.untrained_parts import trained_spans
 from shardmill.format.arrays import Array, string_array
 from shardmill.options import EncodeOptions
 from shardmill.records.tokens import Tokens
@@ -29,10 +31,14 @@ _CACHED_SPAN_FINDERS = 32
 
 @dataclass(frozen=True)
 class Masked:
-    """An encoded batch. `tokens` has a document for every record, and that of a bad record is empty."""
+    """An encoded batch. `tokens` has a document for every record, and that of a bad record is empty.
+
+    So is that of a record with nothing to train on, and those of a preference record with equal sides.
+    """
 
     tokens: Tokens
     reasons: dict[int, str]  # Why each bad record is bad, by its row.
+    with_equal_sides: list[int]
     without_reasoning: list[int]  # The rows in which the template left out an earlier turn's reasoning.
     with_losses: list[int]  # The rows in which it left out anything else.
 
@@ -77,12 +83,18 @@ class MaskedEncoder:
         """Encode a batch of records. Of preference records, encode one `side`: "chosen" or "rejected"."""
         rendered: dict[int, _RenderedRecord] = {}
         reasons: dict[int, str] = {}
+        with_equal_sides = []
+        row_count = 0
         for row, record in enumerate(records):
+            row_count += 1
             try:
                 rendered[row] = self._render(record, side)
+            except EqualSides:
+                with_equal_sides.append(row)
+            except NothingToTrain:
+                continue
             except (BadConversation, UnicodeEncodeError) as error:
                 reasons[row] = str(error)
-        row_count = len(rendered) + len(reasons)
 
         documents: list[Array] = [np.empty(0, np.int32)] * row_count
         masks: list[Array] = [np.empty(0, np.bool_)] * row_count
@@ -92,12 +104,14 @@ class MaskedEncoder:
                 mask = self._mask_finder.mask(spanned, ids, iter(probes))
             except BadConversation as error:
                 reasons[row] = str(error)
-            else:
+                continue
+            if mask.any():
                 documents[row], masks[row] = self._with_special_tokens(ids, mask)
 
         return Masked(
             tokens=Tokens.of(documents, masks),
             reasons=reasons,
+            with_equal_sides=with_equal_sides,
             without_reasoning=[row for row, record in rendered.items() if record.lacks_reasoning],
             with_losses=[row for row, record in rendered.items() if record.has_losses],
         )
@@ -121,15 +135,20 @@ class MaskedEncoder:
             finder = self._span_finder_for(json.dumps(conversation.variables, default=str))
         assert finder
         messages = adapt_to_style(conversation.messages, finder.style)
-        self._refuse_special_tokens([messages, conversation.tools, conversation.variables])
+        self._refuse_special_tokens([messages, conversation.tools, conversation.documents, conversation.variables])
 
-        found = finder.find(messages, conversation.tools)
+        found = finder.find(messages, conversation.tools, conversation.documents)
         if found.losses and not self._options.allow_template_loss:
             raise BadConversation(
                 f"the chat template leaves out {found.losses[0]}; pass another --chat-template, or "
                 "--allow-template-loss"
             )
-        spans = [found.spans[turn] for turn in conversation.trained_turns]
+        spans = []
+        for turn, untrained in conversation.trained_turns.items():
+            if untrained:
+                spans += trained_spans(found.text, found.spans[turn], messages[turn], found.places[turn], untrained)
+            else:
+                spans.append(found.spans[turn])
         return _RenderedRecord(
             text=found.text,
             spans=spans,

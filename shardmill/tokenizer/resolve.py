@@ -20,6 +20,7 @@ from shardmill.format.receipt import StoredFile
 from shardmill.format.tokenizer import LEGACY
 from shardmill.options import EncodeOptions
 from shardmill.options.shape import ShapeKind, shape_of
+from shardmill.tokenizer.companions import check_settings, named_tokens, read_settings, with_listed_tokens
 from shardmill.tokenizer.fetch import DEFINITION, GENERATION_CONFIG
 from shardmill.tokenizer.pair_template import PairTemplate, read_pair_template
 from shardmill.tokenizer.reference import Reference
@@ -46,6 +47,8 @@ class TokenizerSpec:
     style: ChatStyle | None = None
     """The habits of the `chat` template."""
     pair: PairTemplate | None = None
+    given_sha256: str | None = None
+    """The hash of tokenizer.json as it was given, if tokens of the companion files had to be added to it."""
 
     def slow_path_note(self) -> str | None:
         """Return a note for the user if no fast engine is used."""
@@ -72,8 +75,9 @@ class _LoadedTokenizer:
     """A tokenizer, with the settings in its companion files. A file that it lacks has no settings."""
 
     name: str
-    files: dict[str, bytes]
+    files: dict[str, bytes]  # Their tokenizer.json has the tokens that the others list.
     reference: Reference
+    settings: dict[str, Any]  # as transformers reads them
     tokenizer_config: dict[str, Any]
     special_tokens_map: dict[str, Any]
     model_config: dict[str, Any]
@@ -82,7 +86,7 @@ class _LoadedTokenizer:
     def declared_id(self, role: str) -> int | None:
         """Return the id of the "bos", "eos" or "pad" token, from the first file that names one of the vocabulary."""
         vocabulary = self.reference.tokenizer
-        for settings in (self.tokenizer_config, self.special_tokens_map, self.model_config):
+        for settings in (self.settings, self.tokenizer_config, self.special_tokens_map, self.model_config):
             token = settings.get(f"{role}_token")
             if isinstance(token, dict):
                 token = token.get("content")
@@ -106,12 +110,16 @@ def resolve_tokenizer(
 ) -> tuple[TokenizerSpec, Reference]:
     """Return the spec of the tokenizer in `files`, and the engine that was loaded to find it.
 
+    The engine's `definition` is the tokenizer.json to store, since it has the tokens of the companion files too.
+
     Raise `UsageError` if the tokenizer can't be used with these options.
     """
     shape = shape_of(options)
     parse_special = options.parse_special_tokens or shape.is_chat
     tokenizer = _load(name, files, parse_special=parse_special)
     reference = tokenizer.reference
+    check_settings(name, files, reference.outline, is_chat=shape.is_chat)
+    is_as_given = reference.definition is files[DEFINITION]
 
     prefix, suffix = find_wrapping(name, reference)
     eos_id = _choose_eos_id(tokenizer, options.eos, suffix)
@@ -126,7 +134,8 @@ def resolve_tokenizer(
     style = None
     if shape.is_chat:
         date = options.template_date or datetime.date.today()
-        template = choose_template(name, files, path=options.chat_template, date=date)
+        tokens = named_tokens(tokenizer.settings)
+        template = choose_template(name, files, path=options.chat_template, date=date, tokens=tokens)
         style = _learn_chat_style(tokenizer, template, eos_id, eos_option=options.eos)
 
     spec = TokenizerSpec(
@@ -138,6 +147,7 @@ def resolve_tokenizer(
         why_slow=why_no_fast_engine(reference) if try_fast else "no faster engine was tried",
         style=style,
         pair=pair,
+        given_sha256=None if is_as_given else hashlib.sha256(files[DEFINITION]).hexdigest(),
     )
     return spec, reference
 
@@ -147,10 +157,12 @@ def _load(name: str, files: dict[str, bytes], *, parse_special: bool) -> _Loaded
         return json.loads(files.get(file, b"{}"))
 
     try:
+        definition = with_listed_tokens(files)
         tokenizer = _LoadedTokenizer(
             name=name,
-            files=files,
-            reference=Reference(files[DEFINITION], parse_special=parse_special),
+            files=files | {DEFINITION: definition},
+            reference=Reference(definition, parse_special=parse_special),
+            settings=read_settings(files),
             tokenizer_config=settings_in("tokenizer_config.json"),
             special_tokens_map=settings_in("special_tokens_map.json"),
             model_config=settings_in("config.json"),

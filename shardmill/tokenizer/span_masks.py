@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.chat.spans import Span
-from shardmill.chat.template import BadConversation
+from shardmill.chat.template import BadConversation, Span
 from shardmill.format.arrays import Array
 from shardmill.tokenizer.reference import Reference
 
@@ -81,8 +80,6 @@ class MaskFinder:
             if closer:
                 last_closer_at = span_end - len(closer)
                 base = end - 1
-        if not mask.any():
-            raise BadConversation("the assistant's text has no tokens to train on")
         return mask
 
     def _closer_positions(self, spanned: SpannedText, ids: Array) -> dict[str, Array]:

@@ -172,6 +172,7 @@ def _new_manifest(
         eval_index=eval_index,
         assets=list(assets.values()),
         draws=draws_after(recipe),
+        source_templates=list(recipe.source_templates),
     )
 
 

@@ -11,6 +11,8 @@ from collections.abc import Callable
 
 from shardmill.format.receipt import Receipt
 from shardmill.format.splits import TRAIN, is_training
+from shardmill.options.curate import is_curated
+from shardmill.options.shape import ShapeKind
 from shardmill.pipeline.identify import guessed_text_columns, identifying_inputs
 from shardmill.pipeline.recipe import Recipe
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
@@ -62,6 +64,19 @@ def _may_be_read_as_other_than_text(shard: Shard, recipe: Recipe, receipt: Recei
     return any(span.file.in_repository for span in shard.ranges)
 
 
+def _may_read_turns_otherwise(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, most switches on turns were passed over, and so were documents and some forms of content."""
+    return recipe.shape.is_chat and (recipe.encodes_text or is_curated(recipe.curate))
+
+
+def _may_have_nothing_to_train(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, preferences with equal sides were stored, and so were pieces with no token to train on."""
+    if recipe.tokenized:
+        return recipe.has_mask
+    has_masked_pieces = recipe.has_mask and receipt.counts.divided > 0
+    return has_masked_pieces or (recipe.encodes_text and recipe.shape.kind is ShapeKind.PREFERENCE)
+
+
 def _has_suffix(shard: Shard, *suffixes: str) -> bool:
     return any(stem_and_suffix(span.file.name)[1] in suffixes for span in shard.ranges)
 
@@ -73,6 +88,8 @@ _FIXES: dict[int, list[Callable[[Shard, Recipe, Receipt], bool]]] = {
         _may_have_rejects_past_limit,
         _may_have_crawler_notes,
         _may_be_read_as_other_than_text,
+        _may_read_turns_otherwise,
+        _may_have_nothing_to_train,
     ],
 }
 """For each fix of a revision, whether it can change a shard. A revision that isn't listed can change any."""

@@ -82,6 +82,7 @@ def _check_names(options: EncodeOptions, samples: list[Records]) -> None:
         (ColumnRole.INPUT, options.input_column, defaults.input_column),
         (ColumnRole.HISTORY, options.history_column, defaults.history_column),
         (ColumnRole.SYSTEM, options.system_column, defaults.system_column),
+        (ColumnRole.DOCUMENTS, options.documents_column, defaults.documents_column),
         (ColumnRole.TOOLS, options.tools_column, defaults.tools_column),
     ]
     for role, name, default in named:

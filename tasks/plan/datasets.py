@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
+from shardmill.format.chat_templates import check_same_templates, templates_behind
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.index import read_checked, read_receipts
 from shardmill.format.manifest import Manifest, TokenizerInfo, id_columns
@@ -31,10 +32,11 @@ class Inherited:
 
     job: Job  # with the options that they settle
     columns: dict[str, TypedColumn]  # those whose Parquet type doesn't say it all: tensors and JSON
-    # These three are set if the job takes the datasets' ids.
+    # These four are set if the job takes the datasets' ids.
     tokenizer: TokenizerSpec | None = None
     tokenizer_contents: dict[str, bytes] = field(default_factory=dict)  # of its files, by path
     token_columns: dict[str, bool] = field(default_factory=dict)  # whether every dataset has each
+    chat_templates: tuple[str, ...] = ()  # the hashes of those that rendered their rows
 
 
 class _Dataset(NamedTuple):
@@ -62,12 +64,16 @@ def inherit(job: Job, listing: Listing, own_tokenizer: TokenizerSpec | None) -> 
         untokenized = plain_files + [dataset.root.url for dataset in datasets if not dataset.manifest.tokenizer]
         _check_ids_can_be_taken(job, tokenized, untokenized)
         tokenizer = _common_tokenizer(tokenized, own_tokenizer)
+        if not job.write.allow_mixed_templates:
+            manifests = {f"version {manifest.version} of {root}": manifest for root, manifest in tokenized}
+            check_same_templates(manifests, remedy="To merge them as they are, pass --allow-mixed-templates.")
         return Inherited(
             job=_with_packing_and_columns(job, listing, tokenized),
             columns=columns,
             tokenizer=tokenizer,
             tokenizer_contents={file.path: read_checked(tokenized[0].root, file) for file in tokenizer.info.files},
             token_columns=_token_columns(job, tokenized),
+            chat_templates=tuple(templates_behind(dataset.manifest for dataset in tokenized)),
         )
 
     if not own_tokenizer and not job.encode.no_tokenize:

@@ -85,6 +85,7 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
         transform=transform,
         tokenizer=tokenizer,
         tokenized=inherited.token_columns,
+        source_templates=inherited.chat_templates,
         earlier_draws=draws_behind(layout.manifest for layout in listing.datasets if layout.manifest),
     )
     _check_sources_suit(recipe, listing)
@@ -104,6 +105,7 @@ def _load_tokenizer(job: Job, *, for_preview: bool) -> tuple[TokenizerSpec, dict
     files = fetch_tokenizer(job.tokenizer, job.source_options, for_chat=shape_of(job.encode).is_chat)
     # A preview does without a fast engine, and keeps the tokenizer loaded. That saves it half a second.
     spec, reference = resolve_tokenizer(job.tokenizer, files, job.encode, try_fast=not for_preview)
+    files["tokenizer.json"] = reference.definition
     if for_preview:
         with borrow_engines(spec, lambda: files["tokenizer.json"], reference):
             pass

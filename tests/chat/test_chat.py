@@ -82,7 +82,6 @@ BAD = {
     "unknown role": [{"role": "narrator", "content": "s"}, *chat("a", "b")],
     "not text": chat([{"type": "image"}], "b"),
     "not a list": "hello",
-    "no turn to train on": [chat("a")[0], {"role": "assistant", "content": "b", "weight": 0}],
     "only 0 or 1": [chat("a")[0], {"role": "assistant", "content": "b", "weight": 0.5}],
     "has no name": [chat("a")[0], {"role": "assistant", "tool_calls": [{"function": {}}]}],
     "nothing to train on": chat("word " * 100, "b"),

@@ -1,11 +1,13 @@
 """Compare with transformers, which needs tokenizers 0.x: `make test` runs this in its second environment."""
 
+from itertools import groupby
+
 import pytest
 import transformers
 
 import shardmill
-from tests.support import chats
-from tests.support.building import build, counting, number_ids, rows, write
+from tests.support import chats, generated_chats, generated_tokenizers
+from tests.support.building import build, column, counting, number_ids, rows, write
 from tests.support.chats import chat_tokenizer
 
 MARKED = {
@@ -54,6 +56,42 @@ def test_ids_and_masks_equal_apply_chat_templates(tmp_path, gpt2, style):
         assert row["input_ids"] == theirs.apply_chat_template(**common)["input_ids"]
         masked = theirs.apply_chat_template(**common, chat_template=marked, return_assistant_tokens_mask=True)
         assert (row["input_ids"], row["loss_mask"]) == (masked["input_ids"], list(map(bool, masked["assistant_masks"])))
+
+
+def seeds(quick, slow):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, slow))]
+
+
+@pytest.mark.parametrize("seed", seeds(2, 6))
+def test_generated_conversations_equal_apply_chat_templates(tmp_path, small_smol, seed):
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(small_smol)
+    theirs.chat_template = generated_chats.templates(["reasoning_content", "thinking"][seed % 2])
+    theirs.save_pretrained(tmp_path / "tokenizer")
+    drawn = [generated_chats.Drawn(f"{seed} {number}") for number in range(150)]
+    source = write(tmp_path / "in.jsonl", [one.record for one in drawn])
+    build(source, tmp_path / "out", str(tmp_path / "tokenizer"), messages_column="messages")
+
+    for one, row in zip(drawn, rows(tmp_path / "out"), strict=True):
+        expected = theirs.apply_chat_template(**one.arguments, return_assistant_tokens_mask=True)
+        is_trained = iter(one.is_trained)
+        mask = []
+        for is_turn, run in groupby(expected["assistant_masks"]):
+            mask += [bool(is_turn) and next(is_trained)] * len(list(run))
+        assert (row["input_ids"], row["loss_mask"]) == (expected["input_ids"], mask), one.record
+
+
+@pytest.mark.parametrize("seed", seeds(15, 150))
+def test_generated_tokenizer_folders_give_the_ids_of_transformers(tmp_path, small_gpt2, seed):
+    name = generated_tokenizers.save_tokenizer(seed, tmp_path / "tokenizer", small_gpt2)
+    texts = generated_tokenizers.texts(seed)
+    built = build(write(tmp_path / "in.jsonl", texts), tmp_path / "out", name, eos="none", parse_special_tokens=True)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    expected = theirs(texts)["input_ids"]
+    assert column(tmp_path / "out") == expected
+    assert built.manifest.tokenizer.vocab_size == len(theirs)
+
+    stored = (tmp_path / "out" / built.manifest.tokenizer.definition.path).parent
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(stored)(texts)["input_ids"] == expected
 
 
 def test_a_packed_batch_has_the_loss_of_its_documents(tmp_path, numbers):

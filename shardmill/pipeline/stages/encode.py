@@ -23,7 +23,7 @@ from shardmill.records.batch import PAIR, Records, Values, as_list
 from shardmill.records.tokens import Tokens
 from shardmill.sources.columns import ColumnRequest
 from shardmill.tokenizer.encoder import Encoder, borrow_engines
-from shardmill.tokenizer.masked import MaskedEncoder
+from shardmill.tokenizer.masked import Masked, MaskedEncoder
 from shardmill.tokenizer.resolve import TokenizerSpec
 
 _ALWAYS_FITS = MIB // 2
@@ -53,6 +53,8 @@ class Encode(StreamingStage):
     def key(self) -> dict[str, Any]:
         spec = self._spec
         key: dict[str, Any] = {"tokenizer": spec.info.definition.sha256, "prefix": spec.prefix, "suffix": spec.suffix}
+        if spec.given_sha256:  # "tokenizer" tells whether the user changed tokenizers, which needs --replace.
+            key |= {"tokenizer": spec.given_sha256, "with_listed_tokens": spec.info.definition.sha256}
         if spec.chat:
             key["chat_template"] = spec.chat
             usual_stops = (spec.chat.tokens.get("eos_token"),)
@@ -129,11 +131,31 @@ def _encode_with_masks(
         reasons = result.reasons | reasons  # The first side's reason is the one to show.
         without_reasoning.update(result.without_reasoning)
         with_losses.update(result.with_losses)
-    tallies.without_reasoning += len(without_reasoning - reasons.keys())
-    tallies.with_losses += len(with_losses - reasons.keys())
+
+    # A record that is neither bad nor has tokens is one with nothing to train on.
+    is_skipped = np.logical_or.reduce([result.tokens.lengths == 0 for result in results])
+    equal_rows = _rows_with_equal_sides(*results) if is_preference else []
+    is_skipped[equal_rows] = True
+    is_skipped[list(reasons)] = False
+    skipped = set(np.flatnonzero(is_skipped).tolist())
+    tallies.equal_sides += len(equal_rows)
+    tallies.nothing_to_train += len(skipped) - len(equal_rows)
+    tallies.without_reasoning += len(without_reasoning - reasons.keys() - skipped)
+    tallies.with_losses += len(with_losses - reasons.keys() - skipped)
 
     others = {REJECTED + INPUT_IDS: results[1].tokens} if is_preference else {}
-    return account.reject(replace(records, tokens=results[0].tokens, others=others), reasons)
+    records = account.reject(replace(records, tokens=results[0].tokens, others=others), reasons)
+    return account.skip(records, np.delete(is_skipped, list(reasons)))
+
+
+def _rows_with_equal_sides(chosen: Masked, rejected: Masked) -> list[int]:
+    """Return the records whose sides are written alike, and those whose sides differ in nothing that has tokens."""
+    lengths = chosen.tokens.lengths
+    may_be_equal = np.flatnonzero((lengths == rejected.tokens.lengths) & (lengths > 0)).tolist()
+    same_ids = [
+        row for row in may_be_equal if np.array_equal(chosen.tokens.document(row), rejected.tokens.document(row))
+    ]
+    return chosen.with_equal_sides + same_ids
 
 
 def _as_dicts(inputs: Inputs, records: Records) -> Iterator[dict[str, Any]]:

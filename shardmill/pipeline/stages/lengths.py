@@ -6,10 +6,12 @@ import numpy as np
 
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.columns import INPUT_IDS, LABELS, REJECTED
+from shardmill.format.receipt import Counts
 from shardmill.options.shape import ShapeKind
 from shardmill.pipeline.ledger import length_histogram
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
+from shardmill.pipeline.stages.pack import cut_to_fit
 from shardmill.records.batch import Records
 from shardmill.records.tokens import Tokens
 
@@ -17,23 +19,54 @@ NO_LIMIT = 2**31
 
 
 class Lengths(StreamingStage):
-    """The stage that truncates or rejects documents with too many tokens, and skips those with none."""
+    """The stage that truncates or rejects documents with too many tokens, and skips those with none.
+
+    Of data with a loss mask, it also skips what has nothing to train on.
+    """
 
     def applies(self) -> bool:
         return self.recipe.tokenizer is not None
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         limits = _Limits(self.recipe)
+        tallies = context.ledger.tallies
         for records in batches:
             records, is_truncated, reasons = limits.apply(records)
-            assert records.tokens is not None
-            lengths = records.tokens.lengths
             records = account.reject(records, reasons)
+            assert records.tokens is not None
+            tokens = records.tokens
             is_truncated = np.delete(is_truncated, list(reasons))
-            lengths = np.delete(lengths, list(reasons))
-            context.ledger.tallies.truncated += int(np.count_nonzero(is_truncated))
-            context.ledger.lengths += length_histogram(lengths)
-            yield account.skip(records, lengths == 0)  # A tokenizer's normalizer may leave nothing of a text.
+            tallies.truncated += int(np.count_nonzero(is_truncated))
+            if tokens.mask is not None and (self.recipe.tokenized or limits.split_at):
+                tokens = _without_untrained(tokens, limits.split_at or NO_LIMIT, tallies)
+                records = replace(records, tokens=tokens)
+            context.ledger.lengths += length_histogram(tokens.lengths)
+            yield account.skip(records, tokens.lengths == 0)  # A tokenizer's normalizer may leave nothing of a text.
+
+
+def _without_untrained(tokens: Tokens, row_length: int, tallies: Counts) -> Tokens:
+    """Take out of each document the pieces with nothing to train on, of those that packing will cut it into.
+
+    What is left is cut into the other pieces, just as they were. Doing this here keeps --max-tokens exact.
+    """
+    pieces, piece_counts = cut_to_fit(tokens, row_length)
+    assert pieces.mask is not None
+    trained_before = running_total(pieces.mask)
+    # No model is trained on the first token of a piece, since nothing comes before it.
+    is_kept = trained_before[pieces.edges[1:]] > trained_before[pieces.edges[:-1] + 1]
+    # A plain text that was merged with conversations keeps all its pieces, as it does by itself.
+    is_plain_text = np.diff(trained_before[tokens.edges]) == tokens.lengths
+    is_kept |= np.repeat(is_plain_text, piece_counts)
+    if is_kept.all():
+        return tokens
+
+    first_pieces = running_total(piece_counts)
+    kept_counts = np.diff(running_total(is_kept)[first_pieces])
+    tallies.nothing_to_train += int(np.count_nonzero((piece_counts > 0) & (kept_counts == 0)))
+    tallies.untrained_pieces += int((piece_counts - kept_counts)[kept_counts > 0].sum())
+    tallies.divided += int(np.count_nonzero((piece_counts > 1) & (kept_counts == 1)))  # `Pack` counts the others.
+    kept = pieces[np.flatnonzero(is_kept)]
+    return replace(kept, edges=kept.edges[running_total(kept_counts)])
 
 
 class _Limits:
@@ -50,6 +83,7 @@ class _Limits:
             self._truncate_at = min(self._truncate_at, options.pack)
         self._truncate_targets_at = options.max_target_length or NO_LIMIT
         self._reject_over = options.pack if overflow == "reject" else None
+        self.split_at = options.pack if overflow == "split" else None
         # So many tokens at a document's end, such as the end token, stay when it is truncated.
         self._closing_tokens = len(recipe.tokenizer.suffix) if recipe.shape.keeps_closing_tokens else 0
         self._is_preference = recipe.shape.kind is ShapeKind.PREFERENCE

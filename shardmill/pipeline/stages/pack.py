@@ -39,7 +39,7 @@ class Pack(StreamingStage):
         packers: dict[str, _Packer] = {}
         for records in batches:
             assert records.tokens is not None
-            pieces, piece_counts = _cut_to_fit(records.tokens, row_length)
+            pieces, piece_counts = cut_to_fit(records.tokens, row_length)
             tallies.documents += len(records)
             tallies.divided += int(np.count_nonzero(piece_counts > 1))
             account.added += len(pieces) - len(records)
@@ -51,7 +51,7 @@ class Pack(StreamingStage):
             yield from packer.finish()
 
 
-def _cut_to_fit(tokens: Tokens, row_length: int) -> tuple[Tokens, Array]:
+def cut_to_fit(tokens: Tokens, row_length: int) -> tuple[Tokens, Array]:
     """Cut each document into full rows and a remainder. Return the pieces, and how many each document has."""
     counts = (tokens.lengths + row_length - 1) // row_length
     first_piece_of_document = np.repeat(running_total(counts)[:-1], counts)
