@@ -19,6 +19,7 @@ _Token = dict[str, Any]
 """An added token as tokenizer.json has it, with its "content" and its flags."""
 
 _STANDARD_NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_OWN_NAMES = "model_specific_special_tokens"  # Under this key are tokens with names that the model chose.
 _MATCHING_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")  # They decide where a text has the token.
 _MISTRAL_MODELS = ("mistral", "mistral3", "voxtral", "ministral", "pixtral")
 _SAVE_AGAIN = "Load it with transformers, save it with save_pretrained, and pass that folder."
@@ -29,12 +30,16 @@ def read_settings(files: dict[str, bytes]) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads(files.get("tokenizer_config.json", b"{}"))
     if "additional_special_tokens" in settings and not settings.get("extra_special_tokens"):
         settings["extra_special_tokens"] = settings.pop("additional_special_tokens")
+    if isinstance(settings.get("extra_special_tokens"), dict):  # These have names, as bos_token has.
+        settings[_OWN_NAMES] = settings.pop("extra_special_tokens")
     if "added_tokens_decoder" in settings:
         return settings
 
     for name, value in json.loads(files.get("special_tokens_map.json", b"{}")).items():
         if name == "extra_special_tokens" and isinstance(value, list):
             settings[name] = [*(settings.get(name) or []), *value]
+        elif name == "extra_special_tokens" and isinstance(value, dict):
+            settings[_OWN_NAMES] = settings.get(_OWN_NAMES, {}) | value
         elif isinstance(value, dict) and "content" in value:
             settings[name] = value | {"special": True}
         else:
@@ -44,7 +49,7 @@ def read_settings(files: dict[str, bytes]) -> dict[str, Any]:
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     """Return the texts of the special tokens that have names, such as bos_token. A chat template may use them."""
-    return {name: token["content"] for name, token in _named_tokens(settings).items()}
+    return {name: _as_token(value)["content"] for name, value in _named_values(settings).items()}
 
 
 def check_settings(name: str, files: dict[str, bytes], outline: Outline, *, is_chat: bool) -> None:
@@ -73,7 +78,8 @@ def with_listed_tokens(files: dict[str, bytes]) -> bytes:
     fields = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
     own: list[_Token] = msgspec.json.decode(fields.get("added_tokens", b"[]"))
     tokens = {token["content"]: token for token in own}
-    changes = [token for token in _listed_tokens(files, own) if _differs(token, tokens.get(token["content"]))]
+    listed = {token["content"]: token for token in _listed_tokens(files, own)}  # The last mention has the flags.
+    changes = [token for token in listed.values() if _differs(token, tokens.get(token["content"]))]
     if not changes:
         return definition
 
@@ -97,42 +103,49 @@ def _differs(token: _Token, own: _Token | None) -> bool:
 def _listed_tokens(files: dict[str, bytes], own: list[_Token]) -> Iterator[_Token]:
     """Yield the tokens that transformers adds: those with numbers, then those with names, and then the others."""
     settings = read_settings(files)
-    named = _named_tokens(settings)
-    unnamed = _unnamed_tokens(settings)
-    named_texts = {token["content"] for token in named.values()}
+    named_texts = set(named_tokens(settings).values())
 
     if "added_tokens_decoder" in settings:
         numbered = {int(number): _as_token(token) for number, token in settings["added_tokens_decoder"].items()}
     else:
-        special_texts = named_texts | {token["content"] for token in unnamed}
+        special_texts = _special_in_added_tokens(settings)
         numbered = {
             number: _as_token({"content": text, "special": text in special_texts})
             for text, number in json.loads(files.get(ADDED_TOKENS, b"{}")).items()
         }
         numbered |= {token["id"]: _as_token(token) for token in own}
 
-    seen = {"", *(token["content"] for token in own)}
-    for _, token in sorted(numbered.items()):
+    tokens = [token for _, token in sorted(numbered.items())]
+    known_texts = {token["content"] for token in [*own, *tokens]}
+    further: list[Any] = []
+    for value in [*_named_values(settings).values(), *_unnamed_values(settings)]:
+        if _as_token(value)["content"] not in known_texts and value not in further:
+            further.append(value)
+    for token in [*tokens, *map(_as_token, further)]:
         if token["content"]:
-            seen.add(token["content"])
-            yield token | {"special": token["special"] or token["content"] in named_texts}
-    for token in [*named.values(), *unnamed]:
-        if token["content"] not in seen:
-            seen.add(token["content"])
             yield token | {"special": token["special"] or token["content"] in named_texts}
 
 
-def _named_tokens(settings: dict[str, Any]) -> dict[str, _Token]:
+def _special_in_added_tokens(settings: dict[str, Any]) -> set[str]:
+    """Return the texts that transformers takes for special tokens as it reads added_tokens.json.
+
+    At that point it knows only the standard names, and has not yet read the config's objects, which have a "__type".
+    """
+    values = [*map(settings.get, _STANDARD_NAMES), *(settings.get("extra_special_tokens") or [])]
+    texts = {value for value in values if isinstance(value, str)}
+    return texts | {value["content"] for value in values if isinstance(value, dict) and "__type" not in value}
+
+
+def _named_values(settings: dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = dict.fromkeys(_STANDARD_NAMES)  # These come first.
     values |= {name: value for name, value in settings.items() if name.endswith("_token")}
-    if isinstance(settings.get("extra_special_tokens"), dict):
-        values |= settings["extra_special_tokens"]
-    return {name: _as_token(value) for name, value in values.items() if _is_token(value)}
+    values |= settings.get(_OWN_NAMES) or {}
+    return {name: value for name, value in values.items() if _is_token(value)}
 
 
-def _unnamed_tokens(settings: dict[str, Any]) -> list[_Token]:
+def _unnamed_values(settings: dict[str, Any]) -> list[Any]:
     listed = settings.get("extra_special_tokens", settings.get("additional_special_tokens"))
-    return [_as_token(value) for value in listed if _is_token(value)] if isinstance(listed, list) else []
+    return [value for value in listed or [] if _is_token(value)]
 
 
 def _is_token(value: Any) -> bool:

@@ -192,6 +192,7 @@ class _Records:
     def __init__(self, case, chance, id_prefix="r"):
         self._case = case
         self._chance = chance
+        self._forms = case.generator(f"forms of {id_prefix}")
         self._id_prefix = id_prefix
         self._count = 0
         self._earlier = []
@@ -214,6 +215,8 @@ class _Records:
 
     def new(self):
         record = {"id": self._new_id()} | {column: self._value(column) for column in self._case.columns}
+        if "rejected" in record and self._forms.random() < 0.1:
+            record["rejected"] = record["chosen"]
         self._earlier.append(record)
         return record
 
@@ -246,7 +249,6 @@ class _Records:
             return self._opening(8) + " "  # The answer is joined to it with nothing between them.
         if column == "text":
             return self._opening(20 if self._case.shape == "text" else 8)
-        # The sides of a preference are never equal, since a build stores such a record though it has nothing to teach.
         first_word = {"chosen": "1 ", "rejected": "2 "}.get(column, "")
         return first_word + self._numbers(10)
 
@@ -260,6 +262,8 @@ class _Records:
             messages.append({"role": "assistant", "content": self._numbers(2), "weight": self._chance.choice([0, 1])})
             messages.append({"role": "user", "content": self._numbers(2)})
         messages.append({"role": "assistant", "content": self._numbers(6)})
+        if self._forms.random() < 0.1:
+            messages[-1]["masked"] = True  # Often this leaves nothing to train on.
         return messages
 
     def _opening(self, most_words):

@@ -42,6 +42,10 @@ class Rejected(Exception):
     """The record can't be stored with these options."""
 
 
+class Skipped(Exception):
+    """The record has nothing to teach."""
+
+
 def expect(case, files, fates):
     """Return what a build stores that reads these files, in this order, with the case's options."""
     options = case.options
@@ -62,8 +66,7 @@ def expect(case, files, fates):
     items = leave_out("dropped", items, [item for item in items if _passes_curation(case, item.record)])
     if "dedup" in options:
         items = leave_out("dropped", items, _without_copies(case, items))
-    items, rejected = _with_rows(case, items)
-    counts["rejected"] += rejected
+    items = _with_rows(case, items, counts)
     if "max_tokens" in options:
         items = _within_token_limit(items, options["max_tokens"])
         counts.clear()  # Reading stops "soon after" the limit, so the manual doesn't say how many records are seen.
@@ -160,16 +163,17 @@ def _moved_if_chosen(case, item, fates):
 # The rows of a record
 
 
-def _with_rows(case, items):
-    """Return an item for each row that the records give, and the number of records that were rejected."""
+def _with_rows(case, items, counts):
+    """Return an item for each row that the records give, and count the records that give none."""
     results = []
-    rejected = 0
     for item in items:
         try:
             results += [replace(item, row=row) for row in _rows(case, item.record)]
         except Rejected:
-            rejected += 1
-    return results, rejected
+            counts["rejected"] += 1
+        except Skipped:
+            counts["skipped"] += 1
+    return results
 
 
 def _rows(case, record):
@@ -196,9 +200,11 @@ def _chat_rows(record, max_length, stride):
     mask = []
     for message in record["messages"]:
         said = [*ids_of(message["content"]), END]
-        is_trained = message["role"] == "assistant" and message.get("weight") != 0
+        is_trained = message["role"] == "assistant" and message.get("weight") != 0 and not message.get("masked")
         ids += [ROLES[message["role"]], *said]
         mask += [False] + [is_trained] * len(said)
+    if not any(mask):
+        raise Skipped
     if not any(mask[:max_length]):
         raise Rejected
     return [{"input_ids": ids[:max_length], "loss_mask": mask[:max_length]}]
@@ -214,6 +220,8 @@ def _completion_rows(record, max_length, stride):
 
 def _preference_rows(record, max_length, stride):
     prompt = ids_of(record["prompt"])
+    if record["chosen"] == record["rejected"]:
+        raise Skipped
     if len(prompt) >= max_length:
         raise Rejected
     row = {}
