@@ -17,8 +17,8 @@ from shardmill.chat.probing import learn_style
 from shardmill.chat.spans import SpanFinder
 from shardmill.chat.template import BadConversation, EqualSides, NothingToTrain
 from shardmill.chat.tool_calls import adapt_to_style
-from shardmill.common.verbatim import without_absent_fields
 from shardmill.chat.untrained_parts import trained_spans
+from shardmill.common.verbatim import without_absent_fields
 from shardmill.format.arrays import Array, string_array
 from shardmill.options import EncodeOptions
 from shardmill.records.tokens import Tokens
