@@ -22,12 +22,11 @@ _MEDIA = ("Image", "Audio", "Video", "Pdf")
 _LISTS = ("List", "LargeList", "Sequence")
 
 
-def media_and_classes(schema: pa.Schema) -> dict[str, Feature]:
-    """Return the feature of each column that has media or classes in it, as `datasets` noted it in a file's schema."""
+def media_and_classes(noted: Mapping[str, Any]) -> dict[str, Feature]:
+    """Return those that have media or classes in them, of the features that `datasets` noted for a file's columns."""
     try:
-        noted = msgspec.json.decode((schema.metadata or {})[_METADATA_KEY])["info"]["features"]
         features = {name: _as_stored(feature) for name, feature in noted.items()}
-    except (msgspec.DecodeError, LookupError, TypeError, AttributeError):
+    except (LookupError, TypeError, AttributeError, RecursionError):  # The note is malformed.
         return {}
     return {name: feature for name, feature in features.items() if _says_more_than_type(feature)}
 

@@ -26,6 +26,7 @@ from shardmill.sources.formats.listed_row import names_in
 from shardmill.sources.kinds import TABLES
 from shardmill.sources.media import media_kind
 from shardmill.sources.read import FileRange, read_range
+from shardmill.sources.settings import FileSettings
 from shardmill.storage import Entry, Location
 
 _FILE_COLUMN = re.compile(r"(?:(?P<column>.+)_)?file_name(?P<plural>s?)")
@@ -50,6 +51,7 @@ class Metadata:
         self._url = f"{folder.url}/{name}"
         self._entries = entries
         self._job = job
+        self._settings: FileSettings | None = None
         self._own_features: Mapping[str, Any] = {}
 
     def lists_files(self, *, has_media_below: bool) -> bool:
@@ -68,6 +70,8 @@ class Metadata:
 
     def listed_files(self, metadata_file: SourceFile) -> Iterator[SourceFile]:
         """Yield a source file for each row, in order. They take their split and constants from `metadata_file`."""
+        if metadata_file.settings:  # A card's columns are those of the records, and not of the metadata.
+            self._settings = msgspec.structs.replace(metadata_file.settings, columns=None)
         header, kinds = self._survey()
         new_names = {name: _column_for(name, kinds.get(name)) for name in header}
         if repeated := [name for name, count in Counter(new_names.values()).items() if count > 1]:
@@ -98,6 +102,7 @@ class Metadata:
                 size=entry.size,
                 identity=entry.identity,
                 path=None if metadata_file.path is None else name,
+                settings=None,
                 row=listed_row,
             )
 
@@ -121,7 +126,14 @@ class Metadata:
 
     def _batches(self) -> Generator[Records | Reject, None, None]:
         entry = self._entries[self._name]
-        file = SourceFile(url=self._url, name=self._name, split=TRAIN, size=entry.size, identity=entry.identity)
+        file = SourceFile(
+            url=self._url,
+            name=self._name,
+            split=TRAIN,
+            size=entry.size,
+            identity=entry.identity,
+            settings=self._settings,
+        )
         given = self._job.read
         options = ReadOptions(
             encoding=given.encoding,

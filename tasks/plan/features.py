@@ -1,7 +1,7 @@
 """Settle which kept columns have a feature of `datasets`, such as Image or ClassLabel, from the first records."""
 
 from shardmill.errors import UsageError
-from shardmill.records.batch import Records
+from shardmill.records.batch import Records, as_list
 from shardmill.sources.features import (
     Feature,
     arrow_type,
@@ -22,12 +22,22 @@ def column_with_feature(name: str, samples: list[Records]) -> TypedColumn | None
     kind = arrow_type(feature) if feature else None
     if kind is None:
         return None
+    if class_names(feature) and not _has_integers(name, samples):
+        return None
     column = TypedColumn(name, kind, feature=feature)
     for records in samples:
         _, misfits = conform(records.columns[name], column)
         if misfits:
             return None
     return column
+
+
+def _has_integers(name: str, samples: list[Records]) -> bool:
+    """Return whether a column may still hold the numbers of classes. Text or fractions would only be cast to those."""
+    values = [value for records in samples for value in as_list(records.columns[name])]
+    while any(isinstance(value, list) for value in values):
+        values = [item for value in values if isinstance(value, list) for item in value]
+    return not any(isinstance(value, str | float) for value in values)
 
 
 def _common_feature(name: str, samples: list[Records]) -> Feature | None:

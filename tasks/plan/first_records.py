@@ -97,7 +97,9 @@ class Sampler:
         return [_Sample(listed[0], records) for records in batches if isinstance(records, Records)]
 
     def _first_readable(self, files: list[SourceFile], wanted: Wanted) -> _Sample | None:
-        for file in files[:_FILES_TRIED]:
+        # A repository may start with any number of binary files.
+        tried = files if files and files[0].in_repository else files[:_FILES_TRIED]
+        for file in tried:
             try:
                 if records := self._first_batch(file, wanted):
                     return _Sample(file, records)

@@ -85,6 +85,21 @@ def test_rows_spread_over_shards_and_a_change_rebuilds_only_its_own(tmp_path):
     assert (len(stored), stored[7]["image"]["bytes"], stored[50]["label"]) == (60, png(99).ljust(200), -1)
 
 
+def test_a_hub_datasets_card_chooses_the_metadata(tmp_path):
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n  - split: holdout\n    path: clips/**\n"
+    card += "dataset_info:\n  features:\n  - {name: audio, dtype: audio}\n  - {name: text, dtype: string}\n---\n"
+    write_folder(tmp_path / "in/clips", FILES)
+    build(write(tmp_path / "in/README.md", card).parent, tmp_path / "out")
+    assert column(tmp_path / "out", "audio", split="holdout") == [sound("sub/b.wav"), sound("a.wav")]
+
+
+def test_rows_are_deduplicated_and_limited_as_any_records_are(tmp_path, folder, numbers):
+    write(folder / "metadata.csv", "file_name,text\na.wav,1 2\nsub/b.wav,1 2\nsub/b.wav,3\na.wav,4 5\n")
+    build(folder, tmp_path / "out", numbers, keep=["audio"], dedup="exact", max_tokens=6)
+    expected = [{"input_ids": [1, 2, 0], "audio": sound("a.wav")}, {"input_ids": [3, 0], "audio": sound("sub/b.wav")}]
+    assert rows(tmp_path / "out") == expected
+
+
 def test_one_metadata_file_may_list_the_folders_of_several_splits(tmp_path):
     files = {"train/a.png": png(0), "test/b.png": png(1), "metadata.csv": "file_name,n\ntrain/a.png,1\ntest/b.png,2\n"}
     build(write_folder(tmp_path / "in", files), tmp_path / "out")

@@ -69,6 +69,12 @@ def test_code_is_a_repository_without_git_too(tmp_path, container):
     assert texts_by_path(CONTAINERS[container](tmp_path, TEXTS | BINARIES), tmp_path / "out")[0] == TEXTS
 
 
+def test_a_repository_may_start_with_many_binary_files_and_have_a_damaged_one(tmp_path):
+    files = {f"assets/{number}.png": png(number) for number in range(30)} | {"bad.gz": b"\x1f\x8b" + bytes(30)}
+    build(write_folder(tmp_path / "repo", files | {"main.py": "pass"}), tmp_path / "out", text_unit="file")
+    assert rows(tmp_path / "out") == [{"text": "pass"}]
+
+
 def test_a_link_in_a_working_copy_is_not_followed(tmp_path):
     folder = write_folder(tmp_path / "repo", TEXTS | PRIVATE)
     (folder / "notes.txt").symlink_to(write(tmp_path / "diary.txt", "private"))

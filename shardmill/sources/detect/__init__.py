@@ -15,7 +15,7 @@ from shardmill.sources.content import HEAD, Dialect, SourceBytes, first_bytes
 from shardmill.sources.detect.csv_header import NO_DELIMITER, find_header
 from shardmill.sources.detect.head import TextHead
 from shardmill.sources.detect.json_format import find_json_format, may_hold_table
-from shardmill.sources.detect.repository_file import why_passed_over
+from shardmill.sources.detect.repository_file import BINARY, why_passed_over
 from shardmill.sources.files import stem_and_suffix
 from shardmill.sources.formats import FORMATS
 from shardmill.sources.formats.warc_records import ARC_START, WARC_START
@@ -53,7 +53,12 @@ def detect(content: SourceBytes, request: ReadRequest) -> Dialect:
         return Dialect("listed-row")
     content.load_head()
     if content.file.in_repository:
-        return _detect_in_repository(content, request)
+        try:
+            return _detect_in_repository(content, request)
+        except SourceError as error:
+            if content.url not in error.causes:  # The fault is its archive's.
+                raise
+            return Dialect("passed over", reason=BINARY)  # It only starts as compressed text does.
     compression = find_compression(first_bytes(content.peek(), MAGIC_SIZE))
     head = first_bytes(content.decompressed(content.peek(), compression), HEAD)
     if not head:

@@ -3,6 +3,8 @@
 import codecs
 import re
 
+BINARY = "they are binary"
+
 _CONTROL_BYTE = re.compile(rb"[\x01-\x08\x0e-\x19\x1c-\x1f]")
 _PDF_MAGIC = b"%PDF-"
 # The key follows on the next line, or in JSON after an escaped line end. Code that only names the header has none.
@@ -15,7 +17,7 @@ def why_passed_over(text: bytes) -> str | None:
     Text in a legacy encoding is not binary. It will be rejected, with a reason that names --encoding.
     """
     if b"\0" in text or text.startswith(_PDF_MAGIC) or (_CONTROL_BYTE.search(text) and not _is_utf8(text)):
-        return "they are binary"
+        return BINARY
     if _PRIVATE_KEY.search(text):
         return "they hold private keys"
     return None

@@ -52,7 +52,7 @@ class ColumnSelection:
         self._filter = RowFilter(url, settings.filters) if settings and settings.filters else None
         self.paths: dict[str, tuple[str, ...]] = {}
         self._json_columns: dict[str, JsonColumn] = {}
-        self._features = media_and_classes(schema)
+        self._features = media_and_classes(features_of(schema))
         wanted = {column.name: column for column in request.wanted or ()}
         for name, path in select_columns(url, request, schema.names).items():
             column = wanted.get(name) or ColumnRequest(name, "--keep")

@@ -44,7 +44,7 @@ def starts_with_samples(names: list[str]) -> bool:
     samples = [[_last_suffix(name) for name in files] for _, files in groupby(judged, _key_of)]
     if any(_TABLE_SUFFIXES.intersection(suffixes) for suffixes in samples):
         return False
-    return 2 * sum(map(_is_usual_sample, samples)) >= len(samples) > 0
+    return 2 * sum(map(_is_usual_sample, samples)) > len(samples)
 
 
 def has_only_media(names: Iterable[str]) -> bool:
