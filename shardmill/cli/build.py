@@ -41,7 +41,10 @@ def _dry_run(job: Job, as_json: bool) -> None:
     plan = watch("the plan step", lambda: make_plan(job))
     files = len(plan.listing.files)
     shards = len(plan.shards)
-    receipts = watch("looking for receipts", lambda: find_receipts(plan.output, plan.shards, plan.recipe, plan.bundle))
+    receipts = watch(
+        "looking for receipts",
+        lambda: find_receipts(plan.output, plan.shards, plan.recipe, plan.bundle, plan.job.source_options),
+    )
     reused = len(receipts)
     estimated = watch("the estimate", lambda: estimate(plan))
     for note in plan.notes:

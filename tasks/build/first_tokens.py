@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from shardmill.errors import StorageError
 from shardmill.format.receipt import Receipt, Receipts
+from shardmill.tasks.build.json_sources import JsonSources
 from shardmill.tasks.build.receipts import whole_receipt
 from shardmill.tasks.build.revisions import is_current
 from shardmill.tasks.build.steps import BuildShards
@@ -154,7 +155,8 @@ class BuildFirstTokens(BuildShards):
         """Look for the receipt of a limited shard, whose key the plan didn't have. Return whether there is one."""
         if shard.key not in self.receipts and shard.key != self._absent_key and not self.plan.job.write.repair:
             receipt = whole_receipt(self.plan.output, shard.key)
-            if receipt and is_current(receipt, shard, self.plan.recipe):
+            json_sources = JsonSources(self.plan.recipe, self.plan.job.source_options)
+            if receipt and is_current(receipt, shard, self.plan.recipe, json_sources):
                 self.receipts[shard.key] = receipt
             else:
                 self._absent_key = shard.key

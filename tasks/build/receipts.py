@@ -9,6 +9,7 @@ import io
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -20,6 +21,7 @@ from shardmill.format.paths import bundle_path, receipt_path
 from shardmill.format.receipt import Receipt, Receipts, StoredFile
 from shardmill.pipeline.recipe import Recipe
 from shardmill.storage import Location
+from shardmill.tasks.build.json_sources import JsonSources
 from shardmill.tasks.build.revisions import is_current
 from shardmill.tasks.plan.shards import Shard
 
@@ -45,15 +47,20 @@ def write_bundle(root: Location, fingerprint: str, receipts: Iterable[Receipt]) 
     (root / bundle_path(fingerprint)).write(sink.getvalue())
 
 
-def find_receipts(root: Location, shards: Sequence[Shard], recipe: Recipe, bundle: Receipts) -> Receipts:
+def find_receipts(
+    root: Location, shards: Sequence[Shard], recipe: Recipe, bundle: Receipts, source_options: dict[str, Any]
+) -> Receipts:
     """Return the receipts of the shards that need no work.
 
     Such a shard's files are all there, and no later bug fix in shardmill could change what they hold.
     """
     stored = FolderListing(root, RECEIPT_FOLDERS)
+    json_sources = JsonSources(recipe, source_options)
 
     def is_usable(receipt: Receipt | None, shard: Shard) -> bool:
-        return receipt is not None and is_current(receipt, shard, recipe) and stored.has_all(files_of_receipt(receipt))
+        if receipt is None or not is_current(receipt, shard, recipe, json_sources):
+            return False
+        return stored.has_all(files_of_receipt(receipt))
 
     found = bundle.only(shard.key for shard in shards if is_usable(bundle.get(shard.key), shard))
     others = [shard for shard in shards if shard.key not in found]

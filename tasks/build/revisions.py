@@ -16,6 +16,7 @@ from shardmill.options.shape import ShapeKind
 from shardmill.pipeline.identify import guessed_text_columns, identifying_inputs
 from shardmill.pipeline.recipe import Recipe
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
+from shardmill.tasks.build.json_sources import JsonSources
 from shardmill.tasks.plan.shards import Shard
 
 REVISION = 4
@@ -94,10 +95,14 @@ _FIXES: dict[int, list[Callable[[Shard, Recipe, Receipt], bool]]] = {
 }
 """For each fix of a revision, whether it can change a shard. A revision that isn't listed can change any."""
 
+_PARSES_JSON = 4
+"""The first revision that parses the columns of the JSON type in Parquet and Arrow files."""
 
-def is_current(receipt: Receipt, shard: Shard, recipe: Recipe) -> bool:
+
+def is_current(receipt: Receipt, shard: Shard, recipe: Recipe, json_sources: JsonSources) -> bool:
     """Return whether no fix that came after this receipt can change its shard."""
     for revision in range(receipt.revision + 1, REVISION + 1):
         if revision not in _FIXES or any(can_change(shard, recipe, receipt) for can_change in _FIXES[revision]):
             return False
-    return True
+    # Only the files themselves can tell whether this last fix concerns them.
+    return not (receipt.revision < _PARSES_JSON <= REVISION and json_sources.are_in(shard))

@@ -31,6 +31,7 @@ from shardmill.storage import Location, hub
 from shardmill.tasks.build import revisions
 from shardmill.tasks.build.attempt import AttemptFiles, remove_files
 from shardmill.tasks.build.early_stop import is_hopeless
+from shardmill.tasks.build.json_sources import JsonSources
 from shardmill.tasks.build.receipts import commit_receipt, whole_receipt
 from shardmill.tasks.plan.reuse import digest_sources
 from shardmill.tasks.plan.shards import Shard
@@ -67,7 +68,8 @@ class ShardWork(ABC, Generic[F]):
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[Receipt]:
         """Return the shard's receipt, and do the work first unless a current one is stored with all of its files."""
         existing = whole_receipt(self.root, self.shard.key, is_sound if self.repair else is_there)
-        if existing and revisions.is_current(existing, self.shard, self.recipe):
+        json_sources = JsonSources(self.recipe, self.source_options)
+        if existing and revisions.is_current(existing, self.shard, self.recipe, json_sources):
             return Outcome(existing, existing.counts.tokens, reused=True)
         if self.repair and not existing:  # A damaged file may have its right size, and so its receipt would win.
             self._receipt_file.delete()

@@ -62,7 +62,7 @@ class BuildShards(Step[Shard, Receipt]):
         plan = self.plan
         if plan.job.write.repair:  # Every shard goes to a worker, which checks its files first.
             return Receipts()
-        return find_receipts(plan.output, plan.shards, plan.recipe, plan.bundle)
+        return find_receipts(plan.output, plan.shards, plan.recipe, plan.bundle, plan.job.source_options)
 
     def first_wanted(self) -> list[Shard]:
         """Return the shards to start with, once the stored receipts are known. If there are none, all is done."""

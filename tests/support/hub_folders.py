@@ -108,7 +108,7 @@ def with_parquet_settings(folder, rng):
     conditions = [["lang", "==", "en"], ["lang", "in", ["de", "en"]], ["score", ">", 1], ["score", "not in", [3]]]
     groups = [rng.sample(conditions, rng.randint(1, 2)) for _ in range(2)]
     settings = {"filters": rng.choice([groups, groups[0]])} | rng.choice([{}, {"columns": ["text", "score"]}])
-    write(folder / "rows.parquet", parquet(pa.table(columns), row_group_size=7))
+    write(folder / "rows.parquet", parquet(pa.table(columns), rows=7))
     write_card(folder, {"configs": [{"config_name": "default", "data_files": "rows.parquet", **settings}]})
     return {"shard_size": rng.choice([1500, 10**6])}
 
