@@ -29,7 +29,7 @@ from shardmill.sources.read import FileRange, read_range
 from shardmill.sources.settings import FileSettings
 from shardmill.storage import Entry, Location
 
-_FILE_COLUMN = re.compile(r"(?:(?P<column>.+)_)?file_name(?P<plural>s?)")
+_FILE_COLUMN = re.compile(r"\s*(?:(?P<column>.+)_)?file_name(?P<plural>s?)\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -200,9 +200,9 @@ def _column_for(name: str, kind: str | None) -> str:
     found = _FILE_COLUMN.fullmatch(name)
     if not found:
         return name
-    return found["column"] or (kind or "file").lower() + found["plural"]
+    return found["column"] or (kind or "file").lower() + found["plural"].lower()
 
 
 def _feature_for(name: str, kind: str) -> dict[str, Any]:
     feature = {"_type": kind}
-    return {"feature": feature, "_type": "List"} if name.endswith("s") else feature
+    return {"feature": feature, "_type": "List"} if name.strip().lower().endswith("s") else feature

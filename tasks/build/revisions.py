@@ -15,6 +15,7 @@ from shardmill.options.curate import is_curated
 from shardmill.options.shape import ShapeKind
 from shardmill.pipeline.identify import guessed_text_columns, identifying_inputs
 from shardmill.pipeline.recipe import Recipe
+from shardmill.sources.file_paths import PATH
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.tasks.build.json_sources import JsonSources
 from shardmill.tasks.plan.shards import Shard
@@ -78,6 +79,12 @@ def _may_have_nothing_to_train(shard: Shard, recipe: Recipe, receipt: Receipt) -
     return has_masked_pieces or (recipe.encodes_text and recipe.shape.kind is ShapeKind.PREFERENCE)
 
 
+def _may_have_null_paths(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, --keep path:TYPE stored nulls for a JSON file that has no such column."""
+    has_typed_path = any(column.name == PATH and column.declared for column in recipe.kept)
+    return has_typed_path and _has_suffix(shard, "json", "jsonl", "ndjson")
+
+
 def _has_suffix(shard: Shard, *suffixes: str) -> bool:
     return any(stem_and_suffix(span.file.name)[1] in suffixes for span in shard.ranges)
 
@@ -88,6 +95,7 @@ _FIXES: dict[int, list[Callable[[Shard, Recipe, Receipt], bool]]] = {
         _may_repeat_members_name,
         _may_have_rejects_past_limit,
         _may_have_crawler_notes,
+        _may_have_null_paths,
         _may_be_read_as_other_than_text,
         _may_read_turns_otherwise,
         _may_have_nothing_to_train,

@@ -28,7 +28,8 @@ def test_each_row_has_its_file_and_other_files_are_passed_over(tmp_path, folder)
         {"audio": sound("a.wav"), "text": "3"},
     ]
     assert [url.rpartition("/")[2] for url in built.manifest.passed_over] == ["notes.txt", "unlisted.wav"]
-    assert shardmill.Dataset(str(tmp_path / "out"))[1]["audio"] == sound("a.wav")
+    [batch] = shardmill.Stream(str(tmp_path / "out"), batch_size=2, shuffle=False)
+    assert list(batch["audio"]) == [sound("sub/b.wav"), sound("a.wav")]
 
 
 def test_the_text_can_be_tokenized_beside_the_file_and_its_path(tmp_path, folder, numbers):
