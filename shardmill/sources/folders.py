@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from shardmill.common.text import inert, listed, plural
 from shardmill.errors import UsageError
@@ -39,6 +40,7 @@ class FolderChoice:
     files: dict[str, DataFile] = field(default_factory=dict)  # By their names, in row order.
     elsewhere: dict[str, Entry] = field(default_factory=dict)  # Those outside the folder, whose names are their URLs.
     datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets that they belong to.
+    column_types: dict[str, pa.DataType] = field(default_factory=dict)  # Those in the schemas of its tables.
     layout_roots: list[str] = field(default_factory=list)  # The URL of each layout's folder.
     passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
     notes: list[str] = field(default_factory=list)
@@ -66,6 +68,7 @@ class FolderChooser:
         layouts = find_layouts(self._folder, names, wanted, self._options, is_whole=self._is_whole, unmatched=unmatched)
         choice.datasets = [layout for layout in layouts if layout.manifest]
         choice.layout_roots = [layout.root.url for layout in layouts]
+        choice.column_types = {name: kind for layout in layouts for name, kind in layout.column_types.items()}
         choice.has_subsets = any(layout.is_subset for layout in layouts)
 
         loose = self._loose_data(wanted, layouts)

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import msgspec
+import pyarrow as pa
 
 from shardmill.common.text import inert, listed, plural
 from shardmill.errors import UsageError
@@ -36,6 +37,7 @@ class Listing:
 
     sources: list[list[SourceFile]] = field(default_factory=list)  # The files of each source.
     datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets among the sources.
+    column_types: dict[str, pa.DataType] = field(default_factory=dict)  # Those in the schemas of the tables among them.
     layout_roots: list[str] = field(default_factory=list)  # The URLs of the datasets and tables among them.
     passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
     notes: list[str] = field(default_factory=list)
@@ -146,6 +148,7 @@ class _Lister:
             raise UsageError(f"the source {source} holds no data file, only {listed(sorted(entries)) or 'the output'}.")
 
         self._listing.datasets += choice.datasets
+        self._listing.column_types |= choice.column_types
         self._listing.layout_roots += choice.layout_roots
         self._listing.passed_over += choice.passed_over
         self._listing.notes += choice.notes

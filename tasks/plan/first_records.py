@@ -68,7 +68,7 @@ class Sampler:
         if samples and wanted and not self._recipe.transform:
             # JSON has no header, so a misspelt column shows only as nothing but nulls.
             for column in wanted:
-                if column.name in untyped and all(_is_all_null(s.records.columns[column.name]) for s in samples):
+                if column.name in untyped and all(is_all_null(s.records.columns[column.name]) for s in samples):
                     self._require(samples[0].file, column)
         return [sample.records for sample in samples]
 
@@ -154,7 +154,7 @@ def _spread(files: list[SourceFile], count: int) -> list[SourceFile]:
     return list(dict.fromkeys([*at_even_steps, *islice(first_by_suffix.values(), _FILES_SAMPLED)]))
 
 
-def _is_all_null(values: Values) -> bool:
+def is_all_null(values: Values) -> bool:
     return isinstance(values, list) and all(value is None for value in values)
 
 

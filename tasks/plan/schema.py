@@ -3,6 +3,8 @@
 import re
 from dataclasses import replace
 
+import pyarrow as pa
+
 from shardmill.errors import UsageError
 from shardmill.format.columns import LABELS, RESERVED
 from shardmill.format.manifest import Manifest, StoredColumn
@@ -16,7 +18,7 @@ from shardmill.sources.types import TypedColumn, conform, infer_column, named_co
 from shardmill.storage import Location
 from shardmill.tasks.plan.datasets import stored_columns
 from shardmill.tasks.plan.features import column_with_feature
-from shardmill.tasks.plan.first_records import Sampler
+from shardmill.tasks.plan.first_records import Sampler, is_all_null
 
 _MOST_COLUMNS = 10_000
 _TENSOR = re.compile(r"(?P<name>.+):(?P<dtype>\w+):(?P<shape>\d+(?:\s*[,x]\s*\d+)*)")
@@ -38,7 +40,9 @@ def resolve_columns(
     samples = _take_samples(job, listing, recipe, declared)
     names = _all_names(samples, declared) if recipe.keeps_all else list(declared)
     _check_names(names, recipe, samples)
-    columns = {name: declared.get(name) or inherited.get(name) or _infer(name, samples, recipe) for name in names}
+    columns = {
+        name: declared.get(name) or inherited.get(name) or _infer(name, samples, recipe, listing) for name in names
+    }
 
     if latest and not job.write.replace:
         published = {column.name: column for column in latest.schema}
@@ -119,9 +123,12 @@ def _check_names(names: list[str], recipe: Recipe, samples: list[Records]) -> No
                 raise UsageError(f'"{name}" is a name of shardmill\'s own output. Rename the column with --transform.')
 
 
-def _infer(name: str, samples: list[Records], recipe: Recipe) -> TypedColumn:
+def _infer(name: str, samples: list[Records], recipe: Recipe, listing: Listing) -> TypedColumn:
     having_it = [records for records in samples if name in records.columns]
     values = [records.columns[name] for records in having_it]
+    if name in listing.column_types and not recipe.transform:
+        # A table's older files lack a column that was added later, and their nulls say nothing of its type.
+        values = [batch for batch in values if not is_all_null(batch)] or [pa.nulls(0, listing.column_types[name])]
     # A CSV file's cells are text, but a model takes its `labels` only as numbers.
     are_classes = name == LABELS and recipe.tokenizer and _are_integers_as_text(values)
     if are_classes:

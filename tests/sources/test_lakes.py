@@ -99,10 +99,11 @@ def test_a_table_and_its_shallow_clone_have_the_rows_that_deltalake_reads(tmp_pa
 
 
 def test_a_column_that_few_files_have_gets_the_tables_type(tmp_path):
-    for part in range(20):
-        save(Location(tmp_path / "in"), "append", text=["a"], part=[f"{part:02}"], **({"n": [7]} if part == 1 else {}))
-    build(tmp_path / "in", tmp_path / "out", keep=["n"])
-    assert column(tmp_path / "out", "n")[:3] == [None, 7, None]
+    table = Location(tmp_path / "in")
+    save(table, "append", text=["a"] * 20, part=[str(part) for part in range(10, 50, 2)])
+    save(table, "append", text=["b"], part=["11"], n=[7], about=[{"n": 1}])
+    build(table, tmp_path / "out", keep=["n,about"])
+    assert rows(tmp_path / "out")[:2] == [{"n": None, "about": None}, {"n": 7, "about": {"n": 1}}]
 
 
 def test_a_shallow_clone_is_read_whole_or_refused(place, tmp_path):

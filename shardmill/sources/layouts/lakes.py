@@ -121,6 +121,7 @@ def open_table(root: Location, table_format: TableFormat) -> Layout:
         description=f"version {table.version()} of a Delta table",
         files=dict.fromkeys(sorted(constants), TRAIN),
         constants=constants,
+        column_types={column.name: column.type for column in pa.schema(table.schema().to_arrow())},
         elsewhere=_find_elsewhere(urls, root),
     )
 

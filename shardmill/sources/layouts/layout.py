@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
+
 from shardmill.format.manifest import Manifest
 from shardmill.sources.settings import FileSettings
 from shardmill.storage import Entry, Location
@@ -19,6 +21,8 @@ class Layout:
     """The split of each data file, by its path from the root, in row order."""
     constants: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By a file's path, the value of each column that it may lack, such as a Delta table's partition columns."""
+    column_types: dict[str, pa.DataType] = field(default_factory=dict)
+    """The types in a table's schema. Its first files may lack a column that was added later."""
     settings: FileSettings | None = None
     """How its files are read, if a card says so."""
     absent: dict[str, list[str]] = field(default_factory=dict)
