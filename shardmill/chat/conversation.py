@@ -10,17 +10,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardmill.chat.cells import parse_cell
-from shardmill.chat.content import JoinedText, check_call_is_trained, read_content, read_reasoning
-from shardmill.chat.switches import is_switched_on, refuse_training_of, unlisted_stretches
+from shardmill.chat.content import JoinedText, read_content, read_reasoning
 from shardmill.chat.template import (
     REASONING_FIELDS,
     SYSTEM_ROLES,
     THINK_END,
     BadConversation,
     Message,
-    NothingToTrain,
     Span,
 )
+from shardmill.chat.trained_turns import UNTRAINED, choose_trained_turns
 
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 _ROLE_ALIASES = {
@@ -33,8 +32,6 @@ _ROLE_ALIASES = {
     "function_response": "tool",
 }
 
-# While a record is read, a message with parts that are switched off has their stretches under this key, by field.
-_UNTRAINED = "_untrained"
 # These arguments of transformers' apply_chat_template are no variables, and would change the text.
 _NOT_VARIABLES = ("chat_template", "continue_final_message")
 
@@ -56,7 +53,7 @@ class Conversation:
 # A whole record
 
 
-def read_conversation(record: dict[str, Any], *, only_last: bool) -> Conversation:
+def read_conversation(record: Mapping[str, Any], *, only_last: bool) -> Conversation:
     """Read a record whose values are named for their roles, such as "messages", "prompt" and "tools".
 
     With `only_last`, the assistant's earlier turns are not trained on. Raise `NothingToTrain` if the data
@@ -73,11 +70,11 @@ def read_conversation(record: dict[str, Any], *, only_last: bool) -> Conversatio
     messages = context + trainable
 
     variables = _read_variables(record.get("variables"))
-    tools = _read_tools(record | {"tools": _column_or_variable("tools", record, variables)})
+    tools = _read_tools(_column_or_variable("tools", record, variables), record.get("functions"))
     documents = _read_documents(_column_or_variable("documents", record, variables))
-    trained_turns = _choose_trained_turns(messages, first=len(context), only_last=only_last)
+    trained_turns = choose_trained_turns(messages, first=len(context), only_last=only_last)
     for message in messages:
-        message.pop(_UNTRAINED, None)
+        message.pop(UNTRAINED, None)
     return Conversation(messages, tools, documents, trained_turns, variables)
 
 
@@ -150,67 +147,17 @@ def _read_system_column(value: Any, messages: list[Message]) -> list[Message]:
     return []
 
 
-def _read_tools(record: Mapping[str, Any]) -> list[Any] | None:
+def _read_tools(tools: Any, functions: Any) -> list[Any] | None:
     """Return the tools column's schemas, or else those of OpenAI's older `functions`. No tools give None."""
-    tools = record.get("tools")
     if tools is not None and tools != "":
         return [parse_cell(tool) for tool in _as_list(tools, "the tools column")] or None
 
-    functions = parse_cell(record.get("functions"))
+    functions = parse_cell(functions)
     if not isinstance(functions, list):
         return None
     if not all(isinstance(function, dict) and "name" in function for function in functions):
         return None  # The column holds something else under that name.
     return [{"type": "function", "function": function} for function in functions] or None
-
-
-def _choose_trained_turns(messages: list[Message], *, first: int, only_last: bool) -> dict[int, dict[str, list[Span]]]:
-    turns = [number for number in range(first, len(messages)) if messages[number]["role"] == "assistant"]
-    if not turns:
-        raise BadConversation("there is no assistant message to train on")
-    if only_last:
-        turns = turns[-1:]
-        first = turns[0]
-    for message in messages[first:]:
-        if message["role"] != "assistant" and len(message) > 2:
-            refuse_training_of(message["role"], message)
-
-    trained = {}
-    for number in turns:
-        untrained = _untrained_stretches(messages[number])
-        if untrained is not None:
-            trained[number] = untrained
-    if not trained:
-        raise NothingToTrain
-    return trained
-
-
-def _untrained_stretches(turn: Message) -> dict[str, list[Span]] | None:
-    """Return the stretches of each of a turn's fields that are switched off, or None if the whole turn is."""
-    if len(turn) == 2:  # It has only a role and a text, as most have.
-        return {}
-    untrained: dict[str, list[Span]] = turn.pop(_UNTRAINED, {})
-    if not is_switched_on(turn, "a turn"):
-        return None
-    for call in turn.get("tool_calls", []):
-        check_call_is_trained(call)
-    if unlisted := unlisted_stretches(turn, turn["content"]):
-        untrained["content"] = sorted(untrained.get("content", []) + unlisted)
-    if not untrained or "tool_calls" in turn:
-        return untrained
-
-    reasoning_fields = [name for name in REASONING_FIELDS if isinstance(turn.get(name), str)]
-    fields = ["content", *reasoning_fields[:1]]
-    return untrained if any(_has_text_outside(turn[name], untrained.get(name, [])) for name in fields) else None
-
-
-def _has_text_outside(text: str, stretches: list[Span]) -> bool:
-    place = 0
-    for start, end in stretches:
-        if text[place:start].strip():
-            return True
-        place = max(place, end)
-    return bool(text[place:].strip())
 
 
 # Messages
@@ -258,6 +205,9 @@ def _has_role(turn: Any) -> bool:
 
 def _as_message(turn: dict[str, Any]) -> Message:
     """Read one message in OpenAI's or ShareGPT's form. Keys that mean nothing here are left for the template."""
+    if len(turn) == 2 and turn.get("role") in _KNOWN_ROLES and isinstance(turn.get("content"), str):
+        return {"role": turn["role"], "content": turn["content"]}  # Most messages need no more than this.
+
     # Nulls are removed, since templates test whether a key is present.
     fields = {name: value for name, value in turn.items() if value is not None}
     role = fields.pop("role", None) or fields.pop("from", None)
@@ -284,7 +234,7 @@ def _as_message(turn: dict[str, Any]) -> Message:
         raise BadConversation("a message has no content")
 
     message = {"role": role, "content": content, **fields}
-    is_plain_text = isinstance(content, str) and not fields
+    is_plain_text = isinstance(content, str) and fields.keys().isdisjoint(REASONING_FIELDS)
     return message if is_plain_text else _with_parts_joined(message)
 
 
@@ -307,7 +257,7 @@ def _with_parts_joined(message: Message) -> Message:
     if content.calls:
         message["tool_calls"] = _as_calls(None, content.calls) + message.get("tool_calls", [])
     if untrained := {name: joined.untrained for name, joined in texts.items() if joined.untrained}:
-        message[_UNTRAINED] = untrained
+        message[UNTRAINED] = untrained
     return message
 
 

@@ -137,12 +137,15 @@ class _MessageMarker:
 
     def _mark_turn(self, message: Message) -> Message:
         text = message["content"]
-        (start, end), answer_start = _split_turn(text)
-        reasoning = self._enclose(text[start:end], _REASONING_OPENING, _REASONING_ENDING)
-        answer = self._enclose(text[answer_start:], OPENING, ENDING)
-        marked = message | {"content": text[:start] + reasoning + text[end:answer_start] + answer}
+        if THINK_END in text:
+            (start, end), answer_start = _split_turn(text)
+            reasoning = self._enclose(text[start:end], _REASONING_OPENING, _REASONING_ENDING)
+            answer = self._enclose(text[answer_start:], OPENING, ENDING)
+            marked = message | {"content": text[:start] + reasoning + text[end:answer_start] + answer}
+        else:
+            marked = message | {"content": self._enclose(text, OPENING, ENDING)}
         for field in REASONING_FIELDS:
-            if isinstance(message.get(field), str):
+            if field in message and isinstance(message[field], str):
                 marked[field] = self._enclose(message[field], _field_opening(message, field), None)
         return marked
 

@@ -30,11 +30,13 @@ def adapt_to_style(messages: list[Message], style: ChatStyle) -> list[Message]:
     for message in messages:
         if message["role"] in usual_roles:
             message = message | {"role": usual_roles[message["role"]]}
-        if "tool_calls" in message:
-            message = _adapt_calling_message(message, style)
+        if len(message) > 2:  # Most messages have only a role and a text.
+            message = _with_reasoning_aliases(message)
+            if "tool_calls" in message:
+                message = _adapt_calling_message(message, style)
         if style.writes_data_as_json and isinstance(message["content"], JsonText):
             message = message | {"content": json.loads(message["content"])}
-        adapted.append(_with_reasoning_aliases(message))
+        adapted.append(message)
     return _with_call_ids(adapted) if style.needs_ids else adapted
 
 

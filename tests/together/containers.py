@@ -120,7 +120,7 @@ def _as_csv(records):
 
 
 def _as_parquet(records):
-    message = pa.struct({"role": pa.string(), "content": pa.string(), "weight": pa.int64()})
+    message = pa.struct({"role": pa.string(), "content": pa.string(), "weight": pa.int64(), "masked": pa.bool_()})
     schema = pa.schema({column: pa.list_(message) if column == "messages" else pa.string() for column in records[0]})
     return parquet(pa.Table.from_pylist(records, schema), rows=4)
 

@@ -42,10 +42,6 @@ class Rejected(Exception):
     """The record can't be stored with these options."""
 
 
-class Skipped(Exception):
-    """The record has nothing to teach."""
-
-
 def expect(case, files, fates):
     """Return what a build stores that reads these files, in this order, with the case's options."""
     options = case.options
@@ -96,6 +92,16 @@ def transformed(case, record):
 
 def is_blank(case, record):
     return not any(text.strip() for text in _texts(case, record))
+
+
+def teaches_nothing(case, record):
+    if case.shape == "chat":
+        return not any(map(_is_trained, record["messages"]))
+    return case.shape == "preference" and record["chosen"] == record["rejected"]
+
+
+def _is_trained(message):
+    return message["role"] == "assistant" and message.get("weight") != 0 and not message.get("masked")
 
 
 def _texts(case, record):
@@ -167,12 +173,13 @@ def _with_rows(case, items, counts):
     """Return an item for each row that the records give, and count the records that give none."""
     results = []
     for item in items:
+        if is_tokenized(case) and teaches_nothing(case, item.record):
+            counts["skipped"] += 1
+            continue
         try:
             results += [replace(item, row=row) for row in _rows(case, item.record)]
         except Rejected:
             counts["rejected"] += 1
-        except Skipped:
-            counts["skipped"] += 1
     return results
 
 
@@ -200,11 +207,8 @@ def _chat_rows(record, max_length, stride):
     mask = []
     for message in record["messages"]:
         said = [*ids_of(message["content"]), END]
-        is_trained = message["role"] == "assistant" and message.get("weight") != 0 and not message.get("masked")
         ids += [ROLES[message["role"]], *said]
-        mask += [False] + [is_trained] * len(said)
-    if not any(mask):
-        raise Skipped
+        mask += [False] + [_is_trained(message)] * len(said)
     if not any(mask[:max_length]):
         raise Rejected
     return [{"input_ids": ids[:max_length], "loss_mask": mask[:max_length]}]
@@ -220,8 +224,6 @@ def _completion_rows(record, max_length, stride):
 
 def _preference_rows(record, max_length, stride):
     prompt = ids_of(record["prompt"])
-    if record["chosen"] == record["rejected"]:
-        raise Skipped
     if len(prompt) >= max_length:
         raise Rejected
     row = {}

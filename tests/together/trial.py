@@ -91,15 +91,18 @@ class Trial:
         distinct = {oracle.identity(case, record): record for record in records + other_records(case, PROBE_PADDING)}
         probes = [record | {"id": identity} for identity, record in sorted(distinct.items())]
 
-        sound = [record for record in probes if not oracle.is_blank(case, record)]
+        blanks = [record for record in probes if oracle.is_blank(case, record)]
+        useless = [record for record in probes if record not in blanks and oracle.teaches_nothing(case, record)]
+        sound = [record for record in probes if record not in blanks + useless]
         chosen = self._ids_in_split(sound, split, tokenizer=self.tokenizer, keep=["id"], **options)
         deviation = math.sqrt(share * (1 - share) / len(sound))
         assert abs(len(chosen) / len(sound) - share) < 5 * deviation, f"{options} chose {len(chosen)} of {len(sound)}"
 
-        if not is_tokenized(case) and len(sound) < len(probes):
-            # Blank texts are documents only where nothing is tokenized, so it takes such a build to learn their fates.
-            blanks = {record["id"] for record in probes if oracle.is_blank(case, record)}
-            chosen |= blanks & self._ids_in_split(probes, split, no_tokenize=True, **options)
+        # These are documents only where nothing is tokenized, so it takes such a build to learn their fates.
+        never_tokenized = useless if is_tokenized(case) else useless + blanks
+        if never_tokenized:
+            ids = {record["id"] for record in never_tokenized}
+            chosen |= ids & self._ids_in_split([*sound, *never_tokenized], split, no_tokenize=True, **options)
         return chosen
 
     def _ids_in_split(self, records, split, **options):
