@@ -4,7 +4,7 @@ from shardmill.chat.content import check_call_is_trained
 from shardmill.chat.switches import is_switched_on, refuse_training_of, unlisted_stretches
 from shardmill.chat.template import REASONING_FIELDS, BadConversation, Message, NothingToTrain, Span
 
-UNTRAINED = "_untrained"
+UNTRAINED = "_stretches_off"  # With "train" in it, it would be refused as an unknown switch.
 """While a record is read, a message with parts that are switched off has their stretches under this key, by field."""
 
 
