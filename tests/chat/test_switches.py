@@ -187,7 +187,7 @@ def test_an_upgrade_mends_a_dataset_that_trained_a_masked_turn(tmp_path, counted
     conversations = [answering("1", masked=True) + answering("2")]
     with monkeypatch.context() as earlier:
         earlier.setattr(revisions, "REVISION", 3)
-        earlier.setattr("shardmill.chat.conversation.is_switched_on", lambda keys, owner: True)
+        earlier.setattr("shardmill.chat.trained_turns.is_switched_on", lambda keys, owner: True)
         built_from(tmp_path, counted, conversations)
     assert sum(rows(tmp_path / "out")[0]["loss_mask"]) == 4
     source = tmp_path / "in.jsonl"
