@@ -37,7 +37,8 @@ def pytest_make_collect_report():
 
 
 def _no_skipping(report):
-    if report.skipped and os.environ.get("SHARDMILL_NO_SKIPS"):
+    is_known_failure = hasattr(report, "wasxfail")
+    if report.skipped and not is_known_failure and os.environ.get("SHARDMILL_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"SHARDMILL_NO_SKIPS is set: {report.longrepr}"
     return report
 

@@ -233,9 +233,19 @@ def _as_message(turn: dict[str, Any]) -> Message:
     elif content is None:
         raise BadConversation("a message has no content")
 
+    if role == "assistant" and not any(map(fields.get, REASONING_FIELDS)):
+        fields |= _reasoning_in_details(fields.get("reasoning_details"))
     message = {"role": role, "content": content, **fields}
     is_plain_text = isinstance(content, str) and fields.keys().isdisjoint(REASONING_FIELDS)
     return message if is_plain_text else _with_parts_joined(message)
+
+
+def _reasoning_in_details(details: Any) -> dict[str, Any]:
+    """Return the field for OpenRouter's `reasoning_details`. Its summaries and encrypted parts are no reasoning."""
+    if not isinstance(details, list):
+        return {}
+    parts = [part for part in details if isinstance(part, dict) and isinstance(part.get("text"), str)]
+    return {"reasoning_content": parts} if parts else {}
 
 
 def _with_parts_joined(message: Message) -> Message:

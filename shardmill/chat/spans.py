@@ -85,7 +85,7 @@ class SpanFinder:
         for turn, start, next_start in zip(turns, starts, next_starts, strict=True):
             result.spans[turn.number] = (start, self._find_end(rendering, turn, start, next_start))
         self._note_losses(result, messages, marked, turns)
-        if documents and text == render(messages, documents=None) and not _are_quoted(documents, text):
+        if documents and _loses_a_document(partial(render, messages), documents, text):
             result.losses.append('the documents (--documents-column "" ignores that column)')
         return result
 
@@ -273,9 +273,24 @@ def _render_with_marks(render: _Render, messages: list[Message], text: str) -> t
     raise BadConversation("the chat template changes the messages' text in a way that leaves no mask to find")
 
 
-def _are_quoted(documents: list[Any], text: str) -> bool:
-    """Return whether the messages themselves hold each document's longest text, so that nothing is lost."""
-    return all(max(strings_in(document, keys=False), key=len, default="").strip() in text for document in documents)
+def _loses_a_document(render: Callable[..., str], documents: list[Any], text: str) -> bool:
+    """Return whether the body of some document is neither in the rendered `text`, nor has any effect on it."""
+    for number, document in enumerate(documents):
+        body = max(strings_in(document, keys=False), key=lambda value: (len(value.split()), len(value)), default="")
+        if body.strip() in text:
+            continue
+        changed = [*documents[:number], _with_text_changed(document, body), *documents[number + 1 :]]
+        if render(documents=changed) == text:  # Otherwise the template shows it in another form, such as JSON.
+            return True
+    return False
+
+
+def _with_text_changed(value: Any, text: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_text_changed(item, text) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_text_changed(item, text) for item in value]
+    return f"changed {text}" if value == text else value
 
 
 def _last_shared_mark(rendering: Rendering, prompt: Rendering, *, message_count: int) -> tuple[int, int]:

@@ -60,8 +60,10 @@ def unlisted_stretches(keys: Mapping[str, Any], text: str) -> list[Span]:
     """Return the stretches of a turn's text that its list of trained ones leaves out. With no list, there are none."""
     unlisted = []
     for name in _STRETCH_LISTS:
-        if not keys.get(name):
+        if keys.get(name) in (None, ""):
             continue
+        if keys[name] == [] and any(keys.get(switch) is not None for switch in _ON_IF_TRUE):
+            continue  # As in axolotl, the turn's own switch then decides.
         place = 0
         for start, end in sorted(_trained_stretches(name, keys[name])):
             if start >= len(text):

@@ -7,20 +7,11 @@ import re
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
-from shardmill.format.splits import TEST, TRAIN, VALIDATION
+from shardmill.format.splits import TRAIN
 from shardmill.sources.files import stem_and_suffix
 from shardmill.sources.kinds import TABLES
+from shardmill.sources.split_keywords import BARE_KEYWORD, KEYWORD, is_bare_keyword, keyword_splits
 
-_SPLIT_OF_KEYWORD = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), VALIDATION),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
-}
-_ANY_KEYWORD = "|".join(_SPLIT_OF_KEYWORD)
-# A keyword stands between separators or digits, as in "wiki.train.txt" but not in "restrain.txt".
-_KEYWORD = re.compile(rf"(?<![^-._ =/0-9])({_ANY_KEYWORD})(?![^-._ /0-9])", re.IGNORECASE)
-# A folder or a stem is a keyword and nothing else but numbering, as "split=test" and "train-1-of-2" are.
-_BARE_KEYWORD = re.compile(rf"(^|/|=)({_ANY_KEYWORD})([-._ 0-9]|of)*(/|$)", re.IGNORECASE)
 # The Hub's own files are named as "data/train_sft-00000-of-00003.parquet" is. The split may have any name.
 _NUMBERED_FILE = re.compile(r"(?:data/)?(?P<split>\w[\w.]*)-\d{5}-of-\d{5}[^/]*")
 
@@ -39,11 +30,11 @@ def may_be_held_out(names: list[str]) -> list[str]:
     If every name has a keyword, those are the ones whose keyword means validation or test. Otherwise the keyword must
     also be bare: "test.txt" counts, and "Turing test.txt" doesn't.
     """
-    splits = _keyword_splits(names)
+    splits = keyword_splits(names)
     held_out = [name for name, split in splits.items() if split != TRAIN]
     if len(splits) == len(names):
         return held_out
-    return [name for name in held_out if _is_bare_keyword(name)]
+    return [name for name in held_out if is_bare_keyword(name)]
 
 
 def _splits_of_numbered_files(names: list[str]) -> dict[str, str] | None:
@@ -61,7 +52,7 @@ def _splits_of_numbered_files(names: list[str]) -> dict[str, str] | None:
 
 def _splits_by_keyword(names: list[str], where: str) -> dict[str, str] | None:
     """Return the splits that words such as "train" and "dev" give, or None if those seem to mean something else."""
-    splits = _keyword_splits(names)
+    splits = keyword_splits(names)
     split_names = set(splits.values())
     all_have_keywords = len(splits) == len(names)
     few_have_keywords = 2 * len(splits) < len(names)
@@ -73,7 +64,7 @@ def _splits_by_keyword(names: list[str], where: str) -> dict[str, str] | None:
     if all_have_keywords:
         return splits
 
-    bare_splits = {split for name, split in splits.items() if _is_bare_keyword(name)}
+    bare_splits = {split for name, split in splits.items() if is_bare_keyword(name)}
     if few_have_keywords and len(bare_splits) < 2:  # The keywords are there by chance.
         return None
     held_out = [name for name, split in splits.items() if split != TRAIN]
@@ -93,29 +84,7 @@ def _look_like_titles(names: list[str], *, few_have_keywords: bool) -> bool:
     """
     if any(stem_and_suffix(name)[1] in TABLES for name in names):
         return False
-    if all(_BARE_KEYWORD.search(name.rpartition("/")[0]) for name in names):
+    if all(BARE_KEYWORD.search(name.rpartition("/")[0]) for name in names):
         return False
-    remainders = {re.sub(r"\d", "", _KEYWORD.sub("", name)) for name in names}
+    remainders = {re.sub(r"\d", "", KEYWORD.sub("", name)) for name in names}
     return len(remainders) > 1 or few_have_keywords
-
-
-def _keyword_splits(names: list[str]) -> dict[str, str]:
-    """Return the split of each name that has a keyword."""
-    splits = {}
-    for name in names:
-        keyword = _find_keyword(name)
-        if keyword:
-            splits[name] = _SPLIT_OF_KEYWORD[keyword[1].lower()]
-    return splits
-
-
-def _find_keyword(name: str) -> re.Match[str] | None:
-    """Find a name's keyword. A folder that is named for a split counts first, then the file, and then any folder."""
-    folders, _, file_name = name.rpartition("/")
-    split_folder = _BARE_KEYWORD.search(folders)
-    return _KEYWORD.search(split_folder[0] if split_folder else file_name) or _KEYWORD.search(folders)
-
-
-def _is_bare_keyword(name: str) -> bool:
-    stem, _ = stem_and_suffix(name)
-    return bool(_BARE_KEYWORD.search(stem))

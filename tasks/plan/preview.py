@@ -49,7 +49,14 @@ def preview(prepared: PreparedJob, most_rows: int) -> Preview:
     collector = _RowCollector(prepared, most_rows)
     ledger = Ledger(on_reject=collector.add_reject)
     training_first = sorted(prepared.listing.files, key=lambda file: not is_training(file.split))
-    complete = run_trial(prepared, training_first, ledger, matcher=sample_matcher(prepared), write=collector.add_rows)
+    complete = run_trial(
+        prepared,
+        training_first,
+        ledger,
+        matcher=sample_matcher(prepared),
+        write=collector.add_rows,
+        token_limit=prepared.job.encode.max_tokens,
+    )
     if ledger.warning:
         prepared.listing.warnings.append(ledger.warning)
     return Preview(

@@ -40,6 +40,7 @@ def run_trial(
     write: Callable[[pa.RecordBatch, Records], None] = lambda rows, records: None,
     run: Callable[[Recipe, Context], None] = run_stages,
     bytes_judged: int = BYTES_JUDGED,
+    token_limit: int | None = None,
 ) -> bool:
     """Run the stages until someone has had enough. Return whether the files were read to their end."""
 
@@ -59,6 +60,8 @@ def run_trial(
         on_progress=stop_if_judged_enough,
         call_transform=partial(call_user_code, prepared.job.run),
         sampling=True,
+        token_limit=token_limit,
+        may_have_held_out=True,
     )
     try:
         run(prepared.recipe, context)

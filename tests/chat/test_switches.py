@@ -193,3 +193,18 @@ def test_an_upgrade_mends_a_dataset_that_trained_a_masked_turn(tmp_path, counted
     source = tmp_path / "in.jsonl"
     build(source, tmp_path / "out", counted, messages_column="messages")
     assert sum(rows(tmp_path / "out")[0]["loss_mask"]) == 2
+
+
+def test_an_empty_list_of_stretches_trains_nothing_unless_the_turn_is_switched_on(tmp_path, small_smol):
+    turns = answering("Five", train_detail=[]) + answering("Four", train_detail=[], training=True)
+    built_from(tmp_path, small_smol, [turns])
+    assert trained(tmp_path, small_smol) == [[f"Four{END}"]]
+
+
+def test_reasoning_details_are_reasoning(tmp_path, small_smol):
+    details = [{"type": "reasoning.text", "text": "Hm."}, {"type": "reasoning.encrypted", "data": "x"}]
+    conversations = [answering("Four", reasoning_details=details), answering("Four", reasoning_content="Hm.")]
+    template = write(tmp_path / "t.jinja", generated_chats.templates("thinking")["default"])
+    built_from(tmp_path, small_smol, conversations, chat_template=template)
+    first, second = trained(tmp_path, small_smol)
+    assert first == second and "Hm." in first[0]

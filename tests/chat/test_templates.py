@@ -124,3 +124,18 @@ def test_datasets_of_different_templates_mix_only_on_request_and_resume(sets):
     rest = [batch["input_ids"].tolist() for batch in first]
     assert rest
     assert [batch["input_ids"].tolist() for batch in second] == rest
+
+
+@pytest.mark.parametrize("shown", ["d.text", "d.text | tojson"])
+def test_a_document_whose_title_alone_is_shown_is_not_lost_in_silence(tmp_path, small_smol, shown):
+    source = (
+        f"{{% for d in documents or [] %}}[{{{{ d.title }}}}: {{{{ {shown} if d.text }}}}]{{% endfor %}}"
+        "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    body = 'The "wheel" turns.'
+    records = [{"messages": chat("a", "b"), "documents": [{"title": "T", key: body}]} for key in ("text", "content")]
+    options = {"messages_column": "messages", "chat_template": write(tmp_path / "t.jinja", source), "max_rejected": 1}
+    assert build(write(tmp_path / "in.jsonl", records), tmp_path / "out", small_smol, **options).counts.rows == 1
+    assert [(reject.position, "documents" in reject.reason) for reject in rejects(tmp_path / "out")] == [
+        ("line 2", True)
+    ]

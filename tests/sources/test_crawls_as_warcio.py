@@ -11,6 +11,7 @@ from warcio.archiveiterator import ArchiveIterator
 
 from shardmill.errors import ShardmillError
 from shardmill.sources.compression import zstd
+from tests.support.building import build, rows, write
 
 KEEP = ["url,status:int64,content_type:string,body:binary"]
 NOTES = [
@@ -156,3 +157,9 @@ def test_anything_between_records_fails_the_build(read, end):
     whole = record(response(b"page"), end=end)
     with pytest.raises(ShardmillError, match="at record 2"):
         read("a.warc", whole + b"junk\n" + whole, keep=KEEP)
+
+
+def test_an_interim_response_is_no_page(tmp_path):
+    source = write(tmp_path / "a.warc", record(b"HTTP/1.1 100 Continue\r\n\r\n" + response(b"page")))
+    build(source, tmp_path / "out", keep=["status,body"])
+    assert rows(tmp_path / "out") == [{"status": 200, "body": b"page"}]

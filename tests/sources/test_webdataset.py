@@ -114,3 +114,12 @@ def test_memory_does_not_grow_with_the_archive(tmp_path):
         tracemalloc.stop()
     assert built.manifest.splits["train"].rows == 600
     assert peak < source.stat().st_size / 2
+
+
+def test_held_out_samples_are_never_trained_on_in_silence(tmp_path):
+    names = [f"{split}/0.{suffix}" for split in ("train", "test") for suffix in ("jpg", "txt")]
+    source = write(tmp_path / "in.tar", tar({name: name.encode() for name in names}))
+    with pytest.raises(ShardmillError, match="has samples in both train/ and test/"):
+        build(source, tmp_path / "out")
+    assert build(source, tmp_path / "some", exclude=["test/*"]).counts.rows == 1
+    assert build([], tmp_path / "all", splits={"train": [str(source)]}).counts.rows == 2

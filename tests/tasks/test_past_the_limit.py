@@ -13,9 +13,11 @@ from shardmill.storage import Location
 from shardmill.tasks.build import revisions
 from shardmill.tasks.build.first_tokens import BuildFirstTokens
 from shardmill.tasks.gc import collect_garbage
+from shardmill.tasks.plan.prepare import prepare
+from shardmill.tasks.plan.preview import preview
 from shardmill.tasks.run.executor import Pool
 from shardmill.tasks.verify import verify
-from tests.support.building import build, column, counting, jsonl, number_ids, rejects, write
+from tests.support.building import build, column, counting, job, jsonl, number_ids, rejects, write
 
 TEXTS = counting([9] * 300, start=1000)  # Each has 10 tokens, with the end token, and all lines are equally long.
 LINE = len(jsonl(TEXTS[:1]))
@@ -115,3 +117,9 @@ def test_choosing_the_next_shards_costs_each_about_the_same_however_many_there_a
         built = build(source, tmp_path / "out", numbers, max_tokens=10**6, shard_size=LINE)
     assert built.built == 300
     assert looked_at.call_count < 20 * 300  # A look at all that wait, after each one ends, would make 150 times 300.
+
+
+def test_a_preview_stops_at_the_limit_too(tmp_path, numbers):
+    source = write(tmp_path / "in.jsonl", jsonl(counting([3] * 10)) + b"{bad\n")
+    shown = preview(prepare(job(source, tmp_path / "out", numbers, max_tokens=12), for_preview=True), 20)
+    assert ([row["input_ids"] for row in shown.rows], shown.rejects) == (number_ids(counting([3] * 3)), [])

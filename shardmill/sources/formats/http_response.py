@@ -15,6 +15,8 @@ from shardmill.sources.compression import find_compression, zstd
 from shardmill.sources.formats.warc_records import parse_headers
 
 _STATUS_LINE = re.compile(rb"\s*HTTP/[\d.]+[ \t]+(\d{3})?", re.IGNORECASE)
+# Such as "100 Continue", with any headers of their own, before the response itself.
+_INTERIM_RESPONSES = re.compile(rb"(\s*HTTP/[\d.]+[ \t]+1\d\d[^\n]*\n([^\r\n][^\n]*\n)*+\r?\n(?=HTTP/))+")
 _END_OF_HEADERS = re.compile(rb"\n\r?\n")
 _CHUNK_HEADER = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(;[^\n]*)?\r?\n")
 _CHUNK_END = re.compile(rb"\r?\n")
@@ -39,6 +41,8 @@ def parse_response(stored: bytes, *, limit: int, is_truncated: bool) -> Response
     `limit` is the largest body to decode. `is_truncated` says that the crawler stopped before the response's end.
     Of a body that is cut off, this gives the start.
     """
+    if interim := _INTERIM_RESPONSES.match(stored):
+        stored = stored[interim.end() :]
     status_line = _STATUS_LINE.match(stored)
     if not status_line:
         return None

@@ -6,6 +6,7 @@ give the sample 007 the columns `jpg` and `seg.png`.
 
 import io
 import json
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -23,6 +24,7 @@ from shardmill.sources.files import COMPRESSED, METADATA_FILE, stem_and_suffix
 from shardmill.sources.formats.samples import Sample, as_records, is_wanted, reject_sample
 from shardmill.sources.media import media_kind, media_value
 from shardmill.sources.members import damage_reported, is_excluded
+from shardmill.sources.split_keywords import split_of_folder
 from shardmill.sources.tar_entries import TarEntry, tar_entries
 
 KEY = "__key__"
@@ -81,8 +83,20 @@ def _last_suffix(name: str) -> str:
 
 def _samples(archive: SourceBytes, entries: Iterator[TarEntry], request: ReadRequest) -> Iterator[Sample | Reject]:
     groups = groupby(_files_of_samples(archive, entries), lambda entry: _key_of(entry.stored_name) or "")
+    folder_by_split: dict[str, str] = {}
     for number, (key, files) in enumerate(groups, start=1):
+        folder = posixpath.dirname(key)
+        if folder and archive.file.may_hold_splits and (split := split_of_folder(folder)):
+            folder_by_split.setdefault(split, folder)
+            _refuse_several_splits(archive, list(folder_by_split.values()))
         yield _read_sample(archive, files, request, number=number, key=key)
+
+
+def _refuse_several_splits(archive: SourceBytes, folders: list[str]) -> None:
+    if len(folders) > 1:
+        cause = f"has samples in both {folders[0]}/ and {folders[1]}/, and a WebDataset archive is of one split."
+        remedy = "Make an archive for each, leave one out with --exclude, or pass --split train=SOURCE to train on all."
+        raise SourceError({archive.url: f"{cause} {remedy}"})
 
 
 def _files_of_samples(archive: SourceBytes, entries: Iterator[TarEntry]) -> Iterator[TarEntry]:
