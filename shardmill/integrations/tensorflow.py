@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from shardmill.format.arrays import Array
-from shardmill.format.columns import SAMPLE_MASK
+from shardmill.format.columns import LENGTHS, SAMPLE_MASK
 from shardmill.reader.core import StreamCore
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix
@@ -52,7 +52,7 @@ def to_tf_dataset(
 
 def _all_but_label(core: StreamCore, label: Columns | None) -> list[str]:
     """Return the names of the arrays that are features when the user names none."""
-    left_out = _as_list(label)
+    left_out = [name + suffix for name in _as_list(label) for suffix in ("", LENGTHS)]
     if left_out:
         left_out.append(SAMPLE_MASK)  # With a label, this becomes the samples' weights.
     return [name for name in core.specs if name not in left_out]

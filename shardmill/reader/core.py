@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.format.arrays import Array
 from shardmill.reader.batch.batcher import Batcher
-from shardmill.reader.batch.plan import ArraySpec
+from shardmill.reader.batch.specs import ArraySpec
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.io.catalog import Catalog
 

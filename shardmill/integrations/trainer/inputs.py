@@ -16,7 +16,7 @@ from shardmill.format.columns import (
     POSITION_IDS,
     TOKEN_TYPE_IDS,
 )
-from shardmill.reader.batch.plan import IGNORED_LABEL
+from shardmill.reader.batch.targets import IGNORED_LABEL
 from shardmill.reader.dataset import dataset_of
 from shardmill.reader.io.catalog import Catalog
 

@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from shardmill.format.arrays import Array
-from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
-from shardmill.reader.batch.plan import IGNORED_LABEL, LIST_SHAPE, ArraySpec, BatchPlan
+from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LENGTHS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
+from shardmill.reader.batch.plan import BatchPlan
 from shardmill.reader.batch.samples import Samples
+from shardmill.reader.batch.specs import ArraySpec
+from shardmill.reader.batch.targets import IGNORED_LABEL
 
 _MOST_VALUES_AT_ONCE = 384 * 1024
 _MOST_BATCHES_AT_ONCE = 16
@@ -48,8 +50,8 @@ class Collator:
         batch = {}
         token_spans = samples  # Where each sample's input_ids lie in the row groups.
         for name, spec in plan.copied.items():
-            # Where all samples have one length, a list's spec has that length in place of LIST_SHAPE.
-            is_list = spec.shape == LIST_SHAPE or (spec.shape and plan.length)
+            # Where all samples have one length, a list's spec has that length as its shape.
+            is_list = spec.is_list or (spec.shape and plan.length)
             if not is_list:
                 batch[name] = samples.stacked(name, spec.dtype, _fixed_shape(spec))
                 continue
@@ -57,8 +59,10 @@ class Collator:
             batch[name] = spans.padded(name, spec.dtype, plan.length, pad=plan.pads.get(name, 0))
             if name == INPUT_IDS:
                 token_spans = spans
+            if name in plan.measured:
+                batch[name + LENGTHS] = np.array(spans.lengths(), np.int32)
 
-        if plan.derived:
+        if plan.derived or plan.masks_stored_labels:
             self._add_derived(batch, token_spans, dtypes)
         for side in plan.sides:
             _add_derived_for_side(batch, samples, side)
@@ -67,7 +71,7 @@ class Collator:
         return {name: batch[name].astype(dtypes.get(name, spec.dtype), copy=False) for name, spec in self.specs.items()}
 
     def _add_derived(self, batch: dict[str, Array], token_spans: Samples, dtypes: Dtypes) -> None:
-        """Add whichever of the attention mask, the position ids and the labels the plan derives from input_ids."""
+        """Add the arrays that the plan derives from input_ids, and mask the labels of the tokens that don't count."""
         plan = self._plan
         ids = batch[INPUT_IDS]
         width = ids.shape[1]
@@ -84,7 +88,9 @@ class Collator:
             # The ids get their final type first, so that the labels needn't be widened as well.
             ids = ids.astype(dtypes.get(INPUT_IDS, plan.copied[INPUT_IDS].dtype), copy=False)
             batch[INPUT_IDS] = ids
-            labels = _copy(ids.astype(dtypes.get(LABELS, np.int32), copy=False))
+            batch[LABELS] = _copy(ids.astype(dtypes.get(LABELS, np.int32), copy=False))
+        if LABELS in plan.derived or plan.masks_stored_labels:
+            labels = batch[LABELS].astype(dtypes.get(LABELS, self.specs[LABELS].dtype), copy=False)
             # Nothing before a document's first token can predict it.
             labels.put(starts, IGNORED_LABEL)
             ignored = _ignored_tokens(is_real, batch.get(LOSS_MASK))

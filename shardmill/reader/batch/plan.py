@@ -7,57 +7,64 @@ An array is either *copied* from a stored column or *derived* from the token ids
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
-from shardmill.format.arrays import is_list, is_numeric
-from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS, SAMPLE_MASK
+from shardmill.format.columns import (
+    ATTENTION_MASK,
+    CHOSEN,
+    INPUT_IDS,
+    LABEL_COLUMNS,
+    LABELS,
+    LENGTHS,
+    LOSS_MASK,
+    LOSS_MASKS,
+    POSITION_IDS,
+    REJECTED,
+    SAMPLE_MASK,
+    TOKEN_TYPE_IDS,
+)
+from shardmill.reader.batch.specs import LIST_SHAPE, ArraySpec, Specs, stored_specs
+from shardmill.reader.batch.targets import (
+    IGNORED_LABEL,
+    check_kinds,
+    columns_that_mask,
+    document_lengths_column,
+    has_token_labels,
+    refuse_replacing_classes,
+)
 from shardmill.reader.io.catalog import Catalog
-from shardmill.reader.io.groups import GroupReader
-
-IGNORED_LABEL = -100  # A loss leaves out the positions that have this label.
-
-LIST_SHAPE = (None,)
-
-
-@dataclass(frozen=True)
-class ArraySpec:
-    """The type and shape of one array of a batch."""
-
-    dtype: np.dtype[Any]
-    shape: tuple[int | None, ...]  # The shape of one sample. None stands for the length of the batch's longest list.
-    binary: bool = False  # Whether the objects in the array are bytes.
-
-    @property
-    def holds_objects(self) -> bool:
-        return self.dtype.kind == "O"
-
 
 _INTEGER_LIST = ArraySpec(np.dtype(np.int32), LIST_SHAPE)
 _BOOLEAN_LIST = ArraySpec(np.dtype(np.bool_), LIST_SHAPE)
+_INTEGER = ArraySpec(np.dtype(np.int32), ())
 _BOOLEAN = ArraySpec(np.dtype(np.bool_), ())
+
+_BESIDE_THE_IDS = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, TOKEN_TYPE_IDS, *LOSS_MASKS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchPlan:
     """What to read for a stream's batches, and what to make of it. `plan_batches` works one out."""
 
-    specs: dict[str, ArraySpec]  # The arrays that a batch has, in order.
-    copied: dict[str, ArraySpec]  # The stored columns that are delivered, or that a derived array needs.
+    specs: Specs  # The arrays that a batch has, in order.
+    copied: Specs  # The stored columns that are delivered, or that a derived array needs.
     derived: list[str]  # The arrays to work out from input_ids.
     sides: list[str]  # The prefixes of the sides whose attention mask or labels are wanted.
+    measured: list[str]  # The lists whose lengths are delivered too.
     length: int | None  # The tokens in every sample, if documents are packed or cut into sequences.
     cuts_sequences: bool  # Whether a sample is a run of tokens. Otherwise it is a row.
-    pads: dict[str, int]  # What pads each column of ids. Other lists are padded with 0.
+    pads: dict[str, int]  # What pads each column of ids or labels. Other lists are padded with 0.
+    masks_stored_labels: bool  # Whether stored labels run beside the ids, and are masked as derived ones are.
+    mask_columns: dict[Catalog, list[str]]  # The columns that make each dataset's loss mask.
+    document_lengths: dict[Catalog, str | None]  # The column that divides a dataset's rows into documents, if any.
 
     @property
     def needs_documents(self) -> bool:
         """Whether a batch depends on where the documents within a sample start."""
-        return LABELS in self.derived or POSITION_IDS in self.derived
+        return LABELS in self.derived or POSITION_IDS in self.derived or self.masks_stored_labels
 
 
 def plan_batches(
@@ -65,38 +72,45 @@ def plan_batches(
 ) -> BatchPlan:
     """Return the plan for batches with these `columns`, or the default ones. Refuse what the datasets can't give."""
     first = catalogs[0]
-    _check_kinds(catalogs, seq_len)
+    check_kinds(catalogs, seq_len)
     if first.pack and seq_len not in (None, first.pack):
         raise UsageError(f"{first.root} is packed to {first.pack} tokens. Leave out seq_len={seq_len}.")
     offer = _Offer(catalogs, seq_len)
 
-    names = [columns] if isinstance(columns, str) else list(columns or offer.default_names(drop_last))
-    specs = {name: offer.spec_of(name) for name in names if name != SAMPLE_MASK}
+    asked = [columns] if isinstance(columns, str) else list(columns or offer.default_names(drop_last))
+    specs = {name: offer.spec_of(name) for name in offer.with_lengths(asked) if name != SAMPLE_MASK}
+    measured = [offer.lists_by_lengths[name] for name in specs if name in offer.lists_by_lengths]
     # A dataset that lacks the loss mask of the others in a Mix is given one as it is decoded.
-    not_stored = [name for name in specs if name not in offer.stored and name != LOSS_MASK]
+    not_stored = [name for name in specs if name not in (*offer.stored, *offer.lists_by_lengths, LOSS_MASK)]
     derived = not_stored if offer.has_tokens else []
     sides = [side for side in offer.sides if any(name.startswith(side) for name in not_stored)]
+    if LABELS in derived and not offer.length:
+        refuse_replacing_classes(offer.specs_by_catalog)
+    masks_stored_labels = LABELS in specs and offer.has_labels_to_mask
 
-    copied = {name: spec for name, spec in specs.items() if name not in not_stored}
-    for side in sides:
-        for name in (side + INPUT_IDS, side + LOSS_MASK):
-            copied[name] = offer.available[name]
-    if derived or offer.cuts_sequences or (offer.has_loss_mask and LOSS_MASK in specs):
-        copied.setdefault(INPUT_IDS, offer.available[INPUT_IDS])
-    if LABELS in derived and offer.has_loss_mask:
-        copied.setdefault(LOSS_MASK, offer.available[LOSS_MASK])
+    copied = {name: spec for name, spec in specs.items() if name in offer.stored or name == LOSS_MASK}
+    needed = [*measured, *(side + name for side in sides for name in (INPUT_IDS, LOSS_MASK))]
+    if derived or masks_stored_labels or offer.cuts_sequences or (offer.has_loss_mask and LOSS_MASK in specs):
+        needed.append(INPUT_IDS)
+    for name in needed:
+        copied.setdefault(name, offer.available[name])
+    if (LABELS in derived or masks_stored_labels) and any(offer.mask_columns.values()):
+        copied.setdefault(LOSS_MASK, offer.stored.get(LOSS_MASK, _BOOLEAN_LIST))
 
-    if SAMPLE_MASK in names or not drop_last:
+    if SAMPLE_MASK in asked or not drop_last:
         specs[SAMPLE_MASK] = _BOOLEAN
-    pads = {name: IGNORED_LABEL if name == LABELS else first.pad_id for name in (INPUT_IDS, *first.other_ids)}
     return BatchPlan(
         specs=specs,
         copied=copied,
         derived=derived,
         sides=sides,
+        measured=measured,
         length=offer.length,
         cuts_sequences=offer.cuts_sequences,
-        pads=pads,
+        pads=offer.pads(),
+        masks_stored_labels=masks_stored_labels,
+        mask_columns=offer.mask_columns,
+        document_lengths=offer.document_lengths,
     )
 
 
@@ -110,17 +124,38 @@ class _Offer:
         self.cuts_sequences = seq_len is not None and not first.pack
         self.sides = [name.removesuffix(INPUT_IDS) for name in first.other_ids if name != LABELS]
 
-        self.stored = _common_specs(catalogs)
-        self.has_tokens = INPUT_IDS in self.stored and self.stored[INPUT_IDS].shape == LIST_SHAPE
-        self.has_loss_mask = self.has_tokens and any(LOSS_MASK in catalog.columns for catalog in catalogs)
+        self.specs_by_catalog = {catalog: stored_specs(catalog) for catalog in catalogs}
+        self.stored = _common_specs(list(self.specs_by_catalog.values()))
+        self.has_tokens = INPUT_IDS in self.stored and self.stored[INPUT_IDS].is_list
         if self.cuts_sequences and not self.has_tokens:
             raise UsageError(f"{first.root} has no input_ids to cut into sequences. Leave out seq_len.")
+        if self.cuts_sequences:
+            _check_tokens_are_counted(catalogs)
         if self.length:
-            # A column with one value for each document has no place among documents that are joined.
-            self.stored = {name: self.stored[name] for name in (INPUT_IDS, LOSS_MASK) if name in self.stored}
+            self.stored = _with_a_value_for_each_token(self.stored)
+
+        self.mask_columns = {}
+        self.document_lengths = {}
+        for catalog, specs in self.specs_by_catalog.items():
+            names = columns_that_mask(specs, labels_are_copied=LABELS in self.stored)
+            self.mask_columns[catalog] = names if self.has_tokens else []
+            self.document_lengths[catalog] = document_lengths_column(catalog, specs)
+        self._loss_masks = {name for names in self.mask_columns.values() for name in names} - {ATTENTION_MASK}
+        self.has_loss_mask = bool(self._loss_masks)
+
+        lists = [] if self.length else [name for name, spec in self.stored.items() if spec.is_list]
+        self.lists_by_lengths = {name + LENGTHS: name for name in lists if name + LENGTHS not in self.stored}
         self.available = self._derivable() | self.stored
 
+    @property
+    def has_labels_to_mask(self) -> bool:
+        """Whether stored labels must follow a loss mask, or the edges of documents that are joined."""
+        is_joined = self.cuts_sequences or any(self.document_lengths.values())
+        return self.has_tokens and has_token_labels(self.stored) and (is_joined or self.has_loss_mask)
+
     def spec_of(self, name: str) -> ArraySpec:
+        if name in self.lists_by_lengths:
+            return _INTEGER
         if name not in self.available:
             manner = " as sequences" if self.length else ""
             raise UsageError(f'{self._first.root} can\'t give "{name}"{manner}. It can give: {listed(self.available)}.')
@@ -132,8 +167,10 @@ class _Offer:
         if self._first.pack:
             return [INPUT_IDS, LABELS, POSITION_IDS]
         names = list(self.stored)
-        if self.has_loss_mask:
+        if not self._loss_masks.issubset(names):
             names.append(LOSS_MASK)
+        if LABELS in self._loss_masks:
+            names.append(LABELS)
         is_always_full = self.cuts_sequences and drop_last
         if self.has_tokens and not is_always_full:
             names.append(ATTENTION_MASK)
@@ -141,7 +178,27 @@ class _Offer:
             names.extend(side + ATTENTION_MASK for side in self.sides)
         return list(dict.fromkeys(names))
 
-    def _derivable(self) -> dict[str, ArraySpec]:
+    def with_lengths(self, names: list[str]) -> list[str]:
+        """Return the names, and after each list whose padding can't be told from its data, the name of its lengths."""
+        shows_padding = {name for name, pad in self.pads().items() if pad == IGNORED_LABEL}
+        if self.has_tokens:
+            shows_padding.update(_BESIDE_THE_IDS)
+        shows_padding.update(side + name for side in self.sides for name in _BESIDE_THE_IDS)
+        completed = []
+        for name in names:
+            completed.append(name)
+            if name + LENGTHS in self.lists_by_lengths and name not in shows_padding:
+                completed.append(name + LENGTHS)
+        return completed
+
+    def pads(self) -> dict[str, int]:
+        pads = dict.fromkeys((INPUT_IDS, CHOSEN + INPUT_IDS, REJECTED + INPUT_IDS), self._first.pad_id)
+        for name in LABEL_COLUMNS:
+            if name in self.stored and self.stored[name].is_integer_list:
+                pads[name] = IGNORED_LABEL
+        return pads
+
+    def _derivable(self) -> Specs:
         specs = {}
         if self.has_tokens:
             specs = dict.fromkeys((ATTENTION_MASK, LABELS, POSITION_IDS), _INTEGER_LIST)
@@ -153,66 +210,25 @@ class _Offer:
         return specs
 
 
-class _Targets(NamedTuple):
-    """What a dataset has to train on, other than the next token of its input_ids."""
-
-    id_columns: list[str]
-    keeps_labels: bool
-
-    def __bool__(self) -> bool:
-        return bool(self.id_columns) or self.keeps_labels
-
-    def __str__(self) -> str:
-        return f"a kept column {LABELS}" if self.keeps_labels else listed(self.id_columns)
-
-
-def _targets(catalog: Catalog, seq_len: int | None) -> _Targets:
-    if catalog.other_ids:
-        return _Targets(id_columns=catalog.other_ids, keeps_labels=False)
-    keeps_labels = catalog.tokenizer is not None and LABELS in catalog.columns and not seq_len
-    return _Targets(id_columns=[], keeps_labels=keeps_labels)
-
-
-def _check_kinds(catalogs: list[Catalog], seq_len: int | None) -> None:
-    """Refuse a Mix of datasets with different targets, and `seq_len` for a dataset with two sequences in a row.
-
-    In such a Mix, one dataset's stored labels would be replaced by labels derived from its input_ids.
-    """
-    first = catalogs[0]
+def _check_tokens_are_counted(catalogs: list[Catalog]) -> None:
     for catalog in catalogs:
-        if catalog.other_ids and seq_len:
-            raise UsageError(f"{catalog.root} has two sequences in a row, which can't be joined. Leave out seq_len.")
-        if _targets(catalog, seq_len) != _targets(first, seq_len):
-            having, lacking = (catalog, first) if _targets(catalog, seq_len) else (first, catalog)
+        if catalog.manifest and not catalog.tokenizer and not catalog.tokens.any():
             raise UsageError(
-                f"{having.root} has {_targets(having, seq_len)}, and {lacking.root} hasn't. Mix datasets of one kind."
+                f"{catalog.root} was built with --no-tokenize, so its index doesn't count its input_ids. To cut them "
+                "into sequences, pass Dataset.from_parquet(dataset.files)."
             )
 
 
-def _common_specs(catalogs: list[Catalog]) -> dict[str, ArraySpec]:
+def _common_specs(each_datasets: list[Specs]) -> Specs:
     """Return the stored columns that every dataset has, with one type."""
-    first, *others = map(_stored_specs, catalogs)
+    first, *others = each_datasets
     common = {name: spec for name, spec in first.items() if all(other.get(name) == spec for other in others)}
     if not common:
         raise UsageError("the datasets of this Mix have no column of one name and type in common.")
     return common
 
 
-def _stored_specs(catalog: Catalog) -> dict[str, ArraySpec]:
-    return {field.name: _stored_spec(catalog, field.name, field.type) for field in GroupReader(catalog).schema()}
-
-
-def _stored_spec(catalog: Catalog, name: str, kind: pa.DataType) -> ArraySpec:
-    if name in catalog.tensors and name != INPUT_IDS:
-        tensor = catalog.tensors[name]
-        return ArraySpec(np.dtype(tensor.dtype), tensor.shape)
-    if is_list(kind) and is_numeric(kind.value_type):
-        return ArraySpec(_numpy_type(kind.value_type), LIST_SHAPE)
-    is_binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
-    return ArraySpec(_numpy_type(kind), (), binary=is_binary)
-
-
-def _numpy_type(kind: pa.DataType) -> np.dtype[Any]:
-    if pa.types.is_timestamp(kind):
-        return np.dtype(f"datetime64[{kind.unit}]")
-    return np.dtype(kind.to_pandas_dtype() if is_numeric(kind) else object)
+def _with_a_value_for_each_token(specs: Specs) -> Specs:
+    """Leave out the columns with one value for each document, which have no place among documents that are joined."""
+    names = [INPUT_IDS, *columns_that_mask(specs, labels_are_copied=False)]
+    return {name: spec for name, spec in specs.items() if name in names}

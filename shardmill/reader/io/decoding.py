@@ -7,11 +7,15 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DatasetError
-from shardmill.format.arrays import Array, compact, offsets, to_numpy
-from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
+from shardmill.format.arrays import Array, compact, offsets, running_total, to_numpy
+from shardmill.format.columns import INPUT_IDS, LABELS, LOSS_MASK
 from shardmill.format.token_parquet import TokenColumn
-from shardmill.reader.batch.plan import ArraySpec, BatchPlan
+from shardmill.reader.batch.plan import BatchPlan
+from shardmill.reader.batch.specs import LIST_SHAPE, ArraySpec, is_stacked
+from shardmill.reader.batch.targets import IGNORED_LABEL
 from shardmill.reader.io.catalog import Catalog
+
+_MASK = ArraySpec(np.dtype(np.bool_), LIST_SHAPE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +37,12 @@ class DecodedGroup:
 def columns_to_read(plan: BatchPlan, catalog: Catalog) -> list[str]:
     """Return the stored columns that `decode_group` needs of one dataset."""
     columns = [name for name in plan.copied if name in catalog.columns]
-    if catalog.pack and plan.needs_documents:
-        columns.append(DOC_LENGTHS)
-    return columns
+    if LOSS_MASK in plan.copied:
+        columns += plan.mask_columns[catalog]
+    lengths_column = plan.document_lengths[catalog]
+    if lengths_column and plan.needs_documents:
+        columns.append(lengths_column)
+    return list(dict.fromkeys(columns))
 
 
 def decode_group(
@@ -52,7 +59,7 @@ def decode_group(
             values[name] = array.values
             if plan.needs_documents or not plan.cuts_sequences:
                 edges[name] = array.edges()
-        elif name in catalog.tensors and name != INPUT_IDS:
+        elif is_stacked(catalog, name, array.type):
             values[name] = catalog.stack(group, name, array)
         else:
             if spec.shape:
@@ -60,11 +67,12 @@ def decode_group(
             _check_no_nulls(catalog, group, name, array, spec)
             values[name] = _compact_copy(array, spec)
 
-    if LOSS_MASK in plan.copied and LOSS_MASK not in values:
-        # This is plain text in a Mix with chat data, and all its tokens count.
-        values[LOSS_MASK] = np.ones(len(values[INPUT_IDS]), np.bool_)
+    for name in _beside_the_ids(plan, catalog):
+        _check_beside_ids(catalog, group, name, arrays)
+    if LOSS_MASK in plan.copied and INPUT_IDS in plan.copied:
+        _join_masks(catalog, group, plan.mask_columns[catalog], arrays, values)
         if not plan.cuts_sequences:
-            edges[LOSS_MASK] = edges[INPUT_IDS]
+            edges.setdefault(LOSS_MASK, edges[INPUT_IDS])
     if plan.cuts_sequences and len(values[INPUT_IDS]) != catalog.tokens[group]:
         raise DatasetError(
             f"{catalog.location_of(group)} has empty or null input_ids that its footer "
@@ -73,8 +81,67 @@ def decode_group(
 
     if not plan.needs_documents:
         return DecodedGroup(values, edges, documents=())
-    documents = _packed_document_starts(arrays[DOC_LENGTHS]) if catalog.pack else edges[INPUT_IDS][:-1]
+    lengths_column = plan.document_lengths[catalog]
+    if lengths_column is None:
+        return DecodedGroup(values, edges, documents=edges[INPUT_IDS][:-1].data)
+    documents = _packed_document_starts(arrays[lengths_column])
+    if not catalog.pack:
+        _check_documents_fill_rows(catalog, group, lengths_column, arrays)
     return DecodedGroup(values, edges, documents=documents.data)
+
+
+def _beside_the_ids(plan: BatchPlan, catalog: Catalog) -> list[str]:
+    """Return the columns that must have one value for each token."""
+    names = []
+    if LOSS_MASK in plan.copied:
+        names += plan.mask_columns[catalog]
+    if plan.cuts_sequences:
+        names += [name for name in plan.copied if name in catalog.columns and name != INPUT_IDS]
+    elif plan.masks_stored_labels:
+        names.append(LABELS)
+    # A build has seen to the length of its own loss mask.
+    return [name for name in names if name != LOSS_MASK or not catalog.tokenizer]
+
+
+def _check_beside_ids(catalog: Catalog, group: int, name: str, arrays: Mapping[str, pa.Array]) -> None:
+    if not np.array_equal(np.diff(offsets(arrays[name])), np.diff(offsets(arrays[INPUT_IDS]))):
+        raise DatasetError(
+            f'{catalog.location_of(group)} has a row whose "{name}" and input_ids differ in length, so it is unknown '
+            "which tokens to train on. If those are the targets of a sequence-to-sequence model, leave out seq_len. "
+            "Otherwise mend or remove the column."
+        )
+
+
+def _join_masks(
+    catalog: Catalog, group: int, names: list[str], arrays: Mapping[str, pa.Array], values: dict[str, Array]
+) -> None:
+    """Make the loss mask in `values` false wherever one of the named columns leaves a token out."""
+    ids = values[INPUT_IDS]
+    if LOSS_MASK not in values:  # Of plain text in a Mix with chat data, all tokens count.
+        values[LOSS_MASK] = np.ones(len(ids), np.bool_)
+    for name in names:
+        if name == LOSS_MASK:
+            continue
+        flat, _ = _flatten(arrays[name])
+        _check_no_nulls(catalog, group, name, flat, _MASK)
+        stored = to_numpy(flat)
+        is_left_out = stored == (IGNORED_LABEL if name == LABELS else 0)
+        if name == LABELS and not np.all(is_left_out | (stored == ids)):
+            raise DatasetError(
+                f"the {LABELS} of {catalog.location_of(group)} are not its input_ids, and the other datasets lack "
+                f"{LABELS} or have them in another type. Mix datasets of one kind."
+            )
+        values[LOSS_MASK] = np.where(is_left_out, False, values[LOSS_MASK])
+
+
+def _check_documents_fill_rows(catalog: Catalog, group: int, name: str, arrays: Mapping[str, pa.Array]) -> None:
+    lengths, first_documents = _flatten(arrays[name])
+    _, row_edges = _flatten(arrays[INPUT_IDS])
+    if not np.array_equal(running_total(to_numpy(lengths))[first_documents], row_edges):
+        raise DatasetError(
+            f'{catalog.location_of(group)} has a row whose "{name}" don\'t add up to the length of its input_ids, '
+            "so it is unknown where its documents end. Mend or remove the column."
+        )
 
 
 def _flatten(lists: pa.Array) -> tuple[pa.Array, Array]:
