@@ -12,7 +12,7 @@ from shardmill.format.arrays import Array
 from shardmill.reader.cursor import Phase
 from shardmill.reader.stream import Stream, core_of
 
-_SPARE_BYTES = 1 << 16  # The room beyond the size of a first state, for what `continue_from` adds to one.
+_SPARE_BYTES = 1 << 16  # A state may grow to twice its first size and this much, as its weights change.
 
 
 class Position(NamedTuple):
@@ -35,7 +35,7 @@ class SharedStream:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.core = core_of(stream)
-        size = len(json.dumps(stream.state_dict())) + _SPARE_BYTES
+        size = 2 * len(json.dumps(stream.state_dict())) + _SPARE_BYTES
         self._memory = torch.zeros(size, dtype=torch.uint8).share_memory_()
         self._write(pending_seek=None)
 

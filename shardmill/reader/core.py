@@ -51,8 +51,8 @@ class StreamCore:
 
     @property
     def num_samples(self) -> int:
-        """The samples in one epoch of all the datasets together, over all ranks."""
-        return sum(part.samples for part in self.batcher.parts)
+        """The samples in one epoch of the datasets that the stream begins with, over all ranks."""
+        return sum(part.samples for part in self.batcher.legs[0].parts)
 
     @property
     def steps_per_epoch(self) -> int:

@@ -11,9 +11,11 @@ import msgspec
 from shardmill.errors import UsageError
 from shardmill.reader.order.epoch import Start
 
-# The values of `format_version`. Only a stream that `continue_from` has changed needs the second.
+# The values of `format_version`. A stream that `continue_from` has changed needs the second, and a Mix with
+# `changes` the third.
 PLAIN_VERSION = 1
 CONTINUED_VERSION = 2
+LEGS_VERSION = 3
 
 # The values of `order_version`. A single dataset has only the first order. A new Mix gets the second.
 FIRST_ORDER = 1
@@ -76,8 +78,20 @@ class Continuation(msgspec.Struct, frozen=True):
     resting: list[PartProgress]  # The datasets that were removed, in case they come back.
 
 
+class LegState(msgspec.Struct, frozen=True, kw_only=True):
+    """The order of a stream during one *leg*, which is a run of steps with the same datasets and weights."""
+
+    data: list[PartState]
+    since: Continuation
+    order_version: int
+    period: int | None
+
+
 class State(msgspec.Struct, kw_only=True):
-    """A stream's whole position. The order is a pure function of these fields, so nothing else needs saving."""
+    """A stream's whole position. The order is a pure function of these fields, so nothing else needs saving.
+
+    `order_version`, `data`, `continued` and `period` describe the leg that `step` is in.
+    """
 
     format_version: int = PLAIN_VERSION
     order_version: int = FIRST_ORDER
@@ -89,10 +103,40 @@ class State(msgspec.Struct, kw_only=True):
     world_size: int | None  # It is set only along with `samples_in_step`, which means nothing at another world size.
     continued: Continuation | msgspec.UnsetType = msgspec.UNSET
     period: int | msgspec.UnsetType = msgspec.UNSET  # The steps in one period of a blend.
+    legs: list[LegState] | msgspec.UnsetType = msgspec.UNSET  # All of them, if there are several.
+    epoch: int | msgspec.UnsetType = msgspec.UNSET  # That of `step`, if the current leg's datasets don't imply it.
 
     @property
     def continuation(self) -> Continuation:
         return self.continued or from_the_start(len(self.data))
+
+    @property
+    def current_leg(self) -> LegState:
+        period = self.period or None
+        return LegState(data=self.data, since=self.continuation, order_version=self.order_version, period=period)
+
+    @property
+    def all_legs(self) -> list[LegState]:
+        return self.legs or [self.current_leg]
+
+
+def state_in_leg(leg: LegState, settings: Settings, *, step: int) -> State:
+    """Return the state of a stream that has only this leg, and stands at the start of a step."""
+    state = State(
+        order_version=leg.order_version,
+        data=leg.data,
+        settings=settings,
+        first_epoch=leg.since.epoch,
+        step=step,
+        samples_in_step=0,
+        world_size=None,
+        period=leg.period or msgspec.UNSET,
+    )
+    # A state names a later version only when it needs one, so that older releases can load all the others.
+    if leg.since != from_the_start(len(leg.data)):
+        state.format_version = CONTINUED_VERSION
+        state.continued = leg.since
+    return state
 
 
 def from_the_start(parts: int) -> Continuation:
@@ -103,7 +147,7 @@ def from_the_start(parts: int) -> Continuation:
 def parse_state(saved: Mapping[str, Any]) -> State:
     """Return the `State` in what `state_dict()` gave. Anything else, or a state of a later release, is refused."""
     try:
-        _check_version(saved, "format_version", newest=CONTINUED_VERSION)
+        _check_version(saved, "format_version", newest=LEGS_VERSION)
         _check_version(saved, "order_version", newest=BLENDED_ORDER)
         return msgspec.convert(dict(saved), State)
     except KeyError as error:

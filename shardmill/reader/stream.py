@@ -1,7 +1,7 @@
 """`Stream`, the public class that delivers training batches and resumes exactly, at any world size.
 
-This file checks its arguments, and saves and loads its states. A `Batcher` makes the batches, and a `Cursor` keeps
-the position.
+This file checks its arguments and saves its states, and `resuming.py` finds the order that a state goes on in.
+A `Batcher` makes the batches, and a `Cursor` keeps the position.
 """
 
 import logging
@@ -18,31 +18,30 @@ from shardmill.common.watchdog import Watchdog
 from shardmill.errors import Stalled, TransientError, UsageError
 from shardmill.format.arrays import Array
 from shardmill.reader.batch.batcher import Batcher, RankSettings
+from shardmill.reader.batch.plan import check_can_give_samples
 from shardmill.reader.callers import refuse_second_division
 from shardmill.reader.core import StreamCore
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
-from shardmill.reader.io.catalog import Catalog
-from shardmill.reader.mix import Mix, parts_of
-from shardmill.reader.order.continuing import continuation
+from shardmill.reader.mix import Mix, as_mix, catalogs_of, weightings_of
+from shardmill.reader.order.epoch import Epochs
+from shardmill.reader.order.legs import Leg, calendar_of, new_legs
 from shardmill.reader.order.part import Part
+from shardmill.reader.resuming import continued_legs, saved_legs
 from shardmill.reader.state import (
-    BLENDED_ORDER,
-    CONTINUED_VERSION,
-    Continuation,
-    PartState,
+    LEGS_VERSION,
     Settings,
     State,
     check_settings,
     find_state,
-    from_the_start,
     parse_state,
+    state_in_leg,
 )
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
 _GROUPS_THAT_MIX_WELL = 16  # A shuffle window with fewer row groups than this gets a warning.
-_MUCH_PUT_OFF = 0.1  # It is logged when `continue_from` skips more than this share of an epoch.
+_MUCH_PUT_OFF = 0.1  # It is logged when a change of weights or settings skips more than this share of an epoch.
 _log = logging.getLogger("shardmill")
 
 
@@ -104,10 +103,11 @@ class Stream:
         if not timeout > 0:
             raise UsageError(f"timeout is {timeout!r}. It must be a positive number of seconds.")
 
-        parts = open_within(timeout, lambda: parts_of(dataset))
-        catalogs = [catalog for catalog, _ in parts]
-        weights = [weight for _, weight in parts]
-        if len(catalogs) > 1 and not drop_last:
+        mix = open_within(timeout, lambda: as_mix(dataset))
+        catalogs = catalogs_of(mix)
+        self._weightings = weightings_of(mix)
+        check_can_give_samples(catalogs, seq_len)
+        if sum(len(weighting.catalogs) for weighting in self._weightings) > 1 and not drop_last:
             raise UsageError("a Mix has no last batch to fill, since its parts start over. Leave out drop_last.")
         if seq_len == catalogs[0].pack:  # Packed rows are sequences of that length already.
             seq_len = None
@@ -129,10 +129,12 @@ class Stream:
             drop_last=bool(drop_last),
             global_batch_size=int(global_batch_size or batch_size * world_size),
         )
-        batcher = self._make_batcher(catalogs, weights, settings, since=from_the_start(len(catalogs)), step=0)
-        self._core = StreamCore(batcher, Cursor(epochs, batcher.calendar))
-        for part in batcher.parts:
-            _warn_if_groups_are_large(part)
+        batcher = self._make_batcher(lambda: new_legs(self._weightings, settings), step=0)
+        self._core = StreamCore(batcher, Cursor(epochs, self._calendar(batcher)))
+        for leg in batcher.legs:
+            for part in leg.parts:
+                _warn_if_groups_are_large(part)
+                _warn_if_much_is_put_off(part, step=leg.begin)
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         refuse_second_division(self._local.world_size)
@@ -165,25 +167,16 @@ class Stream:
         """
         batcher = self._core.batcher
         cursor = self._core.cursor
-        data = [
-            PartState(version=catalog.version, digest=catalog.digest, weight=weight)
-            for catalog, weight in zip(batcher.catalogs, batcher.weights, strict=True)
-        ]
-        state = State(
-            data=data,
-            settings=batcher.settings,
-            first_epoch=cursor.first_epoch,
-            step=cursor.step,
-            samples_in_step=cursor.samples_in_step,
-            world_size=self._local.world_size if cursor.samples_in_step else None,
-        )
-        # A state names a later version only when it needs one, so that older releases can load all the others.
-        if batcher.since != from_the_start(len(batcher.parts)):
-            state.format_version = CONTINUED_VERSION
-            state.continued = batcher.since
-        if batcher.schedule.period:
-            state.order_version = BLENDED_ORDER
-            state.period = batcher.schedule.period
+        state = state_in_leg(batcher.legs[batcher.leg_at(cursor.step)].saved, batcher.settings, step=cursor.step)
+        state.first_epoch = cursor.first_epoch
+        if cursor.samples_in_step:
+            state.samples_in_step = cursor.samples_in_step
+            state.world_size = self._local.world_size
+        if len(batcher.legs) > 1:
+            state.format_version = LEGS_VERSION
+            state.legs = [leg.saved for leg in batcher.legs]
+        if state.legs or self._weightings[0].counts_epochs:
+            state.epoch, _ = cursor.calendar.locate(cursor.step)
         saved: dict[str, Any] = msgspec.to_builtins(state)
         return saved
 
@@ -192,23 +185,9 @@ class Stream:
         state = parse_state(state_dict)
         self._check_can_load(state)
         batcher = self._core.batcher
-        catalogs = [_version_in_state(ours, saved) for ours, saved in zip(batcher.catalogs, state.data, strict=True)]
-        has_same_order = (
-            state.settings == batcher.settings
-            and catalogs == batcher.catalogs
-            and state.continuation == batcher.since
-            and (state.period or None) == batcher.schedule.period
-        )
-        if not has_same_order:
-            self._core.batcher = self._make_batcher(
-                catalogs,
-                batcher.weights,
-                state.settings,
-                since=state.continuation,
-                step=state.step,
-                order_of=state,
-            )
-        self._core.cursor.load(state, self._core.batcher.calendar)
+        if state.settings != batcher.settings or state.all_legs != [leg.saved for leg in batcher.legs]:
+            self._core.batcher = self._make_batcher(lambda: saved_legs(state, self._weightings), step=state.step)
+        self._core.cursor.load(state, self._calendar(self._core.batcher))
 
     def continue_from(self, state: Mapping[str, Any]) -> dict[str, int]:
         """Go on from the state of a stream with other weights, parts, global batch size or shuffle window.
@@ -219,72 +198,46 @@ class Stream:
         if saved.samples_in_step:
             raise UsageError("this state was saved within a global batch. Save one after an optimizer step.")
         settings = self._settings_to_continue_with(saved.settings)
-        weights = self._core.batcher.weights
-        catalogs, since = continuation(saved, self._core.catalogs, weights, settings)
-        is_unchanged = (
-            settings == saved.settings
-            and [catalog.digest for catalog in catalogs] == [part.digest for part in saved.data]
-            and weights == [part.weight for part in saved.data]
-        )
-        if is_unchanged:  # This is a plain resume, which keeps the state's order and skips nothing.
-            batcher = self._make_batcher(
-                catalogs, weights, settings, since=saved.continuation, step=saved.step, order_of=saved
-            )
-        else:
-            batcher = self._make_batcher(catalogs, weights, settings, since=since, step=saved.step)
+        batcher = self._make_batcher(lambda: continued_legs(saved, self._weightings, settings), step=saved.step)
         self._core.batcher = batcher
-        self._core.cursor.load(saved, batcher.calendar)
+        self._core.cursor.load(saved, self._calendar(batcher))
         self._core.cursor.seek(saved.step)  # The saved loop may have ended, so find the loop that holds this step.
 
-        if is_unchanged:
-            return {part.catalog.name: 0 for part in batcher.parts}
-        for part in batcher.parts:
-            _warn_if_much_is_put_off(part)
-        return {part.catalog.name: part.place.put_off for part in batcher.parts}
+        leg = batcher.legs[batcher.leg_at(saved.step)]
+        if leg.since == saved.continuation:  # This is a plain resume, which skips nothing.
+            return {part.catalog.name: 0 for part in leg.parts}
+        for part in leg.parts:
+            _warn_if_much_is_put_off(part, step=saved.step)
+        return {part.catalog.name: part.place.put_off for part in leg.parts}
 
     def stats(self) -> dict[str, Any]:
         """Return this rank's batches, wait, bytes read and retries, and each dataset's epochs and samples put off."""
         batcher = self._core.batcher
         cursor = self._core.cursor
-        parts = batcher.parts
-        epochs = batcher.schedule.epochs_done(cursor.step - batcher.since.step)
+        parts = [part for leg in batcher.legs for part in leg.parts]
+        current_parts = batcher.legs[batcher.leg_at(cursor.step)].parts
         return {
             "batches": cursor.batches,
             "wait_seconds": sum(part.stats.wait_seconds for part in parts),
             "bytes_read": sum(part.stats.bytes_read for part in parts),
             "retries": sum(part.stats.retries for part in parts),
-            "epochs": {part.catalog.name: done for part, done in zip(parts, epochs, strict=True)},
-            "put_off": {part.catalog.name: part.place.put_off for part in parts},
+            "epochs": batcher.epochs_done(cursor.step),
+            "put_off": {part.catalog.name: part.place.put_off for part in current_parts},
         }
 
-    def _make_batcher(
-        self,
-        catalogs: list[Catalog],
-        weights: list[float],
-        settings: Settings,
-        *,
-        since: Continuation,
-        step: int,
-        order_of: State | None = None,
-    ) -> Batcher:
-        """Return a batcher that will start at `step`. A mix gets the order that `order_of` names, or the newest."""
-        return open_within(
-            self._local.timeout,
-            lambda: Batcher(catalogs, weights, settings, since, self._local, step, order_of),
-        )
+    def _make_batcher(self, make_legs: Callable[[], list[Leg]], *, step: int) -> Batcher:
+        """Return a batcher that will start at `step`. Finding its legs may need the store too."""
+        return open_within(self._local.timeout, lambda: Batcher(make_legs(), self._local, step))
+
+    def _calendar(self, batcher: Batcher) -> Epochs:
+        return calendar_of(batcher.legs[0], self._weightings[-len(batcher.legs)])
 
     def _check_can_load(self, state: State) -> None:
-        """Raise unless this stream's settings, weights and ranks let it go on exactly from the state."""
+        """Raise unless this stream's settings and ranks let it go on exactly from the state."""
         batcher = self._core.batcher
         # A stream that was given no global batch size takes the state's.
         global_batch_size = int(self._given_global_batch_size or state.settings.global_batch_size)
         check_settings(state.settings, msgspec.structs.replace(batcher.settings, global_batch_size=global_batch_size))
-        weights = [part.weight for part in state.data]
-        if weights != batcher.weights:
-            raise UsageError(
-                f"this state is from a mix with the weights {weights}, not {batcher.weights}. Use the same, "
-                "or call continue_from to change them."
-            )
         if not state.samples_in_step:
             return
         if state.world_size != self._local.world_size or state.samples_in_step % self._local.batch_size:
@@ -340,17 +293,6 @@ def _parse_size_argument(name: str, size: int | str) -> int:
         raise UsageError(f"{name}: {error}") from None
 
 
-def _version_in_state(catalog: Catalog, saved: PartState) -> Catalog:
-    """Return the version of a dataset that has the content that a state was saved on."""
-    if found := catalog.with_content(saved.digest):
-        return found
-    which = f"version {saved.version} of a dataset" if saved.version else "Parquet files"
-    raise UsageError(
-        f"this state is from other data: {which} with the content digest {saved.digest[:12]}, which "
-        f"{catalog.name} doesn't hold. Open the same dataset and split, or restore that version if gc removed it."
-    )
-
-
 def _warn_if_groups_are_large(part: Part) -> None:
     """Warn of Parquet files, written by another tool, whose row groups are too large to shuffle well."""
     if not part.settings.shuffle or part.catalog.manifest:
@@ -367,10 +309,10 @@ def _warn_if_groups_are_large(part: Part) -> None:
         )
 
 
-def _warn_if_much_is_put_off(part: Part) -> None:
+def _warn_if_much_is_put_off(part: Part, *, step: int) -> None:
     if part.place.put_off > _MUCH_PUT_OFF * part.samples:
         _log.warning(
             f"{part.place.put_off:,} of the {part.samples:,} samples of {part.catalog.name} are skipped in this epoch, "
-            "as they were in the same shuffle window. That doesn't happen to a dataset that fits its share of "
-            "shuffle_window before and after the change."
+            f"as they were in the same shuffle window as step {step:,}. That doesn't happen to a dataset that fits its "
+            "share of shuffle_window before and after the change."
         )

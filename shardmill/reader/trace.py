@@ -18,11 +18,11 @@ from shardmill.format.index import read_receipts
 from shardmill.format.origins import LINE_IN_RANGE, read_origins
 from shardmill.format.paths import inside
 from shardmill.format.receipt import Receipt
-from shardmill.reader.batch.batcher import Batcher, RankSettings
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.io.groups import GroupReader
+from shardmill.reader.order.legs import Leg
 from shardmill.reader.order.schedule import PartSpan
-from shardmill.reader.state import State
+from shardmill.reader.state import LegState, Settings, State
 
 _GROUPS_KEPT = 16
 
@@ -45,9 +45,12 @@ def trace(datasets: list[Catalog], state: State, step: int) -> list[list[Piece]]
 
     `datasets` are searched, through all their versions, for the data that the state names.
     """
-    if step < state.continuation.step:
-        raise UsageError(f"this state was continued at step {state.continuation.step:,}. Use one from before that.")
-    catalogs = [_find_part(datasets, state, index) for index in range(len(state.data))]
+    begun = [leg for leg in state.all_legs if leg.since.step <= step]
+    if not begun:
+        first_step = state.all_legs[0].since.step
+        raise UsageError(f"this state was continued at step {first_step:,}. Use one from before that.")
+    leg = begun[-1]
+    catalogs = [_find_part(datasets, leg, index) for index in range(len(leg.data))]
 
     @lru_cache(_GROUPS_KEPT)
     def read(catalog: Catalog, group: int) -> dict[str, pa.Array]:
@@ -55,7 +58,7 @@ def trace(datasets: list[Catalog], state: State, step: int) -> list[list[Piece]]
 
     cut = _pieces_of_tokens if state.settings.seq_len else _pieces_of_row
     samples = []
-    for spans in _spans_by_sample(catalogs, state, step):
+    for spans in _spans_by_sample(catalogs, leg, state.settings, step):
         samples.append([piece for span in spans for piece in cut(span, read(span.part.catalog, span.group))])
     for catalog in catalogs:
         pieces = [piece for sample in samples for piece in sample if piece.catalog is catalog]
@@ -64,25 +67,21 @@ def trace(datasets: list[Catalog], state: State, step: int) -> list[list[Piece]]
     return samples
 
 
-def _find_part(datasets: list[Catalog], state: State, index: int) -> Catalog:
+def _find_part(datasets: list[Catalog], leg: LegState, index: int) -> Catalog:
     for catalog in datasets:
-        if found := catalog.with_content(state.data[index].digest):
+        if found := catalog.with_content(leg.data[index].digest):
             return found
-    if len(state.data) > 1:
-        what = f"part {index + 1} of this state's mix. Name all {len(state.data)} datasets"
+    if len(leg.data) > 1:
+        what = f"part {index + 1} of this state's mix. Name all {len(leg.data)} datasets"
     else:
         what = "this state's data. Name its dataset"
     roots = dict.fromkeys(str(catalog.root) for catalog in datasets)
     raise UsageError(f"no version of {listed(roots)} holds {what}, or restore the version if gc removed it.")
 
 
-def _spans_by_sample(catalogs: list[Catalog], state: State, step: int) -> list[list[PartSpan]]:
-    only_rank = RankSettings(
-        rank=0, world_size=1, batch_size=state.settings.global_batch_size, columns=None, memory_limit=None, timeout=0
-    )
-    weights = [part.weight for part in state.data]
-    batcher = Batcher(catalogs, weights, state.settings, state.continuation, only_rank, step=step, saved=state)
-    return batcher.schedule.spans(step - state.continuation.step)
+def _spans_by_sample(catalogs: list[Catalog], saved: LegState, settings: Settings, step: int) -> list[list[PartSpan]]:
+    leg = Leg(catalogs, [part.weight for part in saved.data], settings, saved.since, saved)
+    return leg.schedule(range(settings.global_batch_size)).spans(step - leg.begin)
 
 
 def _pieces_of_tokens(span: PartSpan, arrays: dict[str, pa.Array]) -> Iterator[Piece]:

@@ -61,7 +61,7 @@ def ids(batches):
 
 
 def schedule_of(stream):
-    return core_of(stream).batcher.schedule
+    return core_of(stream).batcher.schedules[0]
 
 
 def need(stream):

@@ -14,7 +14,7 @@ from shardmill.integrations.torch import StreamDataset, source_of
 from shardmill.integrations.trainer.inputs import Batch, MakeInputs
 from shardmill.integrations.trainer.sources import check_agreement, given_options, mix_of, rank_options, trainer_rank
 from shardmill.reader.dataset import Dataset, dataset_of
-from shardmill.reader.mix import Mix, as_mix, parts_of
+from shardmill.reader.mix import Mix, as_mix, catalogs_of
 from shardmill.storage import Location
 
 
@@ -32,7 +32,7 @@ class EvalLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """
 
     def __init__(self, source: Any, args: Any, *, seq_len: int | None, make_inputs: MakeInputs) -> None:
-        catalogs = [catalog for catalog, _ in parts_of(_data_to_evaluate(source))]
+        catalogs = catalogs_of(_data_to_evaluate(source))
         given = given_options(source)
         self._batch_size: int = args.eval_batch_size
         self._global_batch_size: int = args.eval_batch_size * args.world_size

@@ -8,7 +8,7 @@ from shardmill.errors import UsageError
 from shardmill.integrations.torch import StreamDataset, source_of
 from shardmill.integrations.trainer.inputs import Batch, MakeInputs
 from shardmill.integrations.trainer.sources import check_agreement, given_options, mix_of, rank_options, trainer_rank
-from shardmill.reader.mix import parts_of
+from shardmill.reader.mix import catalogs_of
 
 SavedState = dict[str, Any]
 
@@ -34,7 +34,7 @@ class TrainLoader:
         check_agreement(given, required=batching | _other_required_options(args, seq_len))
 
         self.seq_len: int | None = seq_len or given.get("seq_len")
-        self.inputs = make_inputs([catalog for catalog, _ in parts_of(mix)])
+        self.inputs = make_inputs(catalogs_of(mix))
         options = given | batching | rank_options(args)
         options["seed"] = _choose_seed(source, args)
         options["seq_len"] = self.seq_len

@@ -5,6 +5,7 @@ decodes their row groups, and a *collator* copies the samples into the arrays of
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -20,12 +21,8 @@ from shardmill.reader.batch.plan import plan_batches
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.io.feed import FeedSettings
-from shardmill.reader.order.continuing import stream_calendar
-from shardmill.reader.order.first_mix_order import FirstMixSchedule
-from shardmill.reader.order.mix_schedule import MixSchedule
-from shardmill.reader.order.part import Part
-from shardmill.reader.order.schedule import SampleSource, Schedule, SingleSchedule
-from shardmill.reader.state import BLENDED_ORDER, Continuation, Settings, State
+from shardmill.reader.order.legs import Leg
+from shardmill.reader.order.schedule import SampleSource
 
 _ALLOCATOR_PRIMING_BYTES = 8 * MIB
 
@@ -48,60 +45,41 @@ class Batcher:
     It holds no position of its own: `run` yields batches from wherever a `Cursor` stands, and moves that cursor.
 
     Args:
-        catalogs: The datasets to draw from.
-        weights: The share of each. They add up to 1.
-        settings: What the order depends on.
-        since: The step at which these settings began to hold, and where each dataset was then.
+        legs: The order of the samples, for each run of steps with the same weights.
         local: This rank's own settings.
-        step: The step that the stream will start at. The memory limit is checked for its epoch.
-        saved: A state whose order must be kept. Without one, a Mix gets the newest order.
+        step: The step that the stream will start at. The memory limit is checked for its epoch, and for later legs.
     """
 
-    def __init__(
-        self,
-        catalogs: list[Catalog],
-        weights: list[float],
-        settings: Settings,
-        since: Continuation,
-        local: RankSettings,
-        step: int = 0,
-        saved: State | None = None,
-    ) -> None:
-        _check_batch_sizes(settings.global_batch_size, local)
-        self.catalogs = catalogs
-        self.weights = weights
-        self.settings = settings
-        self.since = since
+    def __init__(self, legs: list[Leg], local: RankSettings, step: int) -> None:
+        self.legs = legs
+        self.settings = settings = legs[0].settings
         self.local = local
+        _check_batch_sizes(settings.global_batch_size, local)
         self.samples_per_step = settings.global_batch_size // local.world_size
+        self.catalogs = list(dict.fromkeys(catalog for leg in legs for catalog in leg.catalogs))
 
-        self._plan = plan_batches(catalogs, local.columns, seq_len=settings.seq_len, drop_last=settings.drop_last)
+        self._plan = plan_batches(self.catalogs, local.columns, seq_len=settings.seq_len, drop_last=settings.drop_last)
         self.collator = Collator(self._plan)
 
-        self.parts = [
-            Part(catalog, weight, settings, place)
-            for catalog, weight, place in zip(catalogs, weights, since.places, strict=False)
-        ]
-        for part in self.parts:
-            _check_groups_fit(part.catalog, settings.shuffle_window)
-            _check_enough_samples(part, is_mixed=len(catalogs) > 1)
-        self.calendar = stream_calendar(self.parts, since)
-        self.schedule = self._choose_schedule(saved)
+        first_slot = local.rank * self.samples_per_step
+        self.schedules = [leg.schedule(range(first_slot, first_slot + self.samples_per_step)) for leg in legs]
         if local.memory_limit is not None:
-            _check_memory(local.memory_limit, self.schedule.memory_needed(step - since.step), catalogs)
+            for number in range(self.leg_at(step), len(legs)):
+                need = self.schedules[number].memory_needed(max(step - legs[number].begin, 0))
+                _check_memory(local.memory_limit, need, legs[number].catalogs)
 
-    def _choose_schedule(self, saved: State | None) -> Schedule:
-        """Return the schedule of this rank's *slots*, which are its places in each global batch."""
-        first_slot = self.local.rank * self.samples_per_step
-        slots = range(first_slot, first_slot + self.samples_per_step)
-        if len(self.parts) == 1:
-            return SingleSchedule(self.parts[0], slots)
-        if saved is None:
-            return MixSchedule(self.parts, self.settings, slots, period=None)
-        if saved.order_version == BLENDED_ORDER:
-            return MixSchedule(self.parts, self.settings, slots, period=saved.period or None)
-        # The state was saved with the older of a Mix's two orders.
-        return FirstMixSchedule(self.parts, self.settings, slots)
+    def leg_at(self, step: int) -> int:
+        """Return the number of the leg that holds a step."""
+        return bisect_right(self.legs, step, lo=1, key=lambda leg: leg.begin) - 1
+
+    def epochs_done(self, step: int) -> dict[str, float]:
+        """Return how many epochs of each dataset, by its name, all ranks together have drawn before a step."""
+        done = {catalog.name: 0.0 for catalog in self.catalogs}
+        for number, leg in enumerate(self.legs[: self.leg_at(step) + 1]):
+            steps = min(step, self._end_of_leg(number) or step) - leg.begin
+            names = [catalog.name for catalog in leg.catalogs]
+            done.update(zip(names, self.schedules[number].epochs_done(steps), strict=True))
+        return done
 
     def run(self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
         """Yield the batches of one `for batch in stream`. `loop` is the number that `cursor.begin_loop` gave it.
@@ -112,20 +90,23 @@ class Batcher:
         # freed. If it held less, each batch's pages would be faulted in anew.
         np.empty(_ALLOCATOR_PRIMING_BYTES, np.uint8)
         while cursor.has_next(loop):
-            yield from self._run_until_seek(cursor, loop, dtypes)
+            yield from self._run_one_source(cursor, loop, dtypes)
 
-    def _run_until_seek(
+    def _run_one_source(
         self, cursor: Cursor, loop: int, dtypes: Mapping[str, np.dtype[Any]]
     ) -> Iterator[dict[str, Array]]:
-        """Yield batches from one open source, until the loop ends or a seek moves the cursor."""
+        """Yield batches from one open source, until the loop or the leg ends, or a seek moves the cursor."""
         batch_size = self.local.batch_size
         seeks_at_start = cursor.seeks
         most_at_once = self.collator.batches_at_once(batch_size)
         # The number of batches to collate at once doubles from one, so that the first batch waits for little data.
         at_once = 1
-        with closing(self._open_source(cursor)) as source:
+        leg = self.leg_at(cursor.step)
+        begin = self.legs[leg].begin
+        stop = min((step for step in (cursor.stop, self._end_of_leg(leg)) if step is not None), default=None)
+        with closing(self._open_source(leg, cursor.step, stop)) as source:
             while cursor.has_next(loop):
-                samples = source.draw(cursor.step - self.since.step, cursor.samples_in_step, batch_size, at_once)
+                samples = source.draw(cursor.step - begin, cursor.samples_in_step, batch_size, at_once)
                 count = len(samples)
                 arrays = self.collator.collate(samples, dtypes)
                 # Samples hold their row groups, so they must be gone before the next window is read.
@@ -133,20 +114,23 @@ class Batcher:
                 for start in range(0, count, batch_size):
                     cursor.advance(loop, batch_size, self.samples_per_step)
                     yield {name: values[start : start + batch_size] for name, values in arrays.items()}
-                    # The loop's end is checked too, since a Mix's epoch may end within a window.
-                    if cursor.seeks != seeks_at_start or cursor.step == cursor.stop:
+                    # The stop is checked too, since a leg or a Mix's epoch may end within a window.
+                    if cursor.seeks != seeks_at_start or cursor.step == stop:
                         return
                 at_once = min(2 * at_once, most_at_once)
 
-    def _open_source(self, cursor: Cursor) -> SampleSource:
+    def _end_of_leg(self, number: int) -> int | None:
+        return self.legs[number + 1].begin if number + 1 < len(self.legs) else None
+
+    def _open_source(self, leg: int, step: int, stop: int | None) -> SampleSource:
         feed_settings = FeedSettings(
             plan=self._plan,
             slots=self.samples_per_step,
             memory_limit=self.local.memory_limit,
             timeout=self.local.timeout,
         )
-        stop = None if cursor.stop is None else cursor.stop - self.since.step
-        return self.schedule.open(feed_settings, step=cursor.step - self.since.step, stop=stop)
+        begin = self.legs[leg].begin
+        return self.schedules[leg].open(feed_settings, step=step - begin, stop=None if stop is None else stop - begin)
 
 
 def _check_batch_sizes(global_batch: int, local: RankSettings) -> None:
@@ -155,31 +139,6 @@ def _check_batch_sizes(global_batch: int, local: RankSettings) -> None:
             f"the global batch size, {global_batch}, is not a multiple of batch_size {local.batch_size} times "
             f"world_size {local.world_size}. Change batch_size, or call continue_from for another global batch."
         )
-
-
-def _check_groups_fit(catalog: Catalog, shuffle_window: int) -> None:
-    """Refuse Parquet from another writer if a single row group is larger than the shuffle window."""
-    if catalog.manifest:
-        return
-    largest = int(catalog.sizes.max(initial=0))
-    if largest > shuffle_window:
-        file = catalog.location_of(int(catalog.sizes.argmax()))
-        raise UsageError(
-            f"{file} has a row group of {format_size(largest)}, more than the shuffle_window of "
-            f"{format_size(shuffle_window)}. Rebuild it with shardmill build --no-tokenize, or raise shuffle_window."
-        )
-
-
-def _check_enough_samples(part: Part, is_mixed: bool) -> None:
-    if part.calendar.steps > 0:
-        return
-    advice = "Lower batch_size or seq_len"
-    if not is_mixed:
-        advice += ", or pass drop_last=False"
-    raise UsageError(
-        f"{part.catalog.name} has {part.samples:,} samples, too few for one global batch of "
-        f"{part.settings.global_batch:,}. {advice}."
-    )
 
 
 def _check_memory(limit: int, need: int, catalogs: list[Catalog]) -> None:

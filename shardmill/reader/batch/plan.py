@@ -71,10 +71,7 @@ def plan_batches(
     catalogs: list[Catalog], columns: Sequence[str] | None, *, seq_len: int | None, drop_last: bool
 ) -> BatchPlan:
     """Return the plan for batches with these `columns`, or the default ones. Refuse what the datasets can't give."""
-    first = catalogs[0]
-    check_kinds(catalogs, seq_len)
-    if first.pack and seq_len not in (None, first.pack):
-        raise UsageError(f"{first.root} is packed to {first.pack} tokens. Leave out seq_len={seq_len}.")
+    check_can_give_samples(catalogs, seq_len)
     offer = _Offer(catalogs, seq_len)
 
     asked = [columns] if isinstance(columns, str) else list(columns or offer.default_names(drop_last))
@@ -114,6 +111,23 @@ def plan_batches(
     )
 
 
+def check_can_give_samples(catalogs: list[Catalog], seq_len: int | None) -> None:
+    """Raise if these datasets don't go together, or can't be cut into sequences of that length. This reads nothing."""
+    first = catalogs[0]
+    check_kinds(catalogs, seq_len)
+    if first.pack and seq_len not in (None, first.pack):
+        raise UsageError(f"{first.root} is packed to {first.pack} tokens. Leave out seq_len={seq_len}.")
+    for catalog in catalogs:
+        if not seq_len or catalog.tokens.any():
+            continue
+        if catalog.manifest and INPUT_IDS in catalog.columns:
+            raise UsageError(
+                f"{catalog.root} was built with --no-tokenize, so its index doesn't count its input_ids. To cut them "
+                "into sequences, pass Dataset.from_parquet(dataset.files)."
+            )
+        raise UsageError(f"{catalog.root} has no input_ids to cut into sequences. Leave out seq_len.")
+
+
 class _Offer:
     """The arrays that some datasets can give together: those that are `stored`, and all that are `available`."""
 
@@ -128,9 +142,7 @@ class _Offer:
         self.stored = _common_specs(list(self.specs_by_catalog.values()))
         self.has_tokens = INPUT_IDS in self.stored and self.stored[INPUT_IDS].is_list
         if self.cuts_sequences and not self.has_tokens:
-            raise UsageError(f"{first.root} has no input_ids to cut into sequences. Leave out seq_len.")
-        if self.cuts_sequences:
-            _check_tokens_are_counted(catalogs)
+            raise UsageError("the datasets of this Mix have their input_ids in different types. Build them alike.")
         if self.length:
             self.stored = _with_a_value_for_each_token(self.stored)
 
@@ -208,15 +220,6 @@ class _Offer:
             specs[side + ATTENTION_MASK] = _INTEGER_LIST
             specs[side + LABELS] = _INTEGER_LIST
         return specs
-
-
-def _check_tokens_are_counted(catalogs: list[Catalog]) -> None:
-    for catalog in catalogs:
-        if catalog.manifest and not catalog.tokenizer and not catalog.tokens.any():
-            raise UsageError(
-                f"{catalog.root} was built with --no-tokenize, so its index doesn't count its input_ids. To cut them "
-                "into sequences, pass Dataset.from_parquet(dataset.files)."
-            )
 
 
 def _common_specs(each_datasets: list[Specs]) -> Specs:

@@ -62,6 +62,12 @@ def continuation(
     return [match.catalog for match in matches], since
 
 
+def pinned_versions(state: State, catalogs: list[Catalog]) -> list[Catalog]:
+    """Return each dataset at the version that the state has, or as it is if the state doesn't know it."""
+    matches, _ = _match(catalogs, [*_progress(state), *state.continuation.resting])
+    return [match.catalog for match in matches]
+
+
 def stream_calendar(parts: list[Part], since: Continuation) -> Epochs:
     """Return the epochs of a whole stream. An epoch of a Mix has as many steps as its parts have together."""
     return Epochs(
@@ -124,6 +130,8 @@ def _match(catalogs: list[Catalog], known: list[PartProgress]) -> tuple[list[_Ma
 
 def _current_epoch(state: State, active: list[PartProgress], matches: list[_Match]) -> int:
     """Return the epoch that the old stream was in."""
+    if state.epoch is not msgspec.UNSET:
+        return state.epoch
     old_parts = []
     for match in matches:
         if match.progress is not None and match.progress in active:

@@ -23,12 +23,11 @@ _MOST_ROUNDING_GAIN = 2
 
 
 class MixSchedule(WindowSchedule):
-    """The schedule of a Mix. `period` is that of a saved state, or None to choose one that fills the shuffle window."""
+    """The schedule of a Mix. Its `period` is that of a saved state, or else what `choose_period` gives."""
 
-    def __init__(self, parts: list[Part], settings: Settings, slots: range, period: int | None) -> None:
+    def __init__(self, parts: list[Part], settings: Settings, slots: range, period: int) -> None:
         super().__init__(parts, slots)
-        self.period = period or _choose_period(parts, settings)
-        self._blend = Blend([part.weight for part in parts], settings.seed, settings.global_batch_size, self.period)
+        self._blend = Blend([part.weight for part in parts], settings.seed, settings.global_batch_size, period)
         self._sample_size = parts[0].settings.sample_size
 
     def window(self, step: int) -> Window:
@@ -142,7 +141,7 @@ class _JoinedStretches:
         return Stretch(groups=np.concatenate(self._groups), starts=np.concatenate([*self._starts, [self._length]]))
 
 
-def _choose_period(parts: list[Part], settings: Settings) -> int:
+def choose_period(parts: list[Part], settings: Settings) -> int:
     """Return as many steps as fill the shuffle window."""
     window = window_size(settings.shuffle_window, settings.shuffle)
     # A period uses only some of the row group at each end of a part's stretch. Those get up to a quarter of the window.

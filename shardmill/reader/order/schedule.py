@@ -1,7 +1,7 @@
 """What one rank of a stream reads at each step.
 
 A step delivers one global batch, and a rank owns some consecutive slots of it. Here steps count from 0 at the point
-where the stream began, or was last continued with other settings.
+where the stream began, or last got other weights or settings.
 
 A *part* is one of the stream's datasets. A *window* is the row groups that are shuffled together, over some steps.
 """
@@ -36,8 +36,6 @@ class SampleSource(Protocol):
 
 class Schedule(ABC):
     """The samples that one rank's `slots` get at each step. It reads no data until it is opened."""
-
-    period: int | None = None  # How many steps a `MixSchedule` lays out at a time. Saved states hold it.
 
     def __init__(self, parts: list[Part], slots: range) -> None:
         self._parts = parts
