@@ -27,6 +27,28 @@ def is_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
+def without_views(array: pa.Array) -> pa.Array:
+    """Return an array whose strings and bytes have offsets, at any depth. Arrow can't take rows of those in views."""
+    if "_view" not in str(array.type):  # It is the quickest way to find that there are none.
+        return array
+    return array.cast(_type_without_views(array.type))
+
+
+def _type_without_views(kind: pa.DataType) -> pa.DataType:
+    def field_without_views(field: pa.Field) -> pa.Field:
+        return field.with_type(_type_without_views(field.type))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(field_without_views, kind))
+    if pa.types.is_map(kind):
+        return pa.map_(field_without_views(kind.key_field), field_without_views(kind.item_field))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(field_without_views(kind.value_field), kind.list_size)
+    if is_list(kind):
+        return pa.large_list(field_without_views(kind.value_field))
+    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(kind, kind)
+
+
 def is_numeric(kind: pa.DataType) -> bool:
     """Return whether the type is one that `to_numpy` takes: an integer, a float or a boolean."""
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())

@@ -8,7 +8,7 @@ import pytest
 
 import shardmill
 from shardmill.errors import UsageError
-from tests.support.building import build, column, jsonl, parquet_files, rejects, write
+from tests.support.building import build, column, jsonl, parquet_files, rejects, rows, write
 from tests.support.files import parquet
 
 
@@ -99,3 +99,15 @@ def test_times_in_any_form_pass_through_a_transform_exactly(tmp_path, code):
         write(tmp_path / "a.parquet", parquet(table)), tmp_path / "out", transform=f"{write(tmp_path / 't.py', code)}:f"
     )
     assert parquet_files(tmp_path / "out")[0].read().equals(table[code != "f = dict" :])
+
+
+def test_strings_in_views_are_read_at_any_depth(tmp_path):
+    """Polars and DataFusion write these."""
+    view = pa.string_view()
+    types = {"text": view, "tags": pa.list_(view), "about": pa.struct({"data": pa.binary_view(), "name": view})}
+    records = [{"text": text, "tags": [text], "about": {"data": b"x", "name": text}} for text in ("a", "b" * 999, "c")]
+    table = pa.Table.from_pylist(records, pa.schema(types))
+    with pa.ipc.new_file(str(tmp_path / "in.arrow"), table.schema) as file:
+        file.write_table(table)
+    build(tmp_path / "in.arrow", tmp_path / "out", max_record_size=500, max_rejected=1)
+    assert rows(tmp_path / "out") == [records[0], records[2]]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import ColumnError, SourceError
-from shardmill.format.arrays import row_bytes, running_total
+from shardmill.format.arrays import row_bytes, running_total, without_views
 from shardmill.records.batch import OriginFile, Origins, Records
 from shardmill.sources.blocks import too_large
 from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, no_column, select_columns
@@ -83,7 +83,7 @@ class ColumnSelection:
         file = OriginFile(self._url, unit, has_structs=True, features=self._features)
         records = Records(Origins.in_file(file, positions, sizes), columns)
         if self._filter:
-            records = records[self._filter.rows(batch)]
+            records = _with_offsets(records)[self._filter.rows(batch)]
             sizes = records.origins.sizes
 
         # Only a slice is decoded at a time, since a dictionary's values may be many times their stored size.
@@ -97,7 +97,8 @@ class ColumnSelection:
     def _decode(self, records: Records) -> Parsed:
         sizes = records.origins.sizes
         oversized = np.flatnonzero(sizes > self._limit).tolist()
-        records, rejects = records.without({row: too_large(int(sizes[row]), self._limit) for row in oversized})
+        reasons = {row: too_large(int(sizes[row]), self._limit) for row in oversized}
+        records, rejects = _with_offsets(records).without(reasons)
         yield from rejects
         records = replace(records, columns={name: _as_plain_type(values) for name, values in records.columns.items()})
         records, rejects = records.without(_rows_not_utf8(records))
@@ -143,6 +144,10 @@ def _pick(batch: pa.RecordBatch, path: tuple[str, ...]) -> pa.Array:
     while isinstance(values, pa.ExtensionArray) and not isinstance(values, pa.FixedShapeTensorArray):
         values = values.storage
     return values
+
+
+def _with_offsets(records: Records) -> Records:
+    return replace(records, columns={name: without_views(values) for name, values in records.columns.items()})
 
 
 def _as_plain_type(values: pa.Array) -> pa.Array:
