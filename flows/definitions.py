@@ -78,7 +78,9 @@ def verify_dataset(
     output="The folder or URL for the exported files. In a deployment, a path is absolute.",
     to="The trainer's format. bin is nanoGPT's.",
     version="The version to export. The latest if unset.",
-    tokens_only="Leave out kept columns, and a loss mask that the format can't hold.",
+    tokens_only="Leave out kept columns, and any loss mask.",
+    shuffle="Shuffle the rows of the training splits. If unset, that is done for nanotron, or if there is a seed.",
+    seed="Decides the shuffled order. 0 if unset.",
     replace="Remove an export of other data from the output first.",
     source_options="Non-secret fsspec settings for the dataset.",
 )
@@ -89,6 +91,8 @@ def export_dataset(
     *,
     version: int | None = None,
     tokens_only: bool = False,
+    shuffle: bool | None = None,
+    seed: int | None = None,
     replace: bool = False,
     source_options: dict[str, Any] = {},  # noqa: B006
     output_options: dict[str, Any] = {},  # noqa: B006
@@ -105,6 +109,8 @@ def export_dataset(
             to=to,
             version=version,
             tokens_only=tokens_only,
+            shuffle=shuffle,
+            seed=seed,
             replace=replace,
         )
         run_options = _run_options(run)

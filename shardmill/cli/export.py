@@ -25,7 +25,9 @@ def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., N
 @click.option("--to", required=True, type=click.Choice(["megatron", "nanotron", "bin"]), help="bin is nanoGPT's.")
 @click.option("--output", "-o", required=True, metavar="URL", help="The folder or URL for the files.")
 @version_option
-@click.option("--tokens-only", is_flag=True, help="Leave out kept columns, and a mask that the format can't hold.")
+@click.option("--tokens-only", is_flag=True, help="Leave out kept columns and any loss mask.")
+@click.option("--shuffle/--no-shuffle", default=None, help="Shuffle the training rows. Default: only for nanotron.")
+@click.option("--seed", type=int, metavar="N", help="Shuffle, in the order that this gives. Default: 0.")
 @click.option("--replace", is_flag=True, help="Remove an export of other data from the output first.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 @storage_option
@@ -41,6 +43,8 @@ def export(
     output: str,
     version: int | None,
     tokens_only: bool,
+    shuffle: bool | None,
+    seed: int | None,
     replace: bool,
     as_json: bool,
     storage: tuple[str, ...],
@@ -59,6 +63,7 @@ def export(
     run = _run_options(run_flags)
     dataset = Location(url, store_options(storage))
     target = Location(output, store_options(output_option))
+    choices: dict[str, Any] = {"tokens_only": tokens_only, "replace": replace, "shuffle": shuffle, "seed": seed}
     parameters = {
         "dataset": dataset.url,
         "output": target.url,
@@ -67,12 +72,11 @@ def export(
         "run": run,
         "source_options": dataset.options,
         "output_options": target.options,
-        "tokens_only": tokens_only,
-        "replace": replace,
+        **choices,
     }
     refuse_secrets(list(parameters.values()))
     # The plan is made before Prefect is loaded, so that a mistake shows at once.
-    make_plan = partial(plan_export, dataset, target, to, version, tokens_only=tokens_only, replace=replace)
+    make_plan = partial(plan_export, dataset, target, to, version, **choices)
     plan = Executor(run).call("plan", make_plan)
     with terminal_run() as terminal:
         from shardmill.flows.definitions import export_dataset, run_export

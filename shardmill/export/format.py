@@ -5,7 +5,7 @@ An export writes each split as one or more *export parts*. An export part is a f
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,18 +19,23 @@ DOCUMENTS_PER_BLOCK = 1 << 16  # A side file is made a block at a time, so that 
 _UINT16_VOCABULARY = 1 << 16
 
 
+class SideFile(NamedTuple):
+    size: int
+    read: Callable[[int, int], bytes]  # It returns the bytes from one offset up to another.
+
+
 @dataclass(frozen=True)
 class ExportFormat(ABC):
     """One trainer's way of storing tokens: the names of its files, their content, and the settings that read them.
 
-    A format does no I/O. To add one, subclass this and list the subclass in `FORMATS`.
+    A format opens no file. To add one, subclass this and list the subclass in `FORMATS`.
     """
 
     tokenizer: TokenizerInfo
 
     ids_suffix: ClassVar[str] = ".bin"
     side_suffixes: ClassVar[tuple[str, ...]] = ()
-    mask_suffix: ClassVar[str | None] = None  # It is None if the format can't hold a loss mask.
+    is_read_in_order: ClassVar[bool] = False  # Whether the trainer doesn't shuffle, so that the export does.
     one_file_per_split: ClassVar[bool] = False
     reads_folders: ClassVar[bool] = False  # Whether the trainer takes every file of ids in a split's folder.
 
@@ -46,6 +51,18 @@ class ExportFormat(ABC):
     def side_file(self, suffix: str, lengths: Array) -> Iterator[bytes]:
         """Yield the content of the side file with this suffix, given the length of each document."""
         raise NotImplementedError
+
+    def is_whole(self, suffix: str, file: SideFile, tokens: int) -> bool:
+        """Return whether a stored side file is all there, for an export part with so many tokens."""
+        raise NotImplementedError
+
+    def shared_files(self) -> dict[str, bytes]:
+        """Return the small files that belong to the export as a whole, by their paths."""
+        return {}
+
+    def warning(self) -> str | None:
+        """Return what the user must change in the trainer, if its settings aren't enough."""
+        return None
 
     @abstractmethod
     def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.export.format import DOCUMENTS_PER_BLOCK, ExportFormat, document_blocks
-from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment
+from shardmill.export.format import DOCUMENTS_PER_BLOCK, ExportFormat, SideFile, document_blocks
+from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment, store_comments
 from shardmill.format.arrays import Array
 
 _INDEX_MAGIC = b"MMIDIDX\0\0"
 _INDEX_VERSION = 1
+_HEADER = struct.Struct("<QBQQ")  # The version, the type of the ids, the sequences, and the edges of the documents.
 _DTYPE_CODES = {"uint16": 8, "int32": 4}
 _INT32_VOCABULARY = 65_500  # Megatron's own tools store int32 from this size of vocabulary on.
 
@@ -34,7 +35,7 @@ class Megatron(ExportFormat):
         sequences = len(lengths)
         document_edges = sequences + 1  # The last edge is where the last document ends.
         yield _INDEX_MAGIC
-        yield struct.pack("<QBQQ", _INDEX_VERSION, _DTYPE_CODES[self.dtype.name], sequences, document_edges)
+        yield _HEADER.pack(_INDEX_VERSION, _DTYPE_CODES[self.dtype.name], sequences, document_edges)
         for block in document_blocks(lengths):
             yield block.lengths.astype("<i4").tobytes()
         for block in document_blocks(lengths):
@@ -44,12 +45,15 @@ class Megatron(ExportFormat):
             stop = min(first + DOCUMENTS_PER_BLOCK, document_edges)
             yield np.arange(first, stop, dtype="<i8").tobytes()
 
+    def is_whole(self, suffix: str, file: SideFile, tokens: int) -> bool:
+        header_end = len(_INDEX_MAGIC) + _HEADER.size
+        if file.size < header_end:
+            return False
+        _, _, sequences, document_edges = _HEADER.unpack(file.read(len(_INDEX_MAGIC), header_end))
+        return bool(file.size == header_end + (4 + 8) * sequences + 8 * document_edges)
+
     def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:
         """Return Megatron's flags for the tokenizer and the data, as lines of a shell command."""
-
-        def prefixes(names: list[str]) -> list[str]:
-            return [prefix for name in names for prefix in splits[name].prefixes]
-
         lines = [["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", self.tokenizer.name]]
         if chosen.validation or chosen.test:
             names_by_flag = {
@@ -57,11 +61,22 @@ class Megatron(ExportFormat):
                 "--valid-data-path": chosen.validation,
                 "--test-data-path": chosen.test,
             }
-            lines += [[flag, *prefixes(names)] for flag, names in names_by_flag.items() if names]
+            lines += [[flag, *_blend(splits, names)] for flag, names in names_by_flag.items() if names]
         elif chosen.training:
-            lines.append(["--data-path", *prefixes(chosen.training)])
+            lines.append(["--data-path", *_blend(splits, chosen.training)])
             lines.append(["--split", "100,0,0"])  # Megatron is to train on all of it.
-        flags = " \\\n".join(map(shlex.join, lines))
+        if any(split.store == "s3" for split in splits.values()):
+            lines.append(["--object-storage-cache-path", "megatron-cache", "--no-mmap-bin-files"])
+
+        comments = store_comments(splits, "Megatron", readable=["s3"])
         if not chosen.training:
-            return f"{flags}\n{no_training_comment(splits)}"
-        return flags
+            comments.append(no_training_comment(splits))
+        return "\n".join([" \\\n".join(map(shlex.join, lines)), *comments])
+
+
+def _blend(splits: dict[str, ExportedSplit], names: list[str]) -> list[str]:
+    """Return the prefixes of some splits. Several get weights, without which Megatron builds one epoch at most."""
+    tokens_by_prefix = {prefix: tokens for name in names for prefix, tokens in splits[name].tokens_by_prefix.items()}
+    if len(tokens_by_prefix) == 1:
+        return list(tokens_by_prefix)
+    return [word for prefix, tokens in tokens_by_prefix.items() for word in (str(tokens), prefix)]

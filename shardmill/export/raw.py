@@ -1,12 +1,15 @@
 """Bare token ids, with one file for each split, as nanoGPT reads them."""
 
+import pickle
+
 from shardmill.export.format import ExportFormat
-from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment
+from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment, store_comments
 from shardmill.format.splits import VALIDATION
 
 # nanoGPT opens these two files, and has no setting for their names.
 _TRAINING_FILE = "train.bin"
 _VALIDATION_FILE = "val.bin"
+_META_FILE = "meta.pkl"  # It takes the size of the vocabulary from this file alone.
 
 
 class Raw(ExportFormat):
@@ -17,13 +20,26 @@ class Raw(ExportFormat):
     def prefix(self, split: str, number: int) -> str:
         return "val" if split == VALIDATION else split
 
+    def shared_files(self) -> dict[str, bytes]:
+        return {_META_FILE: pickle.dumps({"vocab_size": self.tokenizer.vocab_size}, protocol=4)}
+
+    def warning(self) -> str | None:
+        if self.dtype.name == "uint16":
+            return None
+        return (
+            f"nanoGPT reads ids as np.uint16, and these don't fit. Change that to np.{self.dtype.name} in its train.py."
+        )
+
     def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:
         folder = next(iter(splits.values())).folder  # All splits are in one folder.
         lines = [
-            f"data_dir = {folder!r}",
-            f"vocab_size = {self.tokenizer.vocab_size}",
-            f"# Open the files with np.memmap(path, dtype=np.{self.dtype.name}, mode='r').",
+            f"dataset = {folder!r}",  # nanoGPT joins this to "data", which an absolute path then replaces.
+            f"# The ids are np.{self.dtype.name}, and {_META_FILE} says that there are {self.tokenizer.vocab_size}.",
+            f"# Before running sample.py, remove {_META_FILE}, or it will look there for an alphabet.",
+            *store_comments(splits, "nanoGPT", readable=[]),
         ]
+        if warning := self.warning():
+            lines.append(f"# {warning}")
         training_files = self._files(chosen.training)
         if not training_files:
             lines.append(no_training_comment(splits))

@@ -14,12 +14,20 @@ from shardmill.format.splits import TEST, TRAIN, VALIDATION, testing_splits, tra
 class ExportedSplit:
     """The files that one split was exported to."""
 
-    prefixes: list[str]  # For each piece of the split, the URL that its files share, without their suffixes.
-    tokens: int
+    tokens_by_prefix: dict[str, int]  # For each export part, by the URL that its files share without their suffixes.
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.tokens_by_prefix.values())
 
     @property
     def folder(self) -> str:
-        return self.prefixes[0].rpartition("/")[0]
+        return next(iter(self.tokens_by_prefix)).rpartition("/")[0]
+
+    @property
+    def store(self) -> str:
+        """The kind of store that the files are in, such as "s3", or "" for a local disk."""
+        return self.folder.partition("://")[0] if "://" in self.folder else ""
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,14 @@ def training_warning(names: Collection[str]) -> str | None:
     if left_out:
         return f"the settings train on {listed(chosen)} alone. To train on {listed(left_out)} too, add those files."
     return None
+
+
+def store_comments(splits: dict[str, ExportedSplit], trainer: str, *, readable: Collection[str]) -> list[str]:
+    """Return a comment if the files are in a kind of store that the trainer can't read."""
+    store = next(iter(splits.values())).store
+    if not store or store in readable:
+        return []
+    return [f"# {trainer} can't read {store}://. Copy the files to a disk, and change these paths to match."]
 
 
 def no_training_comment(names: Collection[str]) -> str:

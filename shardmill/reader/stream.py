@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from shardmill.common.text import MIB, format_size, parse_size
+from shardmill.common.text import format_size, parse_size
 from shardmill.common.watchdog import Watchdog
 from shardmill.errors import Stalled, TransientError, UsageError
 from shardmill.format.arrays import Array
@@ -24,7 +24,7 @@ from shardmill.reader.core import StreamCore
 from shardmill.reader.cursor import Cursor
 from shardmill.reader.dataset import Dataset, Url
 from shardmill.reader.mix import Mix, as_mix, catalogs_of, weightings_of
-from shardmill.reader.order.epoch import Epochs
+from shardmill.reader.order.epoch import DEFAULT_WINDOW, Epochs
 from shardmill.reader.order.legs import Leg, calendar_of, new_legs
 from shardmill.reader.order.part import Part
 from shardmill.reader.resuming import continued_legs, saved_legs
@@ -83,7 +83,7 @@ class Stream:
         global_batch_size: int | None = None,
         columns: Sequence[str] | None = None,
         drop_last: bool = True,
-        shuffle_window: int | str = 256 * MIB,
+        shuffle_window: int | str = DEFAULT_WINDOW,
         memory_limit: int | str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:

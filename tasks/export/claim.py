@@ -22,6 +22,7 @@ class Claim(msgspec.Struct):
     digests: dict[str, str]  # The digest of each split, by its name.
     tokenizer: str  # The tokenizer's hash.
     files: list[str]
+    seed: int | None = None  # That of the training splits' order. It is None if they are in stored order.
     is_complete: bool = False
 
 
@@ -35,16 +36,22 @@ def files_to_remove(output: Location, ours: Claim, export_format: ExportFormat, 
     if export_format.reads_folders:
         unclaimed = (path for path in present if path not in claimed)
         _refuse_stray_ids(output, unclaimed, splits=ours.digests.keys(), suffix=export_format.ids_suffix)
-    if stored == ours:
-        return []
+    if stored and _is_same_export(stored, ours):
+        # Its own files stay. The format may have got a further one since, and only that can be in the way.
+        claimed -= set(stored.files)
+        stored = None
 
     old_paths = sorted(claimed & present.keys())
     if (stored or old_paths) and not replace:
-        what = "an export of other data, or in another format" if stored else listed(old_paths, _FILES_SHOWN)
+        what = "an export of other data, or in another format or order" if stored else listed(old_paths, _FILES_SHOWN)
         raise UsageError(f"{output} already holds {what}. Pass another --output, or --replace to remove that.")
     if stored:
         old_paths.append(CLAIM_PATH)
     return old_paths
+
+
+def _is_same_export(stored: Claim, ours: Claim) -> bool:
+    return set(stored.files) <= set(ours.files) and msgspec.structs.replace(stored, files=ours.files) == ours
 
 
 def _refuse_stray_ids(output: Location, unclaimed: Iterable[str], *, splits: Iterable[str], suffix: str) -> None:
@@ -59,11 +66,16 @@ def _refuse_stray_ids(output: Location, unclaimed: Iterable[str], *, splits: Ite
 def take_claim(output: Location, ours: Claim, export_format: ExportFormat, *, replace: bool) -> None:
     """Remove the files that our export replaces, and store our claim unless it is there already."""
     old_paths = files_to_remove(output, ours, export_format, replace=replace)
+    stored = _read_claim(output)
+    if stored and CLAIM_PATH in old_paths:  # From here on, it isn't complete.
+        (output / CLAIM_PATH).write(_encode(stored))
     old_data = [path for path in old_paths if path != CLAIM_PATH]
     list(map_ahead(lambda path: inside(output, path).delete(), old_data))
     # The old claim goes last, so that a run that is killed leaves no file that no claim lists.
     if CLAIM_PATH in old_paths:
         (output / CLAIM_PATH).delete()
+    elif stored and stored != ours:
+        mark_incomplete(output, ours)
     (output / CLAIM_PATH).create(_encode(ours))
     check_claim(output, ours)
 
@@ -71,6 +83,10 @@ def take_claim(output: Location, ours: Claim, export_format: ExportFormat, *, re
 def check_claim(output: Location, ours: Claim) -> None:
     if _read_claim(output) != ours:
         raise UsageError(f"another export is writing to {output}. When it has ended, run this with --replace.")
+
+
+def mark_incomplete(output: Location, ours: Claim) -> None:
+    (output / CLAIM_PATH).write(_encode(ours))
 
 
 def mark_complete(output: Location, ours: Claim) -> None:

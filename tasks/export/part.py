@@ -1,9 +1,10 @@
-"""Write one export part: copy the tokens of some of a split's Parquet files, a row group at a time."""
+"""Write one export part: copy the tokens of some of a split's row groups, in stored order or shuffled."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,29 +12,50 @@ import pyarrow as pa
 from shardmill.common.threads import map_ahead
 from shardmill.errors import DatasetError
 from shardmill.export.format import ExportFormat
-from shardmill.format.arrays import Array, offsets, to_numpy
-from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
+from shardmill.format.arrays import Array, offsets, running_total, to_numpy
+from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS
 from shardmill.format.token_parquet import TokenColumn
 from shardmill.options.budget import Budget
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.io.groups import GroupReader
 from shardmill.storage import Location
 from shardmill.storage.upload import Upload, open_upload
+from shardmill.tasks.export.shuffled import ShuffledOrder, ShuffledWindow
 from shardmill.tasks.run.task import OnProgress, Outcome
 
 # These many row groups are read ahead of the one that is being written.
 _LOCAL_READ_AHEAD = 1
 _REMOTE_READ_AHEAD = 8
+_TOKENS_AT_ONCE = 1 << 18  # Shuffled rows are written in blocks of about this size.
 
 
-@dataclass(frozen=True)
+class _Rows(NamedTuple):
+    """Some rows, end to end. A packed row has several documents, and any other has one."""
+
+    ids: Array
+    id_edges: Array  # Where each row starts in `ids`, and then where the last one ends.
+    document_lengths: Array
+    document_edges: Array  # The same, in `document_lengths`.
+
+
+class _Block(NamedTuple):
+    ids: bytes
+    document_lengths: bytes  # as int32
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportPart:
-    """One unit of an export. It is sent to a worker, which calls it to write its files."""
+    """One unit of an export. It is sent to a worker, which calls it to write its files.
+
+    In stored order, it is all that its `catalog` lists. Shuffled, it is some `windows` of that catalog.
+    """
 
     key: str  # The path of its files within the output, without a suffix.
-    catalog: Catalog  # It lists only the Parquet files of this export part.
+    catalog: Catalog
     format: ExportFormat
     output: Location
+    seed: int | None = None
+    windows: tuple[ShuffledWindow, ...] = ()
 
     @property
     def label(self) -> str:
@@ -42,7 +64,9 @@ class ExportPart:
 
     @property
     def tokens(self) -> int:
-        return int(self.catalog.tokens.sum())
+        if self.seed is None:
+            return int(self.catalog.tokens.sum())
+        return sum(int(self.catalog.tokens[window.groups].sum()) for window in self.windows)
 
     @property
     def size(self) -> int:
@@ -52,8 +76,12 @@ class ExportPart:
     @property
     def paths(self) -> list[str]:
         """The paths of all its files."""
-        suffixes = [*self.format.side_suffixes, *self._suffixes_by_column().values()]
-        return [self.key + suffix for suffix in suffixes]
+        return [*(self.key + suffix for suffix in self.format.side_suffixes), self.label]
+
+    @property
+    def held_memory(self) -> int:
+        """The bytes of the rows that are shuffled together."""
+        return max((window.memory(self.catalog) for window in self.windows), default=0)
 
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[None]:
         # The file of ids is removed first and committed last, so that it shows that the other files are whole.
@@ -65,59 +93,74 @@ class ExportPart:
                 on_failure.callback(upload.discard)
                 return upload
 
-            uploads = {column: start_upload(suffix) for column, suffix in self._suffixes_by_column().items()}
-            lengths = self._copy_columns(uploads, on_progress)
+            ids_file = start_upload(self.format.ids_suffix)
+            lengths = self._write_ids(ids_file, on_progress)
             for suffix in self.format.side_suffixes:
                 side_file = start_upload(suffix)
                 for data in self.format.side_file(suffix, lengths):
                     side_file.write(data)
                 side_file.commit()
-            for upload in uploads.values():
-                upload.commit()
+            ids_file.commit()
             on_failure.pop_all()
         return Outcome(None, self.tokens)
 
-    def _suffixes_by_column(self) -> dict[str, str]:
-        """Return the suffix of the file that each column is copied to, with the ids last."""
-        suffixes = {}
-        if self.format.mask_suffix and LOSS_MASK in self.catalog.columns:
-            suffixes[LOSS_MASK] = self.format.mask_suffix
-        suffixes[INPUT_IDS] = self.format.ids_suffix
-        return suffixes
-
-    def _copy_columns(self, uploads: Mapping[str, Upload], on_progress: OnProgress) -> Array:
-        """Write each column to its upload. Return the documents' lengths, or none if there are no side files."""
-        catalog = self.catalog
-        dtypes = {INPUT_IDS: self.format.dtype, LOSS_MASK: np.dtype(np.uint8)}
-        columns = list(uploads)
-        if catalog.pack:
-            columns.append(DOC_LENGTHS)
-        read_group = partial(GroupReader(catalog).read_for_stream, columns=columns)
-        read_ahead = _LOCAL_READ_AHEAD if catalog.root.is_local else _REMOTE_READ_AHEAD
-
+    def _write_ids(self, upload: Upload, on_progress: OnProgress) -> Array:
+        """Return the documents' lengths, or none if there are no side files."""
         lengths = bytearray()
-        tokens = 0
-        for group, arrays in enumerate(map_ahead(read_group, range(len(catalog.rows)), read_ahead)):
-            for column, upload in uploads.items():
-                values = _flat_values(arrays[column])
-                if len(values) != catalog.tokens[group]:
-                    raise DatasetError(f"{catalog.locate(group)[0].location} differs from the index. Run verify.")
-                upload.write(values.astype(dtypes[column], copy=False).tobytes())
+        size = 0
+        for block in self._stored_blocks() if self.seed is None else self._shuffled_blocks(self.seed):
+            upload.write(block.ids)
             if self.format.side_suffixes:
-                lengths += self._document_lengths(arrays).astype(np.int32).tobytes()
-            tokens += int(catalog.tokens[group])
-            on_progress(tokens * self.format.dtype.itemsize, tokens)
+                lengths += block.document_lengths
+            size += len(block.ids)
+            on_progress(size, size // self.format.dtype.itemsize)
         return np.frombuffer(lengths, np.int32)
 
-    def _document_lengths(self, arrays: Mapping[str, pa.Array | TokenColumn]) -> Array:
-        if self.catalog.pack:
-            return _flat_values(arrays[DOC_LENGTHS])
-        return np.diff(_row_edges(arrays[INPUT_IDS]))
+    def _stored_blocks(self) -> Iterator[_Block]:
+        for rows in self._read(range(len(self.catalog.rows))):
+            yield _Block(rows.ids.tobytes(), rows.document_lengths.tobytes())
+
+    def _shuffled_blocks(self, seed: int) -> Iterator[_Block]:
+        order = ShuffledOrder(self.catalog, seed)
+        for window in self.windows:
+            # A generator of its own lets go of one window before the next is read.
+            yield from _in_new_order(list(self._read(window.groups.tolist())), *order.rows(window, self.catalog))
+
+    def _read(self, groups: Iterable[int]) -> Iterator[_Rows]:
+        read_ahead = _LOCAL_READ_AHEAD if self.catalog.root.is_local else _REMOTE_READ_AHEAD
+        return map_ahead(partial(self._read_group, GroupReader(self.catalog)), groups, read_ahead)
+
+    def _read_group(self, reader: GroupReader, group: int) -> _Rows:
+        catalog = self.catalog
+        arrays = reader.read_for_stream(group, [INPUT_IDS, DOC_LENGTHS] if catalog.pack else [INPUT_IDS])
+        ids, id_edges = _flatten(arrays[INPUT_IDS])
+        if len(ids) != catalog.tokens[group]:
+            raise DatasetError(f"{catalog.location_of(group)} differs from the index. Run verify.")
+        if catalog.pack:
+            lengths, document_edges = _flatten(arrays[DOC_LENGTHS])
+        else:
+            lengths, document_edges = np.diff(id_edges), np.arange(len(id_edges))
+        return _Rows(ids.astype(self.format.dtype, copy=False), id_edges, lengths.astype(np.int32), document_edges)
 
 
-def _flat_values(column: pa.Array | TokenColumn) -> Array:
-    return column.values if isinstance(column, TokenColumn) else to_numpy(column.flatten())
+def _in_new_order(groups: list[_Rows], places: Array, rows: Array) -> Iterator[_Block]:
+    """Yield row `rows[n]` of the group `places[n]`, for each n."""
+    ids: list[Array] = []
+    lengths: list[Array] = []
+    tokens = 0
+    for place, row in zip(places.data, rows.data, strict=True):
+        group = groups[place]
+        ids.append(group.ids[group.id_edges[row] : group.id_edges[row + 1]])
+        lengths.append(group.document_lengths[group.document_edges[row] : group.document_edges[row + 1]])
+        tokens += len(ids[-1])
+        if tokens >= _TOKENS_AT_ONCE:
+            yield _Block(b"".join(ids), b"".join(lengths))  # type: ignore[arg-type]
+            ids, lengths, tokens = [], [], 0
+    yield _Block(b"".join(ids), b"".join(lengths))  # type: ignore[arg-type]
 
 
-def _row_edges(column: pa.Array | TokenColumn) -> Array:
-    return column.edges() if isinstance(column, TokenColumn) else offsets(column)
+def _flatten(column: pa.Array | TokenColumn) -> tuple[Array, Array]:
+    """Return the values of a list column end to end, and the edges of its rows among them."""
+    if isinstance(column, TokenColumn):
+        return column.values, column.edges()
+    return to_numpy(column.flatten()), running_total(np.diff(offsets(column)))

@@ -1,18 +1,25 @@
 """Plan an export: check that the format can hold the dataset, and divide each split into export parts."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.export import FORMATS, ExportFormat
-from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
+from shardmill.format.arrays import Array
+from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASKS
 from shardmill.format.manifest import Manifest, id_columns, read_manifest
+from shardmill.format.splits import is_training
 from shardmill.reader.io.catalog import Catalog, catalog_of_version
 from shardmill.storage import Location
 from shardmill.tasks.export.claim import Claim, files_to_remove
 from shardmill.tasks.export.part import ExportPart
+from shardmill.tasks.export.shuffled import ShuffledOrder
 
 _PARTS_PER_SPLIT = 16  # This is the aim, as far as the limits below allow.
 MIN_PART_TOKENS = 1 << 24
@@ -30,6 +37,7 @@ class ExportPlan:
     output: Location
     format: ExportFormat
     export_parts: list[ExportPart]
+    seed: int | None  # That of the training splits' order, if they are shuffled.
     replace: bool
 
     def claim(self) -> Claim:
@@ -37,14 +45,26 @@ class ExportPlan:
             format=self.to,
             digests={name: split.digest for name, split in self.manifest.splits.items()},
             tokenizer=self.format.tokenizer.hash,
-            files=[path for export_part in self.export_parts for path in export_part.paths],
+            files=[*(path for part in self.export_parts for path in part.paths), *self.format.shared_files()],
+            seed=self.seed,
         )
 
 
 def plan_export(
-    root: Location, output: Location, to: str, version: int | None, *, tokens_only: bool, replace: bool
+    root: Location,
+    output: Location,
+    to: str,
+    version: int | None,
+    *,
+    tokens_only: bool,
+    replace: bool,
+    shuffle: bool | None = None,
+    seed: int | None = None,
 ) -> ExportPlan:
-    """Return the plan for exporting a version of the dataset at `root`, or raise. Nothing is written."""
+    """Return the plan for exporting a version of the dataset at `root`, or raise. Nothing is written.
+
+    Unless `shuffle` says otherwise, the training splits are shuffled if there is a `seed`, or if the trainer needs it.
+    """
     if to not in FORMATS:
         raise UsageError(f'"{to}" is no export format. Pass --to with one of {listed(FORMATS)}.')
     manifest = read_manifest(root, version)
@@ -55,13 +75,17 @@ def plan_export(
         raise UsageError(f"{to} files hold one sequence a row, and {root} has {listed(sequences)}. Stream it instead.")
     export_format = FORMATS[to](manifest.tokenizer)
     if not tokens_only:
-        _refuse_lost_columns(root, manifest, to, export_format)
+        _refuse_lost_columns(root, manifest, to)
+    seed = _choose_seed(export_format, shuffle=shuffle, seed=seed)
 
     export_parts = []
     for split in manifest.splits:
-        catalogs = _divide(catalog_of_version(root, manifest, split), manifest, export_format)
-        for number, catalog in enumerate(catalogs):
-            export_parts.append(ExportPart(export_format.prefix(split, number), catalog, export_format, output))
+        catalog = catalog_of_version(root, manifest, split)
+        whole = ExportPart(key="", catalog=catalog, format=export_format, output=output)
+        is_shuffled = seed is not None and is_training(split)
+        divided = _divide_shuffled(dataclasses.replace(whole, seed=seed)) if is_shuffled else _divide(whole)
+        for number, export_part in enumerate(divided):
+            export_parts.append(dataclasses.replace(export_part, key=export_format.prefix(split, number)))
     for label, count in Counter(export_part.label for export_part in export_parts).items():
         if count > 1:
             raise UsageError(f"two splits of {root} would both be {label}. Build it with other names for them.")
@@ -73,46 +97,68 @@ def plan_export(
         output=output,
         format=export_format,
         export_parts=export_parts,
+        seed=seed,
         replace=replace,
     )
     files_to_remove(output, plan.claim(), export_format, replace=replace)  # It raises if the output is taken.
     return plan
 
 
-def _refuse_lost_columns(root: Location, manifest: Manifest, to: str, export_format: ExportFormat) -> None:
-    exported = {INPUT_IDS, DOC_LENGTHS}
-    if export_format.mask_suffix:
-        exported.add(LOSS_MASK)
-    lost = [column.name for column in manifest.schema if column.name not in exported]
+def _refuse_lost_columns(root: Location, manifest: Manifest, to: str) -> None:
+    lost = [column.name for column in manifest.schema if column.name not in (INPUT_IDS, DOC_LENGTHS)]
     if not lost:
         return
     problem = f"{to} files can't hold {listed(lost)} of {root}."
-    if LOSS_MASK in lost:
-        problem += " Without its mask, prompts would be trained on; --to nanotron keeps it."
+    if {*LOSS_MASKS, LABELS}.intersection(lost):
+        problem += " The trainer would train on every token, prompts too. shardmill's own trainers and streams don't."
     raise UsageError(f"{problem} To leave that out, pass --tokens-only.")
 
 
-def _divide(catalog: Catalog, manifest: Manifest, export_format: ExportFormat) -> Iterator[Catalog]:
-    """Yield a catalog for each export part of one split.
+def _choose_seed(export_format: ExportFormat, *, shuffle: bool | None, seed: int | None) -> int | None:
+    if shuffle is False and seed is not None:
+        raise UsageError("--seed decides how to shuffle. Leave out either that or --no-shuffle.")
+    if shuffle is None:
+        shuffle = seed is not None or export_format.is_read_in_order
+    return (seed or 0) if shuffle else None
 
-    The cuts lie between Parquet files and depend on the data alone, so that a run that resumes makes the same ones.
+
+def _divide(split: ExportPart) -> Iterator[ExportPart]:
+    """Divide a whole split into export parts, between its Parquet files."""
+    catalog = split.catalog
+    files = [np.arange(first, stop) for first, stop in pairwise(catalog.first_groups)]
+    for first, stop in _cuts(split, files):
+        yield dataclasses.replace(split, catalog=catalog.of_files(first, stop))
+
+
+def _divide_shuffled(split: ExportPart) -> Iterator[ExportPart]:
+    """Divide a whole split into export parts, between the windows of its shuffled order."""
+    windows = ShuffledOrder(split.catalog, split.seed or 0).windows()
+    for first, stop in _cuts(split, [window.groups for window in windows]):
+        yield dataclasses.replace(split, windows=tuple(windows[first:stop]))
+
+
+def _cuts(split: ExportPart, pieces: list[Array]) -> Iterator[tuple[int, int]]:
+    """Yield the range of pieces that each export part has, given each piece's row groups.
+
+    The cuts depend on the data and its order alone, so that a run that resumes makes the same ones.
     """
-    token_goal = _token_goal(catalog, manifest)
-    first_file = tokens = rows = 0
-    for file in range(len(catalog.files)):
-        groups = slice(catalog.first_groups[file], catalog.first_groups[file + 1])
+    catalog = split.catalog
+    token_goal = _token_goal(catalog)
+    first = tokens = rows = 0
+    for stop, groups in enumerate(pieces, start=1):
         tokens += int(catalog.tokens[groups].sum())
         rows += int(catalog.rows[groups].sum())
         is_full = tokens >= token_goal or rows >= _MAX_PART_DOCUMENTS
-        is_last = file == len(catalog.files) - 1
-        if is_last or (is_full and not export_format.one_file_per_split):
-            yield catalog.of_files(first_file, file + 1)
-            first_file = file + 1
+        if stop == len(pieces) or (is_full and not split.format.one_file_per_split):
+            yield first, stop
+            first = stop
             tokens = rows = 0
 
 
-def _token_goal(catalog: Catalog, manifest: Manifest) -> int:
+def _token_goal(catalog: Catalog) -> int:
     """Return the number of tokens at which an export part of this split is full."""
+    assert catalog.manifest
+    counts = catalog.manifest.counts
     even_share = int(catalog.tokens.sum()) // _PARTS_PER_SPLIT
-    tokens_of_max_documents = _MAX_PART_DOCUMENTS * manifest.counts.tokens // manifest.counts.documents
+    tokens_of_max_documents = _MAX_PART_DOCUMENTS * counts.tokens // counts.documents
     return min(max(even_share, MIN_PART_TOKENS), MAX_PART_TOKENS, tokens_of_max_documents)

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardmill.common.text import format_size, plural, size_flag
+from shardmill.common.threads import map_ahead
 from shardmill.errors import StorageError, TransientError, UsageError
+from shardmill.export.format import SideFile
 from shardmill.export.splits import ExportedSplit, choose_splits, training_warning
 from shardmill.format.paths import final_name, manifest_path
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
 from shardmill.storage.upload import abort_upload, unfinished_uploads, upload_memory
-from shardmill.tasks.export.claim import CLAIM_PATH, check_claim, mark_complete, take_claim
+from shardmill.tasks.export.claim import CLAIM_PATH, check_claim, mark_complete, mark_incomplete, take_claim
 from shardmill.tasks.export.part import ExportPart
 from shardmill.tasks.export.plan import ExportPlan, plan_export
 from shardmill.tasks.run.executor import Executor, Requirements
@@ -48,7 +50,7 @@ def export(plan: ExportPlan, executor: Executor, reporter: Reporter) -> ExportRe
     executor.call("finish", partial(_finish, plan, step))
 
     splits = _exported_splits(plan)
-    if warning := training_warning(splits):
+    for warning in filter(None, [training_warning(splits), plan.format.warning()]):
         reporter.warn(warning)
     return ExportResult(
         output=plan.output.url,
@@ -70,15 +72,28 @@ class _WriteExportParts(Step[ExportPart, None]):
         requirements = Requirements(reads=[plan.root / manifest_path(plan.manifest.version), plan.output / CLAIM_PATH])
         super().__init__(plan.export_parts, requirements, reporter)
         self._output = plan.output
+        self._claim = plan.claim()
 
     def find_receipts(self) -> MutableMapping[str, None]:
         present = self._output.walk()
 
         def is_whole(export_part: ExportPart) -> bool:
-            has_all_files = all(path in present for path in export_part.paths)
-            return has_all_files and present[export_part.label].size == export_part.size
+            if not all(path in present for path in export_part.paths):
+                return False
+            for suffix in export_part.format.side_suffixes:
+                path = export_part.key + suffix
+                file = SideFile(present[path].size, (self._output / path).read_range)
+                if not export_part.format.is_whole(suffix, file, export_part.tokens):
+                    return False
+            return present[export_part.label].size == export_part.size
 
-        return {export_part.key: None for export_part in self.units if is_whole(export_part)}
+        findings = zip(self.units, map_ahead(is_whole, self.units), strict=True)
+        return {export_part.key: None for export_part, was_whole in findings if was_whole}
+
+    def prepare(self) -> list[ExportPart]:
+        if self.missing:  # An export that was complete has lost a file.
+            mark_incomplete(self._output, self._claim)
+        return self.missing
 
     def work(self, unit: ExportPart) -> Work:
         return unit
@@ -92,6 +107,12 @@ def _check_memory(plan: ExportPlan, budget: Budget) -> None:
             f"{largest.label} has {format_size(largest.size)}, and a store takes a file in at most 10,000 pieces. "
             f"To hold pieces that large, pass --worker-memory {size_flag(budget.needed(memory))}."
         )
+    memory += max(export_part.held_memory for export_part in plan.export_parts)
+    if not budget.has_room(memory):
+        raise UsageError(
+            f"a worker has too little memory for the rows that it shuffles together. Pass --worker-memory "
+            f"{size_flag(budget.needed(memory))}, or --no-shuffle."
+        )
 
 
 def _finish(plan: ExportPlan, step: _WriteExportParts) -> None:
@@ -99,6 +120,8 @@ def _finish(plan: ExportPlan, step: _WriteExportParts) -> None:
     check_claim(plan.output, claim)
     if len(step.find_receipts()) < len(plan.export_parts):
         raise TransientError(f"files of {plan.output} went missing during the export. Run it again.")
+    for path, content in plan.format.shared_files().items():
+        (plan.output / path).write(content)
     mark_complete(plan.output, claim)
     with suppress(StorageError):
         _remove_leftovers(plan.output, set(claim.files))
@@ -115,13 +138,7 @@ def _remove_leftovers(output: Location, files: set[str]) -> None:
 
 
 def _exported_splits(plan: ExportPlan) -> dict[str, ExportedSplit]:
-    by_split: dict[str, list[ExportPart]] = {}
+    by_split: dict[str, dict[str, int]] = {}
     for export_part in plan.export_parts:
-        by_split.setdefault(export_part.catalog.split, []).append(export_part)
-    return {
-        name: ExportedSplit(
-            prefixes=[(plan.output / export_part.key).url for export_part in export_parts],
-            tokens=sum(export_part.tokens for export_part in export_parts),
-        )
-        for name, export_parts in by_split.items()
-    }
+        by_split.setdefault(export_part.catalog.split, {})[(plan.output / export_part.key).url] = export_part.tokens
+    return {name: ExportedSplit(tokens_by_prefix) for name, tokens_by_prefix in by_split.items()}

@@ -10,7 +10,9 @@ from shardmill.tasks.run.executor import Executor
 from shardmill.tasks.run.reporter import Reporter
 
 
-def export(dataset, output, to, version=None, tokens_only=False, replace=False, reporter=None, **run):
+def export(
+    dataset, output, to, version=None, tokens_only=False, replace=False, reporter=None, shuffle=None, seed=None, **run
+):
     """Return the result of an export in which each Parquet file becomes one export part."""
     with patch.object(planning, "MAX_PART_TOKENS", 1):
         plan = planning.plan_export(
@@ -20,5 +22,7 @@ def export(dataset, output, to, version=None, tokens_only=False, replace=False, 
             version,
             tokens_only=tokens_only,
             replace=replace,
+            shuffle=shuffle,
+            seed=seed,
         )
     return protocol.export(plan, Executor(RunOptions(**run)), reporter or Reporter())

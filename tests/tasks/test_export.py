@@ -1,13 +1,16 @@
 import json
 import os
+import pickle
 import shlex
 
 import numpy as np
 import pytest
 import yaml
 
+import shardmill
 from shardmill.errors import DatasetError, ShardmillError, UsageError
 from shardmill.storage import Location, upload
+from shardmill.tasks.export import shuffled
 from tests.support.building import Recorder, build, column, counting, write
 from tests.support.exporting import export
 from tests.support.proxy import FAULTS, proxy
@@ -25,7 +28,7 @@ def contents(folder):
 
 
 def test_a_second_run_writes_only_what_is_missing(dataset, place):
-    first, files = export(dataset, place, "nanotron"), contents(place)
+    first, files = export(dataset, place, "nanotron", shuffle=False), contents(place)
     ids = np.frombuffer(b"".join(data for name, data in sorted(files.items()) if name.endswith(".ds")), "<u2")
     assert ids.tolist() == [token for row in column(dataset) for token in row]
     assert first.parts_written > 3
@@ -34,8 +37,97 @@ def test_a_second_run_writes_only_what_is_missing(dataset, place):
     (place / "train/00001.ds.index").delete()
     (place / "train/00002.ds").write(b"cut")
     (place / "train/.00002.ds.0123abcd.tmp").write(b"left by a killed worker")
-    assert (export(dataset, place, "nanotron").parts_written, contents(place)) == (2, files)
-    assert export(dataset, place, "nanotron").parts_written == 0
+    assert (export(dataset, place, "nanotron", shuffle=False).parts_written, contents(place)) == (2, files)
+    assert export(dataset, place, "nanotron", shuffle=False).parts_written == 0
+
+
+@pytest.mark.parametrize("path", ["train-00000.idx", "train/00000.ds.index", "train/00000.ds.metadata"])
+@pytest.mark.parametrize("size", [0, 16, -8, -1])
+def test_a_side_file_that_is_cut_off_is_written_again(dataset, tmp_path, path, size):
+    to = "megatron" if path.endswith(".idx") else "nanotron"
+    export(dataset, output := tmp_path / "out", to)
+    files = contents(output)
+    write(output / path, files[path][:size])
+    assert (export(dataset, output, to).parts_written, contents(output)) == (1, files)
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_an_export_that_is_killed_as_it_changes_files_never_says_complete(dataset, tmp_path, monkeypatch, replace):
+    export(dataset, output := tmp_path / "out", "megatron")
+    if not replace:
+        (output / "train-00001.idx").unlink()
+    delete = Location.delete
+    monkeypatch.setattr(Location, "delete", lambda self: (delete(self), 1 / 0))
+    with pytest.raises((ZeroDivisionError, ShardmillError)):
+        export(dataset, output, "bin" if replace else "megatron", replace=replace, retries=0)
+    assert not json.loads(contents(output)["export.json"])["is_complete"]
+
+
+def nanotrons_documents(folder):
+    documents = []
+    for path in sorted(folder.glob("*.ds")):
+        ends = np.fromfile(f"{path}.index", "<u8")
+        documents += [document.tolist() for document in np.split(np.fromfile(path, "<u2"), ends[:-1].astype(int))]
+    return documents
+
+
+@pytest.mark.parametrize("window", [9000, 2**28])
+@pytest.mark.parametrize("pack", [None, 32])
+def test_a_shuffled_export_has_the_readers_order(make_dataset, tmp_path, monkeypatch, window, pack):
+    monkeypatch.setattr(shuffled, "DEFAULT_WINDOW", window)
+    dataset = make_dataset(400, output=tmp_path / "set", pack=pack, validation_fraction=0.1)
+    for seed in (None, 7):
+        result = export(tmp_path / "set", output := tmp_path / f"seed{seed}", "nanotron", seed=seed)
+        stream = shardmill.Stream(dataset, 1, seed=seed or 0, shuffle_window=window, columns=["input_ids"])
+        documents = nanotrons_documents(output / "train")
+        assert [token for ids in documents for token in ids if token] == [
+            token for batch in stream for token in batch["input_ids"][0].tolist() if token
+        ]
+        assert all(0 not in ids[:-1] for ids in documents)
+        assert sum(map(len, documents)) == dataset.num_tokens
+        assert (len(list(output.glob("train/*.ds"))) > 1) == (window == 9000)
+        assert export(tmp_path / "set", output, "nanotron", seed=seed).parts_reused == result.parts_written
+    held_out = [token for ids in nanotrons_documents(output / "validation") for token in ids]
+    assert held_out == [token for row in column(tmp_path / "set", split="validation") for token in row]
+
+    export(tmp_path / "set", tmp_path / "bin", "bin", seed=7)
+    assert np.fromfile(tmp_path / "bin/train.bin", "<u2").tolist() == [token for ids in documents for token in ids]
+    with pytest.raises(UsageError, match="in another format or order"):
+        export(tmp_path / "set", output, "nanotron", seed=8)
+
+
+def test_a_window_that_a_worker_cannot_hold_is_refused(dataset, tmp_path, monkeypatch):
+    monkeypatch.setattr(shuffled, "_BYTES_TO_SHUFFLE_A_ROW", 2**23)
+    with pytest.raises(UsageError, match=r"--worker-memory .* or --no-shuffle"):
+        export(dataset, tmp_path / "out", "nanotron")
+
+
+def test_nanogpt_finds_the_folder_and_the_vocabulary(dataset, tmp_path):
+    """Its train.py runs a config, and then works out these two."""
+    config = {"dataset": "openwebtext"}
+    exec(export(dataset, tmp_path / "out", "bin").settings, config)
+    data_dir = os.path.join("data", config["dataset"])
+    with open(os.path.join(data_dir, "meta.pkl"), "rb") as file:
+        assert pickle.load(file)["vocab_size"] == shardmill.Dataset(dataset).vocab_size
+    assert os.path.exists(os.path.join(data_dir, "train.bin"))
+
+
+def test_an_export_from_before_there_was_a_meta_file_only_gets_that(dataset, tmp_path):
+    export(dataset, output := tmp_path / "out", "bin")
+    files = contents(output)
+    (output / "meta.pkl").unlink()
+    claim = json.loads(files["export.json"])
+    write(
+        output / "export.json",
+        json.dumps({key: claim[key] for key in claim if key != "seed"} | {"files": ["train.bin"]}),
+    )
+    assert (export(dataset, output, "bin").parts_written, contents(output)) == (0, files)
+
+
+def test_the_settings_say_what_a_trainer_needs_for_s3(dataset, s3):
+    megatron = shlex.split(export(dataset, f"{s3}/a", "megatron").settings.replace("\\\n", ""))
+    assert {"--object-storage-cache-path", "--no-mmap-bin-files"} <= set(megatron)
+    assert "# nanoGPT can't read s3://" in export(dataset, f"{s3}/b", "bin").settings
 
 
 def test_faults_of_the_store_change_nothing(dataset, tmp_path, s3, s3_endpoint, quick_retries, monkeypatch):
@@ -73,22 +165,19 @@ def test_a_users_own_files_are_left_alone(dataset, tmp_path):
     with pytest.raises(UsageError, match=r"already holds train\.bin"):
         export(dataset, tmp_path / "out", "bin")
     export(dataset, tmp_path / "out", "bin", replace=True)
-    assert sorted(os.listdir(tmp_path / "out")) == ["export.json", "prepare.py", "train.bin"]
+    assert sorted(os.listdir(tmp_path / "out")) == ["export.json", "meta.pkl", "prepare.py", "train.bin"]
 
 
 @pytest.mark.parametrize("pack", [None, 16])
-def test_a_loss_mask_is_kept_or_refused(tmp_path, numbers, pack):
+def test_a_loss_mask_is_left_out_only_on_request(tmp_path, numbers, pack):
     source = write(tmp_path / "in.jsonl", [{"q": text, "a": " 7 8"} for text in counting([2, 5, 1])])
     build(source, tmp_path / "set", numbers, prompt_column="q", completion_column="a", pack=pack)
-    export(tmp_path / "set", tmp_path / "out", "nanotron")
-    mask = [bit for row in column(tmp_path / "set", "loss_mask") for bit in row]
-    assert list((tmp_path / "out/train/00000.ds.loss").read_bytes()) == mask
-    assert (tmp_path / "out/train/00000.ds.metadata").read_text() == f"{numbers}|2\n17\n17 T"
-    for to in ("megatron", "bin"):
+    for to in ("megatron", "nanotron", "bin"):
         with pytest.raises(UsageError, match=r"can't hold loss_mask.*--tokens-only"):
             export(tmp_path / "set", tmp_path / to, to)
         assert not (tmp_path / to).exists()
         assert export(tmp_path / "set", tmp_path / to, to, tokens_only=True).tokens == 17
+    assert (tmp_path / "nanotron/train/00000.ds.metadata").read_text() == f"{numbers}|2\n17\n17 T"
 
 
 @pytest.mark.parametrize(
@@ -166,7 +255,11 @@ def test_megatrons_flags_give_each_split_its_role(export_splits, tmp_path, numbe
     settings, _ = export_splits(names, "megatron")
     words = ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", str(numbers)]
     for flag, splits in expected.items():
-        words += [f"--{flag}-path", *(f"{tmp_path}/out/{split}-00000" for split in splits.split())]
+        words.append(f"--{flag}-path")
+        for split in splits.split():
+            if " " in splits:  # Several are weighed by their tokens.
+                words.append(str(10 * (names.split().index(split) + 1)))
+            words.append(f"{tmp_path}/out/{split}-00000")
     if "data" in expected:
         words += ["--split", "100,0,0"]
     assert shlex.split(settings.replace("\\\n", ""), comments=True) == words
@@ -180,10 +273,14 @@ def test_megatrons_flags_give_each_split_its_role(export_splits, tmp_path, numbe
         ("test_sft train_gen train_sft", {"dataset_folder": ["train_gen", "train_sft"], "dataset_weights": [20, 30]}),
     ],
 )
-def test_nanotron_trains_on_the_training_splits_by_their_size(export_splits, tmp_path, names, expected):
+def test_nanotron_trains_on_the_training_splits_by_their_size(export_splits, tmp_path, numbers, names, expected):
     settings, _ = export_splits(names, "nanotron")
     (stage,) = yaml.safe_load(settings.replace(f"{tmp_path}/out/", ""))["data_stages"]
-    assert stage["data"]["dataset"] == expected
+    assert stage["data"]["dataset"] == expected | {
+        "tokenizer_name": numbers,
+        "vocab_size": 23_001,
+        "token_size_in_bytes": 2,
+    }
 
 
 NEEDS_VALIDATION = "# nanoGPT also needs val.bin. To get one, build with --validation-fraction."

@@ -24,6 +24,7 @@ from shardmill.common.text import MIB
 from shardmill.format.arrays import Array, running_total
 from shardmill.reader.order.hashing import GROUPS_SALT, SAMPLES_SALT, hashes, permutation
 
+DEFAULT_WINDOW = 256 * MIB
 # However small a sample is, it counts as this much of a window. That bounds the number of samples in one.
 _LEAST_SAMPLE_BYTES = 256
 _LARGEST_UNSHUFFLED_WINDOW = 32 * MIB
