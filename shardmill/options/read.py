@@ -9,6 +9,7 @@ from pydantic import field_validator, model_validator
 
 from shardmill.errors import UsageError
 from shardmill.options.declare import Names, Options, Size, option
+from shardmill.options.split_rule import parse_split_rule
 
 PASSED_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """Transforms that were passed as functions, by the text that stands for each in the options and in Prefect."""
@@ -47,6 +48,11 @@ class ReadOptions(Options):
     validation_fraction: float = option(
         0.0, "The share of the training records to move to a validation split, by a hash of the text.", "F", ge=0, lt=1
     )
+    split_by: str | None = option(
+        None,
+        "Send each training record to the split train_VALUE of this column, or to a bucket between these numbers.",
+        "COLUMN[:0.3,0.7]",
+    )
     max_record_size: Size = option("32MiB", "A larger record is rejected unread.", "SIZE")
     shard_size: Size = option("128MiB", "The input that one task reads.", "SIZE", in_key=False)
 
@@ -71,6 +77,8 @@ class ReadOptions(Options):
         delimiter = cell_delimiter(self)
         if delimiter is not None and not _USABLE_DELIMITER.fullmatch(delimiter):
             raise UsageError("--delimiter takes one ASCII character, or the word tab.")
+        if self.split_by:
+            parse_split_rule(self.split_by)
         if self.transform_batch_size and not self.transform:
             raise UsageError("--transform-batch-size applies to a transform. Add --transform, or drop it.")
         return self

@@ -19,6 +19,9 @@ _SHOWN_LIST_ITEMS = 50
 PAIR = "pair"
 """The name in `Records.others` of a pair's second text, until it is joined to the first."""
 
+NEW_SPLIT = "the new split"
+"""The name in `Records.inputs` of the split that --split-by has chosen for each record."""
+
 TRANSFORMED = "transformed batch from "
 """Stored origins have this before their unit, for records that can't be matched to a source's one by one."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from shardmill.common.text import format_size, histogram, inert, plural
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Reject
-from shardmill.format.splits import TRAIN, default_split
+from shardmill.format.splits import TRAIN, default_split, training_splits
 from shardmill.report.funnel import describe_funnel
 from shardmill.report.records import REJECTS_SHOWN, describe_counts, describe_reject
 
@@ -141,25 +141,37 @@ def _ways_of_reading(build: FinishedBuild) -> list[str]:
 
 
 def _reading_code(build: FinishedBuild) -> str:
-    """Return two lines of Python that work as they stand, also for a tiny dataset."""
-    name = default_split(build.manifest.splits)
-    split = build.manifest.splits[name]
-    dataset_arguments = []
-    if name != TRAIN:
-        dataset_arguments.append(f"split={name!r}")
-    if build.storage_options:
-        dataset_arguments.append(f"storage_options={build.storage_options!r}")
-    source = repr(build.result.output)
-    if dataset_arguments:
-        source = f"shardmill.Dataset({source}, {', '.join(dataset_arguments)})"
+    """Return some lines of Python that work as they stand, also for a tiny dataset."""
+    splits = build.manifest.splits
+    names = training_splits(splits) if "split_by" in build.manifest.recipe else []
+    if len(names) > 1:
+        parts = "".join(f"    {_source_code(build, name)}: 1,\n" for name in names)
+        mix = f"mix = shardmill.Mix.from_epochs({{\n{parts}}})\n"
+        source = "mix"
+    else:
+        names = [default_split(splits)]
+        mix = ""
+        source = _source_code(build, names[0])
 
     if build.is_running_text:
-        batch_size = min(_EXAMPLE_BATCH_SIZE, split.tokens)
-        seq_len = min(_EXAMPLE_SEQ_LEN, _power_of_two_up_to(split.tokens // batch_size))
+        tokens = min(splits[name].tokens for name in names)
+        batch_size = min(_EXAMPLE_BATCH_SIZE, tokens)
+        seq_len = min(_EXAMPLE_SEQ_LEN, _power_of_two_up_to(tokens // batch_size))
         sizes = f"batch_size={batch_size}, seq_len={seq_len}"
     else:
-        sizes = f"batch_size={min(_EXAMPLE_BATCH_SIZE, split.rows)}"
-    return f"import shardmill\nstream = shardmill.Stream({source}, {sizes})"
+        sizes = f"batch_size={min(_EXAMPLE_BATCH_SIZE, *(splits[name].rows for name in names))}"
+    return f"import shardmill\n{mix}stream = shardmill.Stream({source}, {sizes})"
+
+
+def _source_code(build: FinishedBuild, split: str) -> str:
+    """Return the expression that names one split: the URL alone, if that is enough."""
+    arguments = []
+    if split != TRAIN:
+        arguments.append(f"split={split!r}")
+    if build.storage_options:
+        arguments.append(f"storage_options={build.storage_options!r}")
+    url = repr(build.result.output)
+    return f"shardmill.Dataset({url}, {', '.join(arguments)})" if arguments else url
 
 
 def _power_of_two_up_to(number: int) -> int:

@@ -30,6 +30,8 @@ class ColumnRequest:
     type: pa.DataType | None = None  # None takes the values as they are read
     need: Literal["record", "file", "none"] = "file"
     """Who must have the column: every record, every file with a header or a schema, or nobody."""
+    must_be_seen: bool = False
+    """Whether some of the first records must have it. In JSON, nothing else shows that its name is misspelt."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from shardmill.format.columns import LABELS, TOKEN_TYPE_IDS
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipts, Reject
 from shardmill.format.rejects import read_rejects
-from shardmill.format.splits import VALIDATION
+from shardmill.format.splits import VALIDATION, training_splits
 from shardmill.pipeline.planning import advice_by_stage
 from shardmill.pipeline.recipe import Recipe
 from shardmill.report.funnel import funnel_warnings
@@ -44,7 +44,10 @@ def closing_summary(plan: Plan, published: Published, receipts: Receipts, stats:
 def closing_warnings(plan: Plan, manifest: Manifest, receipts: Receipts) -> list[str]:
     """Return a warning for each thing that the version has far less of than the user may expect."""
     warnings = funnel_warnings(manifest.funnel, advice_by_stage(plan.recipe))
-    if emptied := _source_splits(plan, receipts) - manifest.splits.keys():
+    emptied = _source_splits(plan, receipts) - manifest.splits.keys()
+    if plan.job.read.split_by and training_splits(manifest.splits):  # Their records are in other splits now.
+        emptied -= set(training_splits(emptied))
+    if emptied:
         warnings.append(f"No document is left of the split {listed(sorted(emptied))}.")
     if plan.job.read.validation_fraction and VALIDATION not in manifest.splits:
         warnings.append(

@@ -28,6 +28,8 @@ from shardmill.format.manifest import (
 )
 from shardmill.format.receipt import Counts, Receipt, Receipts, StoredFile
 from shardmill.format.rejects import read_rejects
+from shardmill.format.splits import training_splits
+from shardmill.options.split_rule import parse_split_rule
 from shardmill.pipeline.draws import draws_after
 from shardmill.pipeline.planning import advice_by_stage, describe
 from shardmill.report.records import no_rows, too_many_rejects
@@ -119,6 +121,9 @@ def check_counts(plan: Plan, receipts: Collection[Receipt]) -> tuple[Counts, lis
             f"no training document fits in --max-tokens {max_tokens}, so only held-out ones would be published. "
             "Raise it, or truncate the documents with --max-length."
         )
+    if split_by := plan.job.read.split_by:  # Each shard may have met only a few of its values.
+        splits = {file.split for receipt in receipts for file in receipt.files}
+        parse_split_rule(split_by).check_splits(training_splits(splits))
     _guard_against_shrinking(plan, counts)
     return counts, funnel
 

@@ -68,7 +68,8 @@ class Sampler:
         if samples and wanted and not self._recipe.transform:
             # JSON has no header, so a misspelt column shows only as nothing but nulls.
             for column in wanted:
-                if column.name in untyped and all(is_all_null(s.records.columns[column.name]) for s in samples):
+                must_be_seen = column.must_be_seen or column.name in untyped
+                if must_be_seen and all(is_all_null(s.records.columns[column.name]) for s in samples):
                     self._require(samples[0].file, column)
         return [sample.records for sample in samples]
 

@@ -163,6 +163,7 @@ OPTIONS = [
     Option("stride", 0.5, _one_of("stride", 0, 1, 3), _allows_stride),
     Option("pack", 0.3, _one_of("pack", 12, 20, 64), _allows_pack),
     Option("keep", 0.45, _draw_keep, lambda case: "pack" not in case.options),
+    Option("split_by", 0.25, _one_of("split_by", "grade", "grade:2")),
     Option("shard_size", 0.5, _one_of("shard_size", 500, 1200, 3000)),
 ]
 
@@ -193,6 +194,7 @@ class _Records:
         self._case = case
         self._chance = chance
         self._forms = case.generator(f"forms of {id_prefix}")
+        self._grades = case.generator(f"grades of {id_prefix}")
         self._id_prefix = id_prefix
         self._count = 0
         self._earlier = []
@@ -215,6 +217,7 @@ class _Records:
 
     def new(self):
         record = {"id": self._new_id()} | {column: self._value(column) for column in self._case.columns}
+        record |= self._grade()
         if "rejected" in record and self._forms.random() < 0.1:
             record["rejected"] = record["chosen"]
         self._earlier.append(record)
@@ -236,7 +239,11 @@ class _Records:
         # CSV has no null. And where a null text isn't stored, the columns that are stored identify its record.
         is_text_known = is_tokenized(self._case) or self._case.options.get("keep") != ["id"]
         blanks.append(None if is_text_known and file_format != "csv" else "")
-        return {"id": self._new_id()} | dict.fromkeys(self._case.columns, self._chance.choice(blanks))
+        return {"id": self._new_id()} | dict.fromkeys(self._case.columns, self._chance.choice(blanks)) | self._grade()
+
+    def _grade(self):
+        """Return the column for --split-by. It is text, which every format can hold."""
+        return {"grade": self._grades.choice("123")} if "split_by" in self._case.options else {}
 
     def _new_id(self):
         self._count += 1

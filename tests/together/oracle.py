@@ -68,6 +68,8 @@ def expect(case, files, fates):
         counts.clear()  # Reading stops "soon after" the limit, so the manual doesn't say how many records are seen.
     if "validation_fraction" in options:
         items = [_moved_if_chosen(case, item, fates) for item in items]
+    if "split_by" in options:
+        items = [_in_split_of_grade(item, has_buckets=":" in options["split_by"]) for item in items]
 
     counts["documents"] = len(items)
     counts["tokens"] = sum(_count_tokens(item.row) for item in items)
@@ -166,6 +168,14 @@ def _moved_if_chosen(case, item, fates):
     return item
 
 
+def _in_split_of_grade(item, has_buckets):
+    if item.split not in TRAINING_SPLITS:
+        return item
+    grade = item.record["grade"]
+    bucket = "under_2" if grade == "1" else "from_2"
+    return replace(item, split=f"train_{bucket if has_buckets else grade}")
+
+
 # The rows of a record
 
 
@@ -231,6 +241,8 @@ def _preference_rows(record, max_length, stride):
         ids = [*prompt, *ids_of(record[side]), END][:max_length]
         row[f"{side}_input_ids"] = ids
         row[f"{side}_loss_mask"] = _mask_after(prompt, ids)
+    if row["chosen_input_ids"] == row["rejected_input_ids"]:  # --max-length has cut off all that differed.
+        raise Rejected
     return [row]
 
 

@@ -19,7 +19,7 @@ from shardmill.tasks.verify import verify
 from tests.support.building import column
 from tests.support.exporting import export
 from tests.together import cases, containers, oracle, seeds
-from tests.together.cases import TRAINING_SPLITS
+from tests.together.cases import HELD_OUT_SPLITS
 from tests.together.trial import Trial
 from tests.together.vocabulary import save_tokenizer
 
@@ -173,7 +173,7 @@ def test_a_repaired_dataset_equals_a_first_build(trial):
 
 
 def stored_training_splits(trial):
-    return [split for split in trial.first_build.manifest.splits if split in TRAINING_SPLITS]
+    return [split for split in trial.first_build.manifest.splits if split not in HELD_OUT_SPLITS]
 
 
 def test_the_summary_says_to_read_a_training_split(trial):
@@ -190,7 +190,7 @@ def splits_that_megatron_trains_on(settings):
     for word in shlex.split(settings.replace("\\\n", " "), comments=True):
         if word.startswith("--"):
             flag = word
-        elif flag in ("--data-path", "--train-data-path"):
+        elif flag in ("--data-path", "--train-data-path") and not word.isdecimal():  # A number is a weight.
             splits.add(Path(word).name.rpartition("-")[0])
     return splits
 

@@ -16,6 +16,7 @@ from shardmill.pipeline.stages import (
     read,
     sample,
     split,
+    split_by,
     tokenized,
     transform,
     types,
@@ -30,6 +31,7 @@ STAGES: list[type[Stage]] = [
     tokenized.Tokenized,  # take the tokens of a source that has them
     blanks.Blanks,  # skip records with no text
     sample.Sample,  # keep the --sample share
+    split_by.NameSplits,  # note the split that --split-by gives each record
     # The stages of curation stand together, since they are run in one pass.
     language.Language,  # drop by --language
     quality.QualityFilter,  # drop by each --filter
@@ -41,6 +43,7 @@ STAGES: list[type[Stage]] = [
     lengths.Lengths,  # truncate or reject what is too long
     limit.Limit,  # stop at --max-tokens
     split.Split,  # move --validation-fraction of the training records to validation
+    split_by.SplitBy,  # move each training record to that split
     pack.Pack,  # join documents into rows of --pack tokens
     write.Write,  # hand the rows to the Parquet writer
 ]

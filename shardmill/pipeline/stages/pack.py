@@ -17,6 +17,7 @@ from shardmill.records.tokens import Tokens
 POOL_TOKENS = 1 << 22
 _POOL_DOCUMENTS = 1 << 17
 _LEAST_ROWS_IN_POOL = 8
+_SMALLER_WITH_SPLIT_BY = 8  # There is then a pool for each of many splits.
 _FULL_ENOUGH = 0.995  # A row with this share of its tokens doesn't wait for more documents.
 
 Row = list[int]
@@ -36,6 +37,7 @@ class Pack(StreamingStage):
         row_length = self.recipe.encode.pack
         assert row_length
         tallies = context.ledger.tallies
+        divisor = _SMALLER_WITH_SPLIT_BY if self.recipe.read.split_by else 1
         packers: dict[str, _Packer] = {}
         for records in batches:
             assert records.tokens is not None
@@ -44,7 +46,7 @@ class Pack(StreamingStage):
             tallies.divided += int(np.count_nonzero(piece_counts > 1))
             account.added += len(pieces) - len(records)
             if records.split not in packers:
-                packers[records.split] = _Packer(row_length, records.split)
+                packers[records.split] = _Packer(row_length, records.split, divisor)
             record_of_piece = np.repeat(np.arange(len(records)), piece_counts)
             yield from packers[records.split].add(pieces, records.origins[record_of_piece])
         for packer in packers.values():
@@ -90,13 +92,15 @@ def best_fit(lengths: Array, capacity: int) -> list[Row]:
 class _Packer:
     """Packs the documents of one split, each of which fits a row.
 
-    Where a pool ends depends on the documents alone, and not on the batches that they come in.
+    Where a pool ends depends on the documents alone, and not on the batches that they come in. `divisor` makes the
+    pool that many times smaller.
     """
 
-    def __init__(self, row_length: int, split: str) -> None:
+    def __init__(self, row_length: int, split: str, divisor: int) -> None:
         self._row_length = row_length
         self._split = split
-        self._most_tokens = max(POOL_TOKENS, _LEAST_ROWS_IN_POOL * row_length)
+        self._most_tokens = max(POOL_TOKENS // divisor, _LEAST_ROWS_IN_POOL * row_length)
+        self._most_documents = _POOL_DOCUMENTS // divisor
         self._pool: list[tuple[Tokens, Origins]] = []
         self._pooled_tokens = 0
         self._pooled_documents = 0
@@ -105,11 +109,11 @@ class _Packer:
         start = 0
         while start < len(tokens):
             token_room = self._most_tokens - self._pooled_tokens
-            document_room = _POOL_DOCUMENTS - self._pooled_documents
+            document_room = self._most_documents - self._pooled_documents
             full_at = int(np.searchsorted(tokens.edges, tokens.edges[start] + token_room))
             stop = min(full_at, start + document_room, len(tokens))
             self._put_in_pool(tokens[start:stop], origins[start:stop])
-            if self._pooled_tokens >= self._most_tokens or self._pooled_documents >= _POOL_DOCUMENTS:
+            if self._pooled_tokens >= self._most_tokens or self._pooled_documents >= self._most_documents:
                 yield self._pack(is_last=False)
             start = stop
 
@@ -136,7 +140,7 @@ class _Packer:
             # The emptiest rows go back into the pool, since the next documents may fill them.
             unfinished = self._emptiest(rows, tokens.lengths)
             waiting = np.array(sorted(document for number in unfinished for document in rows[number]), np.int64)
-            if len(waiting) <= _POOL_DOCUMENTS // 2:  # More would leave too little room for new ones.
+            if len(waiting) <= self._most_documents // 2:  # More would leave too little room for new ones.
                 self._put_in_pool(tokens[waiting], origins[waiting])
                 rows = [row for number, row in enumerate(rows) if number not in unfinished]
         order = np.array([document for row in rows for document in row])

@@ -15,7 +15,7 @@ from shardmill.options.shape import ShapeKind
 from shardmill.pipeline.identify import is_for_validation
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.pipeline.stages.lengths import NO_LIMIT
-from shardmill.records.batch import PAIR, Records
+from shardmill.records.batch import NEW_SPLIT, PAIR, Records
 from shardmill.records.tokens import Tokens
 from shardmill.tokenizer.resolve import TokenizerSpec
 
@@ -78,7 +78,8 @@ class Passages(StreamingStage):
         """Let go of the texts, or each passage would get a copy. They were still needed only to choose the split."""
         has_split = self.recipe.read.validation_fraction > 0
         for_validation = is_for_validation(self.recipe, records) if has_split else None
-        return replace(records, inputs={}, for_validation=for_validation)
+        inputs = {name: values for name, values in records.inputs.items() if name == NEW_SPLIT}
+        return replace(records, inputs=inputs, for_validation=for_validation)
 
     def _cut_texts(self, records: Records, tallies: Counts) -> Iterator[_Passage]:
         assert records.tokens is not None

@@ -45,7 +45,8 @@ class Tokenized(StreamingStage):
             ids, edges = _flatten(records.inputs[INPUT_IDS])
             mask = _flat_mask(records.inputs.get(LOSS_MASK), edges)
             doc_lengths = records.inputs.get(DOC_LENGTHS)
-            records = replace(records, inputs={})
+            others = {name: values for name, values in records.inputs.items() if name not in _TYPES}
+            records = replace(records, inputs=others)
             if doc_lengths is not None and doc_lengths.null_count < len(doc_lengths):
                 lengths, row_edges = _flatten(doc_lengths)
                 account.added += len(lengths) - len(records)
@@ -74,7 +75,8 @@ def _find_faults(records: Records, vocab_size: int) -> dict[int, str]:
     """Return the reason for each row that can't be used. A transform may have changed the columns in any way."""
     ids, id_edges = _flatten(records.inputs[INPUT_IDS])
     reasons: dict[int, str] = {}
-    for name, lists in records.inputs.items():
+    token_columns = {name: lists for name, lists in records.inputs.items() if name in _TYPES}
+    for name, lists in token_columns.items():
         values, edges = _flatten(lists)
         if lists.flatten().null_count:
             for row in _rows_with(to_numpy(lists.flatten().is_null()), edges):
