@@ -13,6 +13,9 @@ TOKENIZER_FILES = (
     "config.json",
     "chat_template.jinja",
 )
+GENERATION_CONFIG = "generation_config.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_STORED_WITH_A_TOKENIZER = (*TOKENIZER_FILES, GENERATION_CONFIG, TOOL_TEMPLATE)
 
 _OURS = re.compile(
     r"manifests/\d{8}\.json"
@@ -24,7 +27,7 @@ _OURS = re.compile(
     r"|receipts/([0-9a-f]{32}\.json|[0-9a-f]{64}\.jsonl\.gz)"
     r"|assets/[0-9a-f]{64}"
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
-    rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, TOKENIZER_FILES))})"
+    rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, _STORED_WITH_A_TOKENIZER))})"
 )
 _HALF_WRITTEN = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.tmp")
 

@@ -35,6 +35,14 @@ def testing_splits(splits: Iterable[str]) -> list[str]:
     return sorted(named, key=lambda split: split != TEST)
 
 
+def evaluation_splits(splits: Collection[str]) -> list[str]:
+    """Return the held-out splits that are fittest to evaluate on. There are several only if none stands out."""
+    for plain_name, named in ((VALIDATION, validation_splits(splits)), (TEST, testing_splits(splits))):
+        if named:
+            return [plain_name] if plain_name in named else named
+    return [split for split in splits if not is_training(split)]
+
+
 def default_split(splits: Collection[str]) -> str:
     """Return the split to show when the user names none: a training split if there is one, or else the first."""
     return next(iter(training_splits(splits) or splits))

@@ -12,7 +12,8 @@ import msgspec
 
 from shardmill.errors import UsageError
 from shardmill.format.tokenizer import load_tokenizer
-from shardmill.tokenizer.fetch import ADDED_TOKENS, DEFINITION
+from shardmill.format.tokenizer_files import DEFINITION
+from shardmill.tokenizer.fetch import ADDED_TOKENS
 from shardmill.tokenizer.reference import Outline
 
 _Token = dict[str, Any]

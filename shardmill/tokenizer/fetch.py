@@ -7,13 +7,12 @@ from typing import Any
 from shardmill.chat.template import NAMED_TEMPLATE_FILES
 from shardmill.common.threads import map_ahead
 from shardmill.errors import MissingError, ShardmillError, UsageError
-from shardmill.format.paths import TOKENIZER_FILES
+from shardmill.format.paths import GENERATION_CONFIG, TOKENIZER_FILES
+from shardmill.format.tokenizer_files import DEFINITION
 from shardmill.storage import Location
 from shardmill.storage.faults import http_status
 
-DEFINITION = "tokenizer.json"
 ADDED_TOKENS = "added_tokens.json"  # Its tokens go into the stored tokenizer.json.
-GENERATION_CONFIG = "generation_config.json"  # It is read for its stop tokens, and not stored.
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?")
 _REMEDY = "Pass --tokenizer a Hub name, a folder with a tokenizer.json, or that file."

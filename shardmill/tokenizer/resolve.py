@@ -15,19 +15,17 @@ from shardmill.chat.template import ChatTemplate, choose_template
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.manifest import TokenizerInfo
-from shardmill.format.paths import TOKENIZER_FILES, tokenizer_path
-from shardmill.format.receipt import StoredFile
+from shardmill.format.paths import GENERATION_CONFIG, TOKENIZER_FILES
 from shardmill.format.tokenizer import LEGACY
+from shardmill.format.tokenizer_files import DEFINITION, short_hash, stop_ids_in, with_files
 from shardmill.options import EncodeOptions
 from shardmill.options.shape import ShapeKind, shape_of
 from shardmill.tokenizer.companions import check_settings, named_tokens, read_settings, with_listed_tokens
-from shardmill.tokenizer.fetch import DEFINITION, GENERATION_CONFIG
 from shardmill.tokenizer.pair_template import PairTemplate, read_pair_template
 from shardmill.tokenizer.reference import Reference
 from shardmill.tokenizer.trials import find_wrapping, why_no_fast_engine
 
 _EOS_KEYWORDS = ("auto", "none")  # Any other value of --eos is a token.
-_HASH_DIGITS = 32
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,14 @@ class TokenizerSpec:
         upgrade = " tokenizers 1.x is far faster than this version." if LEGACY else ""
         return f"Slow path: tokenizers {tokenizers.__version__} does the work, since {self.why_slow}.{upgrade}"
 
+    @property
+    def stops(self) -> list[str]:
+        """The tokens with which the chat template ends an answer or a tool call, whether or not the model knows it."""
+        if self.style is None:
+            return []
+        endings = (self.style.answer_ending, self.style.call_ending)
+        return [*self.style.stops, *(ending.closers[0] for ending in endings if len(ending.closers) == 1)]
+
     def stop_warning(self) -> str | None:
         """Return a warning if the chat template ends answers with one token, and the model doesn't stop at it."""
         if self.style is None or self.style.stops_answers:
@@ -66,7 +72,7 @@ class TokenizerSpec:
             return None
         return (
             f"The chat template ends an answer with {closers[0]}, which is trained, but {self.info.name} doesn't stop "
-            "at that. Add it to eos_token_id in the trained model's generation config."
+            "at that. Add it to eos_token_id in the trained model's generation config, as shardmill's trainers do."
         )
 
 
@@ -102,7 +108,7 @@ class _LoadedTokenizer:
 
     def declared_stop_ids(self) -> list[Any]:
         """Return the ids at which the model stops generating. The generation config decides, if it names any."""
-        return _eos_ids(self.generation_config) or [self.declared_id("eos"), *_eos_ids(self.model_config)]
+        return stop_ids_in(self.generation_config) or [self.declared_id("eos"), *stop_ids_in(self.model_config)]
 
 
 def resolve_tokenizer(
@@ -174,14 +180,6 @@ def _load(name: str, files: dict[str, bytes], *, parse_special: bool) -> _Loaded
     if dropout:
         raise UsageError(f"the tokenizer {name} has BPE dropout, so its ids are random. Set dropout to null.")
     return tokenizer
-
-
-def _eos_ids(config: dict[str, Any]) -> list[Any]:
-    """Return a config's eos_token_id as a list. The config may have one id, several or none."""
-    ids = config.get("eos_token_id")
-    if ids is None:
-        return []
-    return ids if isinstance(ids, list) else [ids]
 
 
 def _choose_eos_id(tokenizer: _LoadedTokenizer, eos_option: str, suffix: tuple[int, ...]) -> int | None:
@@ -256,24 +254,15 @@ def _describe(tokenizer: _LoadedTokenizer, prefix: tuple[int, ...], eos_id: int 
     if pad_id is None:
         pad_id = eos_id or 0
 
-    stored = {file: tokenizer.files[file] for file in sorted(tokenizer.files) if file in TOKENIZER_FILES}
-    digests = {file: hashlib.sha256(content).hexdigest() for file, content in stored.items()}
-    files_hash = _short_hash(json.dumps(digests).encode())
     vocabulary = tokenizer.reference.tokenizer.get_vocab(with_added_tokens=True)
-    return TokenizerInfo(
+    without_files = TokenizerInfo(
         name=tokenizer.name,
-        hash=files_hash,
-        vocabulary_hash=_short_hash(msgspec.json.encode(vocabulary, order="sorted")),
+        hash="",
+        vocabulary_hash=short_hash(msgspec.json.encode(vocabulary, order="sorted")),
         vocab_size=max(vocabulary.values()) + 1,
         bos_id=bos_id,
         eos_id=eos_id,
         pad_id=pad_id,
-        files=[
-            StoredFile(path=tokenizer_path(files_hash, file), size=len(content), sha256=digests[file])
-            for file, content in stored.items()
-        ],
+        files=[],
     )
-
-
-def _short_hash(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:_HASH_DIGITS]
+    return with_files(without_files, {file: data for file, data in tokenizer.files.items() if file in TOKENIZER_FILES})

@@ -10,10 +10,11 @@ import pyarrow.parquet as pq
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.chat_templates import check_same_templates, templates_behind
-from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
-from shardmill.format.index import read_checked, read_receipts
+from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK, LOSS_MASKS
+from shardmill.format.index import read_receipts
 from shardmill.format.manifest import Manifest, TokenizerInfo, id_columns
 from shardmill.format.paths import inside
+from shardmill.format.tokenizer_files import as_used_by, read_files
 from shardmill.options import EITHER_TOKENIZER_OR_NONE, Job
 from shardmill.options.curate import is_curated
 from shardmill.options.encode import counts_tokens
@@ -21,6 +22,7 @@ from shardmill.options.shape import shape_of
 from shardmill.sources.listing import Listing
 from shardmill.sources.types import TypedColumn, plain_type
 from shardmill.storage import Location
+from shardmill.tasks.plan.job_tokenizer import JobTokenizer
 from shardmill.tokenizer.resolve import TokenizerSpec
 
 _TOKEN_COLUMNS = (INPUT_IDS, LOSS_MASK, DOC_LENGTHS)
@@ -32,9 +34,8 @@ class Inherited:
 
     job: Job  # with the options that they settle
     columns: dict[str, TypedColumn]  # those whose Parquet type doesn't say it all: tensors and JSON
-    # These four are set if the job takes the datasets' ids.
-    tokenizer: TokenizerSpec | None = None
-    tokenizer_contents: dict[str, bytes] = field(default_factory=dict)  # of its files, by path
+    # These three are set if the job takes the datasets' ids.
+    tokenizer: JobTokenizer | None = None
     token_columns: dict[str, bool] = field(default_factory=dict)  # whether every dataset has each
     chat_templates: tuple[str, ...] = ()  # the hashes of those that rendered their rows
 
@@ -71,7 +72,6 @@ def inherit(job: Job, listing: Listing, own_tokenizer: TokenizerSpec | None) -> 
             job=_with_packing_and_columns(job, listing, tokenized),
             columns=columns,
             tokenizer=tokenizer,
-            tokenizer_contents={file.path: read_checked(tokenized[0].root, file) for file in tokenizer.info.files},
             token_columns=_token_columns(job, tokenized),
             chat_templates=tuple(templates_behind(dataset.manifest for dataset in tokenized)),
         )
@@ -147,8 +147,9 @@ def _check_ids_can_be_taken(job: Job, datasets: list[_Dataset], untokenized: lis
         raise UsageError(f"{datasets[0].root} is tokenized already. Leave out the options that say how to tokenize.")
 
 
-def _common_tokenizer(datasets: list[_Dataset], own_tokenizer: TokenizerSpec | None) -> TokenizerSpec:
-    first = datasets[0]
+def _common_tokenizer(datasets: list[_Dataset], own_tokenizer: TokenizerSpec | None) -> JobTokenizer:
+    # The files of a dataset with conversations have their chat template.
+    first = max(datasets, key=lambda dataset: bool(templates_behind([dataset.manifest])))
     tokenizers = {dataset.root.url: dataset.tokenizer for dataset in datasets}
     if own_tokenizer:
         tokenizers["--tokenizer"] = own_tokenizer.info
@@ -161,9 +162,13 @@ def _common_tokenizer(datasets: list[_Dataset], own_tokenizer: TokenizerSpec | N
     # Truncation keeps a document's closing tokens, which it can only if all documents have the same.
     wrappings = {_wrapping_of(dataset.manifest) for dataset in datasets}
     prefix, suffix = wrappings.pop() if len(wrappings) == 1 else ((), ())
-    return TokenizerSpec(
+    spec = TokenizerSpec(
         info=first.tokenizer, parse_special=False, prefix=prefix, suffix=suffix, chat=None, why_slow=None
     )
+    files = read_files(first.root, first.tokenizer)
+    used = as_used_by(first.manifest, files)
+    # The new manifest won't have the template, so the files must, even if an earlier version's didn't.
+    return JobTokenizer(spec, given=used if templates_behind([first.manifest]) else files, used=used)
 
 
 def _wrapping_of(manifest: Manifest) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -195,6 +200,11 @@ def _with_packing_and_columns(job: Job, listing: Listing, datasets: list[_Datase
     counts = _count_columns(datasets)
     their_columns = [name for name in counts if name not in _TOKEN_COLUMNS]
     keep = job.read.keep
+    if pack and (masks := [name for name in their_columns if name in LOSS_MASKS]):
+        raise UsageError(
+            f"packed rows have no place for {listed(masks)}, so all of their tokens would be trained on. Leave out "
+            "--pack, or build from the original records, with the flags of their shape."
+        )
     if pack and their_columns:
         listing.notes.append(f"Packed rows have no place for the columns {listed(their_columns)}.")
     if not pack and not keep:

@@ -28,11 +28,12 @@ from shardmill.sources.listing import Listing, list_sources
 from shardmill.storage.location import pin_commits
 from shardmill.tasks.plan.chat_options import with_chat_settled
 from shardmill.tasks.plan.datasets import inherit
+from shardmill.tasks.plan.job_tokenizer import JobTokenizer
 from shardmill.tasks.plan.schema import resolve_columns
 from shardmill.tasks.plan.user_code import find_transform
 from shardmill.tokenizer.encoder import borrow_engines
 from shardmill.tokenizer.fetch import fetch_tokenizer
-from shardmill.tokenizer.resolve import TokenizerSpec, resolve_tokenizer
+from shardmill.tokenizer.resolve import resolve_tokenizer
 
 
 @dataclass
@@ -75,11 +76,11 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     transform = find_transform(job)
 
     job = with_chat_settled(job, listing, latest)
-    tokenizer, contents = _load_tokenizer(job, for_preview=for_preview) if job.tokenizer else (None, {})
-    inherited = inherit(job, listing, tokenizer)
+    loaded = _load_tokenizer(job, for_preview=for_preview) if job.tokenizer else None
+    inherited = inherit(job, listing, loaded.spec if loaded else None)
     job = inherited.job
-    if inherited.tokenizer:
-        tokenizer, contents = inherited.tokenizer, inherited.tokenizer_contents
+    loaded = inherited.tokenizer or loaded
+    tokenizer, contents = loaded.to_store(None if job.write.replace else latest) if loaded else (None, {})
     recipe = replace(
         Recipe.of(job),
         transform=transform,
@@ -99,8 +100,7 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     return prepared
 
 
-def _load_tokenizer(job: Job, *, for_preview: bool) -> tuple[TokenizerSpec, dict[str, bytes]]:
-    """Return the job's tokenizer, and the content of its files by their paths in the dataset."""
+def _load_tokenizer(job: Job, *, for_preview: bool) -> JobTokenizer:
     assert job.tokenizer
     files = fetch_tokenizer(job.tokenizer, job.source_options, for_chat=shape_of(job.encode).is_chat)
     # A preview does without a fast engine, and keeps the tokenizer loaded. That saves it half a second.
@@ -109,7 +109,7 @@ def _load_tokenizer(job: Job, *, for_preview: bool) -> tuple[TokenizerSpec, dict
     if for_preview:
         with borrow_engines(spec, lambda: files["tokenizer.json"], reference):
             pass
-    return spec, {file.path: files[file.path.rpartition("/")[2]] for file in spec.info.files}
+    return JobTokenizer.of_given_files(spec, files)
 
 
 def _check_sources_suit(recipe: Recipe, listing: Listing) -> None:

@@ -114,3 +114,10 @@ def test_datasets_with_other_columns_are_merged_as_the_error_says(old, rebuild, 
         rebuild([old, tmp_path / "packed"])
     rebuild([old, tmp_path / "packed"], keep=[","])
     assert sorted(column(tmp_path / "new")) == sorted(number_ids(TEXTS) * 2)
+
+
+def test_packing_never_drops_a_kept_mask(tmp_path, numbers):
+    source = write(tmp_path / "in.jsonl", [{"text": "1 2", "completion_mask": [0, 1, 1]}])
+    build(source, tmp_path / "rows", numbers, keep=["completion_mask"])
+    with pytest.raises(UsageError, match="no place for completion_mask"):
+        build(tmp_path / "rows", tmp_path / "packed", no_tokenize=False, pack=8)
