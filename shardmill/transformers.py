@@ -6,9 +6,10 @@ from shardmill.errors import import_extra
 
 if TYPE_CHECKING:
     from shardmill.integrations.trainer.base import Trainer
+    from shardmill.integrations.trainer.dpo import DPOTrainer
     from shardmill.integrations.trainer.sft import SFTTrainer
 
-__all__ = ["SFTTrainer", "Trainer"]
+__all__ = ["DPOTrainer", "SFTTrainer", "Trainer"]
 
 
 def __getattr__(name: str) -> Any:
@@ -22,6 +23,11 @@ def __getattr__(name: str) -> Any:
         from shardmill.integrations.trainer.sft import SFTTrainer
 
         return SFTTrainer
+    if name == "DPOTrainer":
+        _check_installed(name, extra="trl")
+        from shardmill.integrations.trainer.dpo import DPOTrainer
+
+        return DPOTrainer
     raise AttributeError(f"module 'shardmill.transformers' has no attribute {name!r}")
 
 

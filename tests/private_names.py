@@ -70,6 +70,7 @@ OF_BUILDING_AND_READING = [
 
 _GUARDS = "shardmill/integrations/guards.py"
 _TRAINER = "shardmill/integrations/trainer/base.py"
+_TRL_TRAINERS = "shardmill/integrations/trainer/trl_base.py"
 _LIGHTNING = "shardmill/integrations/lightning.py"
 
 OF_TRAINING = [
@@ -113,7 +114,7 @@ OF_TRAINING = [
         "transformers",
         "transformers.Trainer",
         _TRAINER,
-        attributes=["_save_checkpoint", "_get_output_dir"],
+        attributes=["_save", "_save_checkpoint", "_get_output_dir", "get_batch_samples"],
         set_at_run_time=["_train_batch_size", "gather_function"],
     ),
     *_names(
@@ -122,7 +123,8 @@ OF_TRAINING = [
         _GUARDS,
         attributes=["_prepare_inputs", "evaluation_loop", "get_batch_samples"],
     ),
-    *_names("trl", "trl.SFTTrainer", "shardmill/integrations/trainer/sft.py", attributes=["_prepare_dataset"]),
+    *_names("trl", "trl.SFTTrainer", _TRL_TRAINERS, attributes=["_prepare_dataset"]),
+    *_names("trl", "trl.DPOTrainer", _TRL_TRAINERS, attributes=["_prepare_dataset"]),
 ]
 
 PRIVATE_NAMES = OF_BUILDING_AND_READING + OF_TRAINING

@@ -1,14 +1,13 @@
 """A stream whose position is shared between a process and its PyTorch loader workers."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from shardmill.format.arrays import Array
 from shardmill.reader.cursor import Phase
 from shardmill.reader.stream import Stream, core_of
 
@@ -76,14 +75,14 @@ class SharedStream:
         self.core.cursor.phase = Phase.FINISHED
         self._write(pending_seek=self.position.pending_seek)
 
-    def begin_loop(self, dtypes: Mapping[str, np.dtype[Any]]) -> Iterator[dict[str, Array]]:
-        """Begin a loop at once, and return its batches, with the arrays that `dtypes` names in those types."""
+    def begin_loop(self, run: Callable[[int], Iterator[Any]]) -> Iterator[Any]:
+        """Begin a loop at once, and return its batches, which `run` makes from the loop's number."""
         self._go_to_shared_position()
-        batches = self.core.begin_loop(restart=True, dtypes=dtypes)
+        batches = run(self.core.cursor.begin_loop(restart=True))
         self._write(pending_seek=None, is_read_by_worker=get_worker_info() is not None)
         return self._forgetting_followed_seeks(batches)
 
-    def _forgetting_followed_seeks(self, batches: Iterator[dict[str, Array]]) -> Iterator[dict[str, Array]]:
+    def _forgetting_followed_seeks(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Pass the batches on. A seek that this loop follows is no longer pending for the next."""
         cursor = self.core.cursor
         seeks = cursor.seeks

@@ -1,18 +1,17 @@
 """`StreamDataset`, a stream for PyTorch. The adapters for Lightning and Hugging Face build on it."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
 from shardmill.errors import UsageError
-from shardmill.format.arrays import Array
 from shardmill.format.columns import ATTENTION_MASK, CHOSEN, INPUT_IDS, LABELS, POSITION_IDS, REJECTED
 from shardmill.integrations import guards
-from shardmill.integrations.ranks import check_ranks_agree, is_distributed
+from shardmill.integrations.decoding import Decode, Decoder, Dtypes, as_tensors
+from shardmill.integrations.ranks import check_ranks_agree, is_distributed, replica_in
 from shardmill.integrations.shared_stream import SharedStream
 from shardmill.reader.callers import refuse_second_division
 from shardmill.reader.core import StreamCore
@@ -22,7 +21,6 @@ from shardmill.reader.mix import Mix, as_mix
 from shardmill.reader.stream import DEFAULT_TIMEOUT, Stream, open_within
 
 _INT64_COLUMNS = (INPUT_IDS, ATTENTION_MASK, LABELS, POSITION_IDS)
-_NUMERIC_KINDS = "biuf"  # NumPy's codes for booleans, signed and unsigned integers, and floats.
 
 
 class StreamDataset(IterableDataset):  # type: ignore[misc]
@@ -31,25 +29,57 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
     Rank and world size come from torch.distributed unless given. Each loop runs the next `epochs` epochs.
     To checkpoint, use torchdata's StatefulDataLoader and its `state_dict`. Lightning takes it in a
     `shardmill.lightning.StreamLoader`.
+
+    Args:
+        group: The data-parallel process group, or a device mesh. The processes of one replica get the same batches.
+        decode: A function that takes each batch, and returns what the loop gets in its place.
+        num_workers: The processes that run `decode`. They take the place of a DataLoader's own.
+        multiprocessing_context: How those are started, as for a DataLoader.
     """
 
     def __init__(
-        self, dataset: Dataset | Mix | Url, batch_size: int = 8, seq_len: int | None = None, **options: Any
+        self,
+        dataset: Dataset | Mix | Url,
+        batch_size: int = 8,
+        seq_len: int | None = None,
+        *,
+        group: Any = None,
+        decode: Decode | None = None,
+        num_workers: int = 0,
+        multiprocessing_context: str | None = None,
+        **options: Any,
     ) -> None:
+        if num_workers and not decode:
+            raise UsageError("num_workers is for a decode function. The stream itself reads on threads.")
         mix = open_within(options.get("timeout") or DEFAULT_TIMEOUT, lambda: as_mix(dataset))
-        self._source = DatasetSource(mix, options | {"batch_size": batch_size, "seq_len": seq_len})
+        self._source = DatasetSource(mix, options | {"batch_size": batch_size, "seq_len": seq_len}, group)
+        self._decoder = None
+        if decode:
+            self._decoder = Decoder(decode, num_workers, multiprocessing_context)
+            self._source.decoding = {
+                "decode": decode,
+                "num_workers": num_workers,
+                "multiprocessing_context": multiprocessing_context,
+            }
         self._is_read_by_accelerate = False
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._check_reader()
         worker = get_worker_info()
+        if worker and self._decoder and (self._decoder.num_workers or worker.num_workers > 1):
+            raise UsageError(
+                "only one of a DataLoader's own workers would run decode. Give the DataLoader none, and pass "
+                f"num_workers={self._decoder.num_workers or worker.num_workers} to the StreamDataset."
+            )
         # Worker 0 does all the reading, on threads. Sharing it out would fetch the data several times.
         if worker and worker.id > 0:
             return iter(())
         self._is_read_by_accelerate = worker is None and guards.is_called_by_accelerate()
         shared = self._source.shared
-        batches = shared.begin_loop(dtypes=_int64_dtypes(shared.core))
-        return (_as_tensors(batch) for batch in batches)
+        dtypes = _int64_dtypes(shared.core)
+        if self._decoder:
+            return shared.begin_loop(partial(self._decoder.run, shared.core, dtypes=dtypes))
+        return shared.begin_loop(partial(_run_as_tensors, shared.core, dtypes=dtypes))
 
     def __len__(self) -> int:
         guards.refuse_lightning_without_adapter(finds_own_rank=self._source.finds_own_rank)
@@ -111,13 +141,21 @@ class StreamDataset(IterableDataset):  # type: ignore[misc]
 class DatasetSource:
     """What a `StreamDataset` was made from, and the stream that it reads. Adapters get it from `source_of`."""
 
-    def __init__(self, mix: Mix, options: dict[str, Any]) -> None:
+    def __init__(self, mix: Mix, options: dict[str, Any], group: Any) -> None:
         self.mix = mix
         self.options = options  # These are the arguments of `Stream`, as the user gave them.
-        self.finds_own_rank = options.get("rank") is None and options.get("world_size") is None
-        if self.finds_own_rank and is_distributed():
-            self.shared = self._open_as(torch.distributed.get_rank(), torch.distributed.get_world_size())
-            check_ranks_agree(self.shared.stream.state_dict())
+        self.decoding: dict[str, Any] = {}  # These are the dataset's own arguments for `decode`, if it has one.
+        has_rank = options.get("rank") is not None or options.get("world_size") is not None
+        if has_rank and group is not None:
+            raise UsageError("the group gives the rank and the world size. Leave those out.")
+        self.finds_own_rank = not has_rank and group is None
+        if group is not None or (self.finds_own_rank and is_distributed()):
+            replica = replica_in(group)
+            self.shared = self._open_as(replica.rank, replica.world_size)
+            for each_group in replica.groups:
+                check_ranks_agree(self.shared.stream.state_dict(), each_group)
+            if group is not None:
+                self.options |= {"rank": replica.rank, "world_size": replica.world_size}
         else:
             self.shared = SharedStream(Stream(mix, **options))
 
@@ -151,9 +189,5 @@ def _int64_dtypes(core: StreamCore) -> dict[str, np.dtype[Any]]:
     return {name: np.dtype(np.int64) for name in names if name in integers}
 
 
-def _as_tensors(batch: dict[str, Array]) -> dict[str, Any]:
-    """Return the batch with its numbers as tensors, and any other values, such as text, as lists."""
-    return {
-        name: torch.from_numpy(values) if values.dtype.kind in _NUMERIC_KINDS else values.tolist()
-        for name, values in batch.items()
-    }
+def _run_as_tensors(core: StreamCore, loop: int, dtypes: Dtypes) -> Iterator[dict[str, Any]]:
+    return (as_tensors(batch) for batch in core.batcher.run(core.cursor, loop, dtypes))

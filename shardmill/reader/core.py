@@ -5,9 +5,6 @@ A *loop* is one `for batch in stream`. A *step* is one global batch, which all r
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 
 from shardmill.format.arrays import Array
 from shardmill.reader.batch.batcher import Batcher
@@ -20,8 +17,8 @@ from shardmill.reader.io.catalog import Catalog
 class StreamCore:
     """The two halves of a stream: a batcher, which makes the batch of any step, and a cursor, which says which step.
 
-    An adapter gets this from `shardmill.reader.stream.core_of`. It may use the cursor and the members below, and
-    leaves the batcher to the stream, which replaces it when a state with other data or settings is loaded.
+    An adapter gets this from `shardmill.reader.stream.core_of`. It may keep the cursor, but not the batcher, which
+    the stream replaces when a state with other data or settings is loaded.
     """
 
     batcher: Batcher
@@ -69,15 +66,12 @@ class StreamCore:
         whole_steps = self.cursor.step - self.cursor.start
         return whole_steps * self.batches_per_step + self.cursor.samples_in_step // self.batch_size
 
-    def begin_loop(
-        self, *, restart: bool, dtypes: Mapping[str, np.dtype[Any]] | None = None
-    ) -> Iterator[dict[str, Array]]:
+    def begin_loop(self, *, restart: bool) -> Iterator[dict[str, Array]]:
         """Begin a loop at once, and return its batches. Nothing is read until the first is asked for.
 
         Args:
             restart: If the last loop was left early, go to the next epochs, as PyTorch and TensorFlow expect.
                 Otherwise go on from where it was left.
-            dtypes: The type to deliver an array in, where that is not the stored one.
         """
         loop = self.cursor.begin_loop(restart=restart)
-        return self.batcher.run(self.cursor, loop, dtypes or {})
+        return self.batcher.run(self.cursor, loop, dtypes={})

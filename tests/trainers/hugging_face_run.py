@@ -24,19 +24,23 @@ def make(kind, folder, model=None, arguments=None, **options):
     usual = {"output_dir": str(folder), "use_cpu": True, "report_to": "none", "disable_tqdm": True, "bf16": False}
     usual |= {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 6, "save_strategy": "no", "data_seed": 0}
     config = transformers.TrainingArguments
-    if kind == "SFTTrainer":
-        from trl import SFTConfig as config
+    if "SFT" in kind or "DPO" in kind:
+        import trl
 
+        config = trl.SFTConfig if "SFT" in kind else trl.DPOConfig
         options["processing_class"] = transformers.AutoTokenizer.from_pretrained(options.pop("tokenizer"))
     options.pop("tokenizer", None)
-    base = transformers.Trainer if kind == "stock" else getattr(shardmill.transformers, kind)
+    if kind.startswith("stock"):  # Either "stock" alone, or with the name of one of TRL's trainers.
+        base = getattr(trl, kind.removeprefix("stock ")) if " " in kind else transformers.Trainer
+    else:
+        base = getattr(shardmill.transformers, kind)
 
     class Noting(base):
         def training_step(self, model, inputs, *rest):
             self.seen.append(inputs["input_ids"].tolist())
             return super().training_step(model, inputs, *rest)
 
-    trainer = Noting(model or small_model(), config(**usual | (arguments or {})), **options)
+    trainer = Noting(model or small_model(), args=config(**usual | (arguments or {})), **options)
     trainer.seen = []
     return trainer
 
@@ -50,7 +54,7 @@ def train(kind, url, tokenizer, folder, resume=None, accumulation=2):
     """Returns this process's batches, and the metrics of an evaluation."""
     arguments = {"num_train_epochs": 3, "gradient_accumulation_steps": accumulation}
     arguments |= {"save_strategy": "steps", "save_steps": 2}
-    options = {"train_dataset": url, "eval_dataset": url, "seq_len": 8, "compute_metrics": label_sum}
+    options = {"train_dataset": url, "eval_dataset": shardmill.Dataset(url), "seq_len": 8, "compute_metrics": label_sum}
     trainer = make(kind, folder, arguments=arguments, tokenizer=tokenizer, **options)
     trainer.train(resume)
     return trainer.seen, trainer.evaluate()

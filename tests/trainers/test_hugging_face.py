@@ -222,8 +222,9 @@ def test_a_packed_batch_has_the_loss_of_its_documents_alone(tmp_path, numbers, k
     arguments = {"per_device_train_batch_size": rows, "max_steps": 1}
     arguments |= {"packing": True, "assistant_only_loss": True} if kind == "SFTTrainer" else {}
     trainer = make(kind, tmp_path, model(), arguments, train_dataset=tmp_path / "packed", tokenizer=numbers)
-    assert [trainer.evaluate(tmp_path / name)["eval_loss"] for name in ("packed", "rows")] == [expected] * 2
-    assert trainer.predict(tmp_path / "packed").predictions.shape == (rows, 24, 6000)
+    packed, plain = (shardmill.Dataset(tmp_path / name) for name in ("packed", "rows"))
+    assert [trainer.evaluate(dataset)["eval_loss"] for dataset in (packed, plain)] == [expected] * 2
+    assert trainer.predict(packed).predictions.shape == (rows, 24, 6000)
     assert (rows, trainer.train().training_loss) == (3, expected)
 
 
@@ -259,14 +260,14 @@ def test_a_classifier_and_a_collator(tmp_path, numbers):
     records = [{"text": text, "label": n % 2, "note": "x"} for n, text in enumerate(counting([3, 9, 5, 2, 7]))]
     build(write(tmp_path / "in.jsonl", records), url := tmp_path / "set", numbers, keep=["label", "note"])
     model = small_model("bert", transformers.AutoModelForSequenceClassification)
-    predicted = make("Trainer", tmp_path, model, {"per_device_eval_batch_size": 3}).predict(url)
+    predicted = make("Trainer", tmp_path, model, {"per_device_eval_batch_size": 3}).predict(shardmill.Dataset(url))
     each = [model(torch.tensor([row]), labels=torch.tensor([n % 2])).loss.item() for n, row in enumerate(column(url))]
     assert predicted.label_ids.tolist() == [0, 1, 0, 1, 0]
     assert predicted.metrics["test_loss"] == pytest.approx(np.mean(each), rel=1e-4)
     collator = transformers.DataCollatorWithPadding(
         transformers.AutoTokenizer.from_pretrained(numbers, pad_token="<end>")
     )
-    loss = make("Trainer", tmp_path, data_collator=collator).evaluate(url)["eval_loss"]
+    loss = make("Trainer", tmp_path, data_collator=collator).evaluate(shardmill.Dataset(url))["eval_loss"]
     assert loss == alone(small_model(), column(url))
 
 

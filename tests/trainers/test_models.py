@@ -6,6 +6,7 @@ import torch
 import transformers
 import trl
 
+from shardmill import Dataset
 from shardmill.errors import UsageError
 from shardmill.torch import StreamDataset
 from tests.support.building import build, rows, write
@@ -59,7 +60,7 @@ def test_bert_takes_pairs_as_they_come(built, tmp_path):
     expected = pytest.approx(model(**theirs, labels=torch.arange(len(PAIRS)) % 2).loss.item(), rel=1e-5)
     assert model(**batch_of(url, len(PAIRS))).loss.item() == expected
     for collator in (None, transformers.DataCollatorWithPadding(tokenizer)):
-        assert make("Trainer", tmp_path, model, data_collator=collator).evaluate(url)["eval_loss"] == expected
+        assert make("Trainer", tmp_path, model, data_collator=collator).evaluate(Dataset(url))["eval_loss"] == expected
 
 
 def test_t5_takes_targets_as_they_come(built, tmp_path):
@@ -78,7 +79,7 @@ def test_t5_takes_targets_as_they_come(built, tmp_path):
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).eval()
     expected = pytest.approx(model(**batch).loss.item(), rel=1e-5)
     for given in (None, collator):
-        assert make("Trainer", tmp_path, model, data_collator=given).evaluate(url)["eval_loss"] == expected
+        assert make("Trainer", tmp_path, model, data_collator=given).evaluate(Dataset(url))["eval_loss"] == expected
     assert make("Trainer", tmp_path, model, {"max_steps": 2}, train_dataset=url).train().global_step == 2
     with pytest.raises(UsageError, match="predicts its own input"):
         make("Trainer", tmp_path, train_dataset=url)

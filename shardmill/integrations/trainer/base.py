@@ -1,4 +1,4 @@
-"""`Trainer`, and what it and `SFTTrainer` add to their base classes in order to train from streams."""
+"""`Trainer`, and what it and TRL's trainers add to their base classes in order to train from streams."""
 
 import inspect
 import json
@@ -6,16 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from accelerate.utils import gather_object
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from shardmill.errors import UsageError
 from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, POSITION_IDS
 from shardmill.integrations.torch import StreamDataset
+from shardmill.integrations.trainer.arguments import check_arguments
 from shardmill.integrations.trainer.boundaries import BatchFormat, choose_batch_format
 from shardmill.integrations.trainer.eval_loader import EvalLoader
-from shardmill.integrations.trainer.inputs import ModelInputs, check_tokenizer
+from shardmill.integrations.trainer.eval_losses import EvalLosses
+from shardmill.integrations.trainer.inputs import Inputs, ModelInputs
 from shardmill.integrations.trainer.sources import each_source, is_streamed
+from shardmill.integrations.trainer.tokenizer import DataTokenizer, check_tokenizer
 from shardmill.integrations.trainer.train_loader import SavedState, TrainLoader
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.state import STATE_FILE
@@ -41,12 +43,13 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
         self._train_source: Any = None  # This is `train_dataset` as the user gave it.
         self._train_loader: TrainLoader | None = None
         self._checkpoint: Path | None = None  # While a resumed `train` runs, this holds the stream's state.
+        self._placed: SavedState | None = None  # Where the user has put the stream, if anywhere.
+        self._state_before_step: dict[int, SavedState] = {}  # It has one item, for the step under way.
+        self._data_tokenizer: DataTokenizer | None = None
         self._batch_format: BatchFormat | None = None
         # These are kept, by source and batch size, so that a run evaluates on one version throughout.
         self._eval_loaders: dict[tuple[Any, int], EvalLoader] = {}
-        self._running_eval_loader: EvalLoader | None = None
-        self._eval_loss_sum = 0.0
-        self._eval_weight = 0
+        self._eval_losses: EvalLosses | None = None  # It is set while a stream is being evaluated.
 
         super().__init__(**self._arguments_for_base_class(arguments, streamed))
         for name, source in streamed.items():
@@ -65,10 +68,12 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
             folder = get_last_checkpoint(self.args.output_dir)
         if folder and not self.args.ignore_data_skip:
             self._checkpoint = Path(folder)
+        self._placed = None
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._checkpoint = None
+            self._placed = None
             if self._train_loader is not None:
                 self._train_loader.close()
 
@@ -77,6 +82,7 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
         if earlier is None or self.train_dataset is not earlier.stream:  # The user has set a new dataset.
             self._train_source = self.train_dataset
             self._train_loader = None
+            self._data_tokenizer = None
         if not is_streamed(self._train_source):
             return super().get_train_dataloader()
         loader = TrainLoader(
@@ -86,11 +92,23 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
             seq_len=self._seq_len,
             make_inputs=self._make_inputs,
         )
+        self._data_tokenizer = self._data_tokenizer or DataTokenizer.find(loader.inputs.catalogs)
         self._check_options(loader)
-        loader.start_at(placed=self._placed_state(), checkpoint=self._checkpoint_state())
+        if self._data_tokenizer:
+            self._data_tokenizer.apply(self.model, self.processing_class)
+        # After running out of memory, `auto_find_batch_size` asks for another loader, which must start where this did.
+        if self._placed is None or not self.is_in_train:
+            self._placed = self._placed_state()
+        loader.start_at(placed=self._placed, checkpoint=self._checkpoint_state())
+        self._state_before_step = {}
         self._train_loader = loader
         self.train_dataset = loader.stream
         return loader
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        if self._train_loader is not None:
+            self._state_before_step = {self.state.global_step: self._train_loader.stream.state_dict()}
+        return super().get_batch_samples(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataloader, TrainLoader):  # It has loaded the checkpoint's state, and has nothing to skip.
@@ -127,9 +145,7 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
         """Evaluate, with a loss that is the mean over all trained tokens, whatever the batch size and world size."""
         if not isinstance(dataloader, EvalLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        self._running_eval_loader = dataloader
-        self._eval_loss_sum = 0.0
-        self._eval_weight = 0
+        self._eval_losses = losses = EvalLosses(dataloader)
         self.gather_function = dataloader.gather
         # Each process's loss must be the mean of its own batch, since `prediction_step` weighs it as that.
         averages_across_devices = self.args.average_tokens_across_devices
@@ -138,23 +154,15 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.args.average_tokens_across_devices = averages_across_devices
-            self._running_eval_loader = None
-
-        totals = gather_object([(self._eval_loss_sum, self._eval_weight)])
-        total_loss = sum(loss for loss, _ in totals)
-        total_weight = sum(weight for _, weight in totals)
-        if total_weight:
-            prefix = kwargs.get("metric_key_prefix", "eval")
-            output.metrics[f"{prefix}_loss"] = total_loss / total_weight
+            self._eval_losses = None
+        output.metrics.update(losses.metrics(prefix=kwargs.get("metric_key_prefix", "eval")))
         return output
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().prediction_step(*args, **kwargs)
         loss = result[0]
-        loader = self._running_eval_loader
-        if loader is not None and loader.weight and loss is not None:
-            self._eval_loss_sum += float(loss) * loader.weight
-            self._eval_weight += loader.weight
+        if self._eval_losses is not None and loss is not None:
+            self._eval_losses.add(float(loss))
         return result
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
@@ -175,8 +183,22 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
         if self._train_loader is not None and self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / STATE_FILE).write_text(json.dumps(self._train_loader.stream.state_dict()))
+            # At a preemption, a checkpoint may be saved within a step. That step's batches must then come again.
+            state = self._state_before_step.get(self.state.global_step) or self._train_loader.stream.state_dict()
+            (folder / STATE_FILE).write_text(json.dumps(state))
         super()._save_checkpoint(model, trial)
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._save(output_dir, *args, **kwargs)
+        if self._data_tokenizer and self.args.should_save:
+            self._data_tokenizer.save(Path(output_dir or self.args.output_dir), self.model, self._own_tokenizer)
+
+    @property
+    def _own_tokenizer(self) -> Any:
+        """The tokenizer that the base class saves, if there is one. A processor or a collator may hold it."""
+        holder = self.data_collator if self.processing_class is None else self.processing_class
+        tokenizer = getattr(holder, "tokenizer", holder)
+        return tokenizer if hasattr(tokenizer, "get_vocab") else None
 
     def _arguments_for_base_class(self, arguments: dict[str, Any], streamed: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments with a stand-in for each streamed dataset, which passes the base class's checks."""
@@ -206,17 +228,20 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
         state: SavedState = json.loads(path.read_text())
         return state
 
-    def _make_inputs(self, catalogs: list[Catalog]) -> ModelInputs:
+    def _make_inputs(self, catalogs: list[Catalog]) -> Inputs:
         """Return what the model needs from these datasets. Raise if this trainer can't use them."""
         if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
             raise UsageError(
                 "this trainer shares samples out among all processes, which is wrong with tensor, context or sequence "
-                "parallelism. Use a StreamDataset with its data-parallel rank and world_size in a loop of your own."
+                "parallelism. Use a StreamDataset with its data-parallel group in a loop of your own."
             )
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)  # A processor holds one.
+        check_arguments(self.args)
         for catalog in catalogs:
-            check_tokenizer(tokenizer, catalog)
-        return ModelInputs(self.model, catalogs, self._given_collator)
+            check_tokenizer(self._own_tokenizer, catalog)
+        return self._inputs_for(catalogs)
+
+    def _inputs_for(self, catalogs: list[Catalog]) -> Inputs:
+        return ModelInputs(self.model, catalogs, self._given_collator, self.label_names)
 
     def _eval_loader(self, source: Any) -> EvalLoader:
         key = (source, self.args.eval_batch_size)
@@ -232,7 +257,7 @@ class StreamingTrainer(transformers.Trainer):  # type: ignore[misc]
     def _has_joined_documents(self, model: Any, inputs: Any) -> bool:
         """Return whether this is a stream's batch of packed or joined rows, for one of transformers' models."""
         is_training_on_stream = self._train_loader is not None and model.training
-        if self._running_eval_loader is None and not is_training_on_stream:
+        if self._eval_losses is None and not is_training_on_stream:
             return False
         return POSITION_IDS in inputs and ATTENTION_MASK not in inputs and hasattr(self.model, "config")
 

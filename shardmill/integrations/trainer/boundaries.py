@@ -6,7 +6,7 @@ each way of telling it is tried on the model itself, with a few tiny inputs.
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -54,6 +54,11 @@ def as_one_row(batch: Batch) -> Batch:
 
 def choose_batch_format(model: Any, device: Any) -> BatchFormat:
     """Return the first format in which this model keeps documents apart. Raise if there is none."""
+    # DataParallel would give each replica one row of the probe, and flash attention heeds position_ids in a single row.
+    # It would also cut up the one row's boundaries, as if they were a batch.
+    is_scattered = isinstance(model, torch.nn.DataParallel)
+    if is_scattered:
+        model = model.module
     was_training = model.training
     model.eval()
     try:
@@ -62,13 +67,20 @@ def choose_batch_format(model: Any, device: Any) -> BatchFormat:
                 across_boundary = _influence(model, batch_format, device, document_length=_HALF_ROW)
                 within_document = _influence(model, batch_format, device, document_length=_PROBE_ROW_LENGTH)
                 if across_boundary <= within_document / _LEAST_REDUCTION:
-                    return batch_format
+                    return _refuse_one_row() if is_scattered and batch_format is as_one_row else batch_format
     finally:
         model.train(was_training)
     raise UsageError(
         "this model ignores where the documents of a row end, so they would attend to each other. Train it on "
         "rows that aren't packed or joined. To accept it, pass "
         'StreamDataset(..., columns=["input_ids", "attention_mask", "labels"]).'
+    )
+
+
+def _refuse_one_row() -> NoReturn:
+    raise UsageError(
+        "this model keeps documents apart only if a batch is one long row, which nn.DataParallel can't share out among "
+        "GPUs. Start a process for each GPU with torchrun, or use one GPU."
     )
 
 

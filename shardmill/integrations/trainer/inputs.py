@@ -1,8 +1,9 @@
 """Which of a dataset's arrays a model is given, and in what form."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
@@ -12,87 +13,153 @@ from shardmill.format.columns import (
     DOC_LENGTHS,
     INPUT_IDS,
     LABELS,
+    LENGTHS,
     LOSS_MASK,
     POSITION_IDS,
     TOKEN_TYPE_IDS,
 )
-from shardmill.reader.batch.targets import IGNORED_LABEL
-from shardmill.reader.dataset import dataset_of
+from shardmill.reader.batch.specs import stored_specs
+from shardmill.reader.batch.targets import IGNORED_LABEL, document_lengths_column, loss_masks_in
 from shardmill.reader.io.catalog import Catalog
 
-_CLASS_COLUMN = "label"  # transformers' own collators pass this column to the model as `labels`.
-_PADDED_COLUMNS = (INPUT_IDS, ATTENTION_MASK, TOKEN_TYPE_IDS)
-_LEAST_SHARE_OF_SAME_TOKENS = 0.9
+_CLASS_COLUMNS = ("label", "label_ids")  # transformers' own collators pass these to the model as `labels`.
+_BESIDE_THE_IDS = (INPUT_IDS, ATTENTION_MASK, POSITION_IDS, TOKEN_TYPE_IDS)
 
 Batch = dict[str, Any]
 
 
-class ModelInputs:
-    """The arrays that one model needs from some datasets. Making one checks that the two suit each other.
+class Inputs(Protocol):
+    """What one trainer needs from some datasets. A loader asks its stream for `columns`, and `prepare`s each batch."""
 
-    A loader asks its stream for `columns`, and passes each batch through `prepare`.
+    catalogs: list[Catalog]
+    needs_equal_batches: bool  # Whether the trainer's step hangs unless all processes have as many samples.
+
+    def columns(self, seq_len: int | None, *, only_used: bool) -> list[str]:
+        """Return the arrays to ask a stream for. With `only_used`, those that the model doesn't take are left out."""
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Return a stream's batch as the trainer's step takes it."""
+
+    def weight(self, batch: Batch) -> int:
+        """Return how many values the loss of a prepared batch is the mean of."""
+
+
+MakeInputs = Callable[[list[Catalog]], Inputs]
+
+
+@dataclass(frozen=True)
+class Width:
+    """What the arguments of TRL's trainers ask of the width of a batch of rows."""
+
+    most: int | None = None
+    multiple: int | None = None
+
+    def fit(self, batch: Batch, pads: dict[str, int]) -> Batch:
+        """Return the batch with the arrays that `pads` names cut and padded, as far as it has them."""
+        width = min(batch[INPUT_IDS].shape[1], self.most or batch[INPUT_IDS].shape[1])
+        padding = -width % (self.multiple or 1)
+        fitted = {
+            name: torch.nn.functional.pad(batch[name][:, :width], (0, padding), value=pad)
+            for name, pad in pads.items()
+            if name in batch
+        }
+        return batch | fitted
+
+
+class ModelInputs:
+    """The `Inputs` of a model that computes its own loss. Making one checks that it and the datasets suit each other.
 
     Args:
         model: The trainer's model.
         catalogs: The datasets that the batches are drawn from.
         collator: The `data_collator` that the user gave the trainer, if any.
+        label_names: The trainer's `label_names`, which are kept whether or not the model takes them.
+        width: How rows are cut and padded, if at all.
     """
 
-    def __init__(self, model: Any, catalogs: list[Catalog], collator: Callable[..., Any] | None) -> None:
+    needs_equal_batches = False
+
+    def __init__(
+        self,
+        model: Any,
+        catalogs: list[Catalog],
+        collator: Callable[..., Any] | None,
+        label_names: Sequence[str],
+        width: Width | None = None,
+    ) -> None:
         if hasattr(model, "get_base_model"):  # PEFT's wrappers hide the arguments of the model's `forward`.
             model = model.get_base_model()
         first = catalogs[0]
         self.catalogs = catalogs
         self._collator = collator
-        self._stored = [name for name in first.columns if all(name in other.columns for other in catalogs)]
+        self._label_names = label_names
+        self._width = width
         self._model_arguments = set(inspect.signature(model.forward).parameters)
 
-        has_labels = LABELS in self._stored and bool(first.manifest and first.manifest.tokenizer)
+        specs = {catalog: stored_specs(catalog) for catalog in catalogs}
+        self._stored = [name for name in first.columns if all(name in other.columns for other in catalogs)]
+        self._lists = [name for name in self._stored if specs[first][name].is_list]
+        self.has_loss_mask = any(loss_masks_in(each) for each in specs.values())
+        self.is_packed = any(document_lengths_column(catalog, each) for catalog, each in specs.items())
+
+        has_labels = LABELS in self._stored and first.tokenizer is not None
         if hasattr(model, "can_generate"):
             self.is_causal = model.can_generate() and not model.config.is_encoder_decoder
         else:  # Only the data can tell what a plain PyTorch module predicts.
-            self.is_causal = _CLASS_COLUMN not in self._stored and not has_labels
+            self.is_causal = not has_labels and not {*_CLASS_COLUMNS, *label_names} & {*self._stored} - {LABELS}
         if self.is_causal and has_labels:
             raise UsageError(
                 f"the labels of {first.root} are targets or classes, and this model predicts its own input. "
                 "Use a model of that kind, or build with --prompt-column and --completion-column."
             )
-        for catalog in catalogs:
-            _check_trainable(catalog, has_collator=bool(collator))
+        if first.other_ids and INPUT_IDS not in first.columns:
+            raise UsageError(f"{first.root} is preference data. Use shardmill.transformers.DPOTrainer.")
+        if collator and (self.has_loss_mask or self.is_packed):
+            masked = next(catalog for catalog, each in specs.items() if loss_masks_in(each) or self.is_packed)
+            raise UsageError(
+                f"a data_collator would lose the loss mask or the packed documents of {masked.root}. Leave it "
+                "out: the batches come padded, and with labels."
+            )
 
     def columns(self, seq_len: int | None, *, only_used: bool) -> list[str]:
-        """Return the arrays to ask a stream for. With `only_used`, those that the model doesn't take are left out."""
-        is_joined = bool(seq_len or self.catalogs[0].pack)
+        is_joined = bool(seq_len) or self.is_packed
         stream_makes_labels = self.is_causal and not self._collator
         names = []
         if INPUT_IDS in self._stored:
             names.append(INPUT_IDS)
             names.append(POSITION_IDS if is_joined and stream_makes_labels else ATTENTION_MASK)
-            if stream_makes_labels:
+            if stream_makes_labels or (is_joined and LABELS in self._lists):
                 names.append(LABELS)
-        if is_joined:  # A sample has several documents, so no document's own columns belong to it.
-            return names
+        if is_joined:
+            # A sample has several documents, so no document's own columns belong to it. The stream says so.
+            return names + [name for name in self._label_names if name in self._stored and name not in names]
         for name in self._stored:
             if name in names or name in (LOSS_MASK, DOC_LENGTHS):
                 continue
             if not only_used or self._is_used(name):
                 names.append(name)
+        if self._collator:
+            names += [name + LENGTHS for name in names if name in self._lists and name + LENGTHS not in self._stored]
         return names
 
     def prepare(self, batch: Batch) -> Batch:
-        """Return a stream's batch as the model takes it, with its `labels`."""
+        lengths = {}
+        for name in self._lists:
+            if name + LENGTHS in batch and name + LENGTHS not in (*self._stored, *self._model_arguments):
+                lengths[name] = batch.pop(name + LENGTHS)
         if self._collator:
-            batch = dict(self._collator(_unpadded_samples(batch)))
-            if self.is_causal and batch.get(LABELS) is None:
-                batch[LABELS] = batch[INPUT_IDS]
-        elif _CLASS_COLUMN in batch and LABELS not in batch:
-            batch[LABELS] = _as_labels(batch.pop(_CLASS_COLUMN))
-        if self.is_causal and LABELS in batch and ATTENTION_MASK in batch:  # Stored labels are padded with 0.
-            batch[LABELS] = batch[LABELS].masked_fill(batch[ATTENTION_MASK] == 0, IGNORED_LABEL)
-        return batch
+            return self._collate(self._fitted(batch), lengths)
+
+        for name in dict.fromkeys((*_CLASS_COLUMNS, LABELS, *self._label_names)):
+            if name in batch:
+                batch[name] = _as_labels(name, batch[name], lengths.get(name))
+        for name in _CLASS_COLUMNS:
+            if name in batch and LABELS not in batch and name not in self._label_names:
+                batch[LABELS] = batch.pop(name)
+        return self._fitted(batch)
 
     def weight(self, batch: Batch) -> int:
-        """Return how many values the batch's loss is the mean of: its trained tokens, or else its samples."""
+        """Return the batch's trained tokens, or else its samples."""
         labels = batch.get(LABELS)
         if labels is None or labels.ndim < 2 or labels.is_floating_point():
             any_array = next(iter(batch.values()))
@@ -102,58 +169,46 @@ class ModelInputs:
         return int((labels != IGNORED_LABEL).sum())
 
     def _is_used(self, column: str) -> bool:
-        if column == _CLASS_COLUMN:
+        if column in self._label_names:
+            return True
+        if column in _CLASS_COLUMNS:
             return not self.is_causal
         return column in self._model_arguments
 
+    def _fitted(self, batch: Batch) -> Batch:
+        if self._width is None or ATTENTION_MASK not in batch:  # Joined documents have no mask to hide padding.
+            return batch
+        pads = dict.fromkeys(_BESIDE_THE_IDS, 0) | {INPUT_IDS: self.catalogs[0].pad_id, LABELS: IGNORED_LABEL}
+        return self._width.fit(batch, pads)
 
-MakeInputs = Callable[[list[Catalog]], ModelInputs]
+    def _collate(self, batch: Batch, lengths: dict[str, Any]) -> Batch:
+        """Give the user's collator what it expects: a dict for each sample, of lists without padding."""
+        assert self._collator
+        if ATTENTION_MASK in batch:
+            ids_lengths = lengths.get(INPUT_IDS)
+            if ids_lengths is None:  # The user has chosen the columns, or the documents are joined.
+                ids_lengths = batch[ATTENTION_MASK].sum(1)
+            lengths = {name: ids_lengths for name in _BESIDE_THE_IDS if name in batch} | lengths
+        columns = {name: values.tolist() if torch.is_tensor(values) else values for name, values in batch.items()}
+        for name, row_lengths in lengths.items():
+            columns[name] = [row[:length] for row, length in zip(columns[name], row_lengths.tolist(), strict=True)]
 
-
-def check_tokenizer(tokenizer: Any, catalog: Catalog) -> None:
-    """Raise unless most ids mean to the trainer's tokenizer what they meant in the build.
-
-    A few may differ, since users add and rename tokens.
-    """
-    built_with = catalog.manifest.tokenizer if catalog.manifest else None
-    if not built_with or not hasattr(tokenizer, "get_vocab"):
-        return
-    stored_tokens = dataset_of(catalog).tokenizer.get_vocab().items()
-    same_tokens = stored_tokens & tokenizer.get_vocab().items()
-    if len(same_tokens) < _LEAST_SHARE_OF_SAME_TOKENS * len(stored_tokens):
-        raise UsageError(
-            f"{catalog.root} was built with the tokenizer {built_with.name}, and the trainer has "
-            f"{tokenizer.name_or_path}, whose ids mean other tokens. Build it with the model's tokenizer, or pass that "
-            "one as processing_class."
-        )
-
-
-def _check_trainable(catalog: Catalog, *, has_collator: bool) -> None:
-    if catalog.other_ids and INPUT_IDS not in catalog.columns:
-        raise UsageError(f"{catalog.root} is preference data. Use a StreamDataset in a loop with a DPO loss.")
-    if has_collator and (LOSS_MASK in catalog.columns or DOC_LENGTHS in catalog.columns):
-        raise UsageError(
-            f"a data_collator would lose the loss mask or the packed documents of {catalog.root}. Leave it "
-            "out: the batches come padded, and with labels."
-        )
+        samples = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        batch = dict(self._collator(samples))
+        if self.is_causal and batch.get(LABELS) is None:
+            batch[LABELS] = batch[INPUT_IDS]
+        if self.is_causal and ATTENTION_MASK in batch and batch[ATTENTION_MASK].shape == batch[LABELS].shape:
+            batch[LABELS] = batch[LABELS].masked_fill(batch[ATTENTION_MASK] == 0, IGNORED_LABEL)
+        return batch
 
 
-def _as_labels(classes: Any) -> Any:
-    """Return a column of classes or scores in the type that a model's loss takes."""
-    if not torch.is_tensor(classes):
-        raise UsageError(f'"{_CLASS_COLUMN}" holds text, and a model needs numbers. Map them in a --transform.')
-    return classes.float() if classes.is_floating_point() else classes.long()
-
-
-def _unpadded_samples(batch: Batch) -> list[Batch]:
-    """Return a batch as a collator expects it: a dict for each sample, of lists without padding."""
-    columns = {name: values.tolist() if torch.is_tensor(values) else values for name, values in batch.items()}
-    samples = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    if ATTENTION_MASK not in batch:
-        return samples
-    for sample in samples:
-        length = sum(sample[ATTENTION_MASK])
-        for name in _PADDED_COLUMNS:
-            if name in sample:
-                sample[name] = sample[name][:length]
-    return samples
+def _as_labels(name: str, values: Any, lengths: Any) -> Any:
+    """Return classes, tags or scores in the type that a loss takes. Lists of tags have `lengths`."""
+    if not torch.is_tensor(values):
+        if name in (*_CLASS_COLUMNS, LABELS):
+            raise UsageError(f'"{name}" holds text, and a model needs numbers. Map them in a --transform.')
+        return values
+    values = values.float() if values.is_floating_point() else values.long()
+    if lengths is None:
+        return values
+    return values.masked_fill(torch.arange(values.shape[1]) >= lengths[:, None], IGNORED_LABEL)

@@ -33,8 +33,20 @@ def mix_of(source: Any) -> Mix:
 
 
 def given_options(source: Any) -> dict[str, Any]:
-    """Return the arguments of `Stream` that the user has set. Only a StreamDataset has any."""
-    return dict(source_of(source).options) if isinstance(source, StreamDataset) else {}
+    """Return the arguments that the user has given a StreamDataset. Any other source has none."""
+    if not isinstance(source, StreamDataset):
+        return {}
+    return source_of(source).options | source_of(source).decoding
+
+
+def decoding_options(given: Mapping[str, Any], args: Any) -> dict[str, Any]:
+    """Return the workers for a StreamDataset's `decode`: its own, or else those of the `TrainingArguments`."""
+    if not given.get("decode"):
+        return {}
+    return {
+        "num_workers": given["num_workers"] or args.dataloader_num_workers,
+        "multiprocessing_context": given["multiprocessing_context"] or args.dataloader_multiprocessing_context,
+    }
 
 
 def trainer_rank(args: Any) -> dict[str, Any]:
@@ -56,7 +68,7 @@ def rank_options(args: Any) -> dict[str, Any]:
 def check_agreement(given: Mapping[str, Any], required: Mapping[str, Any]) -> None:
     """Raise if the user has given a StreamDataset a setting that the trainer's arguments contradict."""
     for name, value in required.items():
-        if given.get(name) not in (None, value):
+        if value is not None and given.get(name) not in (None, value):
             raise UsageError(
                 f"the StreamDataset has {name}={given[name]}, and the trainer's arguments come to {value}. "
                 "Make them agree, or pass the dataset's URL, and the trainer sets all of that."

@@ -6,9 +6,18 @@ from typing import Any
 
 from shardmill.errors import UsageError
 from shardmill.integrations.torch import StreamDataset, source_of
+from shardmill.integrations.trainer.arguments import required_shuffle
 from shardmill.integrations.trainer.inputs import Batch, MakeInputs
-from shardmill.integrations.trainer.sources import check_agreement, given_options, mix_of, rank_options, trainer_rank
+from shardmill.integrations.trainer.sources import (
+    check_agreement,
+    decoding_options,
+    given_options,
+    mix_of,
+    rank_options,
+    trainer_rank,
+)
 from shardmill.reader.mix import catalogs_of
+from shardmill.reader.state import from_the_start, parse_state
 
 SavedState = dict[str, Any]
 
@@ -19,9 +28,9 @@ class TrainLoader:
     Args:
         source: The trainer's `train_dataset`. A StreamDataset only lends its data and settings, and isn't read.
         args: The trainer's `TrainingArguments`.
-        batch_size: The samples in each batch of this process.
+        batch_size: The samples in each batch of this process. `auto_find_batch_size` may have lowered it.
         seq_len: The trainer's `seq_len`, if it was given one.
-        make_inputs: Returns the `ModelInputs` for the datasets.
+        make_inputs: Returns the `Inputs` for the datasets.
     """
 
     def __init__(
@@ -31,15 +40,18 @@ class TrainLoader:
         given = given_options(source)
         self._global_batch_size: int = batch_size * args.gradient_accumulation_steps * args.world_size
         batching = {"batch_size": batch_size, "global_batch_size": self._global_batch_size, "drop_last": True}
-        check_agreement(given, required=batching | _other_required_options(args, seq_len))
+        self._finds_batch_size: bool = args.auto_find_batch_size
+        check_agreement(given, required=_required_options(args, seq_len))
 
         self.seq_len: int | None = seq_len or given.get("seq_len")
         self.inputs = make_inputs(catalogs_of(mix))
-        options = given | batching | rank_options(args)
+        options = given | batching | rank_options(args) | decoding_options(given, args)
+        if (shuffle := required_shuffle(args)) is not None:
+            options["shuffle"] = shuffle
         options["seed"] = _choose_seed(source, args)
         options["seq_len"] = self.seq_len
         options["epochs"] = None
-        if not options.get("columns"):
+        if not options.get("columns") and not given.get("decode"):
             options["columns"] = self.inputs.columns(self.seq_len, only_used=args.remove_unused_columns)
         self.stream = StreamDataset(mix, **options)
         self.was_read = False
@@ -86,6 +98,9 @@ class TrainLoader:
 
     def _load(self, state: SavedState) -> None:
         saved_size = state["settings"]["global_batch_size"]
+        if saved_size != self._global_batch_size and self._finds_batch_size:
+            self.stream.continue_from(state)
+            return
         if saved_size != self._global_batch_size:
             raise UsageError(
                 f"the stream's position is for a global batch of {saved_size} samples, and this run's has "
@@ -96,9 +111,14 @@ class TrainLoader:
         self.stream.load_state_dict(state)
 
 
-def _other_required_options(args: Any, seq_len: int | None) -> dict[str, Any]:
-    """Return the arguments of `Stream`, beside the batch sizes, that the trainer has a value of its own for."""
-    required: dict[str, Any] = {}
+def _required_options(args: Any, seq_len: int | None) -> dict[str, Any]:
+    """Return the arguments of `Stream` that the trainer has a value of its own for."""
+    required: dict[str, Any] = {
+        "batch_size": args.train_batch_size,
+        "global_batch_size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        "drop_last": True,
+        "shuffle": required_shuffle(args),
+    }
     if args.max_steps <= 0:
         required["epochs"] = args.num_train_epochs
     if args.data_seed is not None:
@@ -123,4 +143,6 @@ def _was_moved(state: SavedState) -> bool:
 
 
 def _was_continued(state: SavedState) -> bool:
-    return "continued" in state
+    """Return whether `continue_from` has changed the stream. A change that its Mix states doesn't count."""
+    first_leg = parse_state(state).all_legs[0]
+    return first_leg.since != from_the_start(len(first_leg.data))
