@@ -12,14 +12,16 @@ demo: .venv/installed
 	$(BIN)/shardmill build examples/sample.jsonl --output demo-output --tokenizer openai-community/gpt2
 	$(BIN)/python examples/read_batches.py demo-output
 
-# The second run covers tokenizers 0.x, and the comparisons with transformers, which requires that.
+# The second run has the comparisons with transformers, which requires tokenizers 0.x.
 test: .venv/dev .venv-legacy/installed
 	$(PYTEST) -m 'not slow'
-	.venv-legacy/bin/python -m pytest --numprocesses 2 -m 'not slow' tests/tokenizer tests/chat
+	.venv-legacy/bin/python -m pytest --numprocesses 2 -m 'not slow' tests/tokenizer/test_transformers.py
 
-# Clusters, deployments, signals and faults on real processes, and the examples.
-test-slow: .venv/dev
+# Clusters, deployments, signals and faults on real processes, and the examples. The second run covers tokenizers 0.x.
+test-slow: .venv/dev .venv-legacy/installed
 	$(PYTEST) -m slow
+	.venv-legacy/bin/python -m pytest --numprocesses 2 -m 'not slow' tests/tokenizer tests/chat \
+		--ignore tests/tokenizer/test_transformers.py
 
 # Hugging Face's trainers, Lightning, and the readers of Megatron and datatrove, on CPU.
 test-trainers: .venv-legacy/trainers

@@ -53,6 +53,7 @@ def test_exact_is_what_a_set_finds(place, tmp_path):
     assert verify(place).files > built.built and not collect_garbage(place).files
 
 
+@pytest.mark.slow
 def test_rounds_of_sorting_give_the_same_with_few_requests(tmp_path, tiny_parts):
     texts = random.Random(0).choices([*map(str, range(9000)), *["common"] * 3000], k=12_000)
     source, sizes, reads, read = write(tmp_path / "in.jsonl", texts), [], [], sorting.read_entries

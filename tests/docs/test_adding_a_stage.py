@@ -45,6 +45,7 @@ def job(tmp_path, numbers):
     return write(tmp_path / "job.yaml", JOB.format(tokenizer=numbers))
 
 
+@pytest.mark.slow
 def test_it_scores_drops_and_has_its_place_in_the_funnel_the_inventory_and_the_key(shardmill, job, tmp_path):
     out = tmp_path / "out"
     summary = shardmill("build", "--config", job, "--workers", 1).stdout

@@ -132,6 +132,7 @@ except shardmill.ShardmillError as error:
     assert [f.metadata for f in parquet_files(output)] == [f.metadata for f in parquet_files(tmp_path / "other")]
 
 
+@pytest.mark.slow
 def test_every_corrupt_file_is_listed_and_the_good_work_is_kept(api, tmp_path, output, numbers):
     for number in range(4):
         data = gzip.compress(jsonl(TEXTS[number * 100 :][:100]))

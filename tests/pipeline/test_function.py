@@ -28,6 +28,7 @@ print(build(sys.argv[3], sys.argv[4], transform=clean).built)
 """
 
 
+@pytest.mark.slow
 def test_only_a_change_to_it_or_to_what_it_uses_rebuilds(tmp_path):
     source, runs = write(tmp_path / "in.jsonl", ["a", "b", "c"]), iter(range(1, 9))
 

@@ -38,12 +38,14 @@ def test_one_that_holds_the_gil_is_given_up(flags, where):
 
 
 @pytest.mark.parametrize("command", [["preview"], ["build", "--dry-run"]])
+@pytest.mark.slow
 def test_also_where_only_a_trial_runs_it(flags, command):
     arguments = [*command, *flags(LOOP), "--keep", "text:string", "--stall-timeout", 2]
     assert "made no progress for 2 s" in cli(*arguments, status=1).stderr
 
 
 @pytest.mark.parametrize("command", [["preview"], ["build", "--dry-run"]])
+@pytest.mark.slow
 def test_a_chat_template_that_loops_is_given_up_too(tmp_path, small_smol, command):
     template = write(
         tmp_path / "t.jinja", "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

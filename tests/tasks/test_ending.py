@@ -22,6 +22,7 @@ def f(batch):
 """
 
 
+@pytest.mark.slow
 def test_stuck_work_is_tried_again_and_then_named(tmp_path, numbers, quick_retries):
     source, code = write(tmp_path / "in.jsonl", TEXTS), write(tmp_path / "t.py", STUCK_ONCE)
     options = {"transform": f"{code}:f", "stall_timeout": 2}

@@ -110,6 +110,7 @@ def test_a_limit_that_leaves_nothing_to_train_on_publishes_nothing(tmp_path, num
     assert not (tmp_path / "out/manifests").exists()
 
 
+@pytest.mark.slow
 def test_choosing_the_next_shards_costs_each_about_the_same_however_many_there_are(tmp_path, numbers):
     source = write(tmp_path / "in.jsonl", TEXTS)
     estimate = BuildFirstTokens._expected_tokens
