@@ -60,7 +60,7 @@ class Collator:
             if name == INPUT_IDS:
                 token_spans = spans
             if name in plan.measured:
-                batch[name + LENGTHS] = np.array(spans.lengths(), np.int32)
+                batch[name + LENGTHS] = np.array(spans.lengths, np.int32)
 
         if plan.derived or plan.masks_stored_labels:
             self._add_derived(batch, token_spans, dtypes)
@@ -75,7 +75,7 @@ class Collator:
         plan = self._plan
         ids = batch[INPUT_IDS]
         width = ids.shape[1]
-        lengths = token_spans.lengths()
+        lengths = token_spans.lengths
         has_padding = min(lengths) < width
         is_real = _mask_of_lengths(lengths, width) if has_padding else None
         starts = token_spans.document_starts(width) if plan.needs_documents else []
@@ -102,7 +102,7 @@ class Collator:
 def _add_derived_for_side(batch: dict[str, Array], samples: Samples, side: str) -> None:
     """Add the attention mask and the labels of the chosen or the rejected side of preference data."""
     ids = batch[side + INPUT_IDS]
-    lengths = samples.values_of(side + INPUT_IDS).lengths()
+    lengths = samples.values_of(side + INPUT_IDS).lengths
     batch[side + ATTENTION_MASK] = _mask_of_lengths(lengths, ids.shape[1])
     batch[side + LABELS] = np.where(batch[side + LOSS_MASK], ids.astype(np.int32), IGNORED_LABEL)
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
@@ -28,8 +29,9 @@ class Samples:
     def __len__(self) -> int:
         return len(self.counts)
 
+    @cached_property
     def lengths(self) -> list[int]:
-        """Return the length of each sample's spans together."""
+        """The length of each sample's spans together."""
         length_before = [0, *accumulate(stop - start for _, start, stop in self.spans)]
         span_edges = accumulate(self.counts, initial=0)
         return [length_before[stop] - length_before[first] for first, stop in pairwise(span_edges)]
@@ -82,7 +84,7 @@ class Samples:
 
         The result may have a narrower type than `dtype`, if that is how the row groups are held.
         """
-        length = length or max(1, *self.lengths())
+        length = length or max(1, *self.lengths)
         runs: list[Any] = [group.values[name][start:stop] for group, start, stop in self.spans]
         if sum(map(len, runs)) != length * len(self):
             runs = self._with_padding(runs, dtype, length, pad)
@@ -94,8 +96,9 @@ class Samples:
 
     def _with_padding(self, runs: list[Array], dtype: np.dtype[Any], length: int, pad: int) -> list[Array]:
         remaining = iter(runs)
+        padding = np.full(length, pad, dtype)
         padded: list[Array] = []
-        for count, sample_length in zip(self.counts, self.lengths(), strict=True):
+        for count, sample_length in zip(self.counts, self.lengths, strict=True):
             padded.extend(islice(remaining, count))
-            padded.append(np.full(length - sample_length, pad, dtype))
+            padded.append(padding[sample_length:])
         return padded
