@@ -45,7 +45,10 @@ class Decoder(Dataset):  # type: ignore[misc]
     def __getitem__(self, job: _Job) -> Any:
         seed, batch = job
         with _seeded(seed):
-            return self._decode(as_tensors(batch))
+            try:
+                return self._decode(as_tensors(batch))
+            except StopIteration as error:  # The DataLoader would take it for the end of the data.
+                raise RuntimeError("decode raised StopIteration") from error
 
     def run(self, core: StreamCore, loop: int, dtypes: Dtypes) -> Iterator[Any]:
         """Yield the decoded batches of one loop. `loop` is the number that the cursor's `begin_loop` gave it."""

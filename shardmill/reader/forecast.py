@@ -26,8 +26,8 @@ class Forecast(dict[str, dict[str, float]]):
 
 def forecast(weightings: list[Weighting], budget: float, *, seq_len: int | None, global_batch: int | None) -> Forecast:
     """Return what each part gives to the first `budget` tokens. Padding counts for nothing."""
-    if not 0 < budget < math.inf:
-        raise UsageError(f"tokens is {budget!r}. It must be a positive number.")
+    if isinstance(budget, str) or not 0 < budget < math.inf:
+        raise UsageError(f"tokens is {budget!r}. It must be a positive number, such as 10e9.")
     if len(weightings) > 1 and not global_batch:
         raise UsageError("this Mix changes at given steps, so its forecast needs global_batch_size.")
 

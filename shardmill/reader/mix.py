@@ -39,7 +39,7 @@ class Mix:
         if changes:  # A weight of 0 then says that a dataset rests.
             weights_by_step = {step: _without_zeros(given) for step, given in weights_by_step.items()}
         for given in weights_by_step.values():
-            if not given or not all(0 < weight < math.inf for weight in given.values()):
+            if not given or not all(map(_is_positive, given.values())):
                 raise UsageError("a Mix needs at least one dataset, and a positive weight for each.")
 
         parts = dict.fromkeys(part for given in weights_by_step.values() for part in given)
@@ -105,6 +105,10 @@ def _checked_changes(changes: Mapping[int, Mapping[Any, float]]) -> dict[int, Ma
                 "and weights that hold from then on, as in changes={1000: {web: 1, books: 3}}."
             )
     return {int(step): changes[step] for step in sorted(changes)}
+
+
+def _is_positive(weight: Any) -> bool:
+    return not isinstance(weight, str | None) and bool(0 < weight < math.inf)
 
 
 def _without_zeros(weights: Mapping[Any, float]) -> dict[Any, float]:

@@ -58,7 +58,8 @@ def test_any_stage_that_loses_or_doubles_records_fails_the_build(tmp_path, numbe
     options = {"transform": f"{write(tmp_path / 't.py', 'f = dict')}:f", "pack": 8, "validation_fraction": 0.5}
     options |= {"sample": 1, "max_tokens": 99, "max_length": 8}
     options |= {"passages": {"stride": 1}, "curate": {"language": ["en", "unknown"]}}.get(name, {})
-    source = write(tmp_path / "in.jsonl", TEXTS)
+    options["split_by"] = "topic" if name in ("namesplits", "splitby") else None
+    source = write(tmp_path / "in.jsonl", [{"text": text, "topic": "mills"} for text in TEXTS])
     if name == "tokenized":
         build(source, tmp_path / "old", numbers)
         source = tmp_path / "old"

@@ -113,3 +113,9 @@ def test_the_processes_of_one_replica_get_the_same_batches(make_dataset, tmp_pat
         assert found["cp dp_shard"] == share(rank % 2, 2)
         assert found["dp_replicate dp_shard tp"] == share(rank, 4)
         assert "unclear which dimensions" in found["fsdp tp"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_function_that_raises_stop_iteration_fails_the_loop(dataset, workers):
+    with pytest.raises(RuntimeError, match="decode raised StopIteration"):
+        list(StreamDataset(dataset, 8, 16, decode=lambda batch: next(iter([])), num_workers=workers))

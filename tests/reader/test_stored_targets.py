@@ -29,6 +29,9 @@ def generated(rng, columns, first_id=1):
         ids = list(range(first_id + 20 * number, first_id + 20 * number + rng.randint(2, 9)))
         switches = {name: [int(rng.random() < 0.8) for _ in ids] for name in columns}
         trained.update(token for token, *flags in zip(ids, *switches.values(), strict=True) if all(flags))
+        if "attention_mask" in columns and not switches["attention_mask"][0]:  # Padding on the left has its own test.
+            switches["attention_mask"][0] = 1
+            trained.update(ids[:1] if all(flags[0] for flags in switches.values()) else [])
         if "labels" in columns:
             switches["labels"] = [token if on else IGNORED for token, on in zip(ids, switches["labels"], strict=True)]
         records.append({"input_ids": ids, **switches})
@@ -125,6 +128,33 @@ def test_rows_that_trl_has_packed_keep_their_documents_apart(tmp_path):
     records[0]["seq_lengths"] = [2, 1]
     with pytest.raises(ShardmillError, match="don't add up"):
         first_batch(saved(tmp_path / "b.parquet", records), columns=["labels"])
+
+
+def test_positions_that_restart_keep_documents_apart(tmp_path):
+    packed = saved(tmp_path / "a.parquet", [{"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]}] * 2)
+    plain = saved(tmp_path / "b.parquet", [{"input_ids": [5, 6, 7, 8]}] * 2)
+    expected = {"labels": [[IGNORED, 2, IGNORED, 4]], "position_ids": [[0, 1, 0, 1]]}
+    for seq_len in (None, 4):
+        assert first_batch(packed, 1, seq_len=seq_len, columns=list(expected)) == expected
+    mixed = first_batch(Mix({packed: 1, plain: 1}), columns=["position_ids"])
+    assert sorted(mixed["position_ids"]) == [[0, 1, 0, 1], [0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize("seq_len", [None, 4])
+def test_stored_padding_stays_masked_in_a_mix(tmp_path, seq_len):
+    padded = saved(tmp_path / "a.parquet", [{"input_ids": [0, 0, 3, 4], "attention_mask": [0, 0, 1, 1]}] * 2)
+    plain = saved(tmp_path / "b.parquet", [{"input_ids": [5, 6, 7, 8]}] * 2)
+    for columns in (None, ["attention_mask"]):
+        mixed = first_batch(Mix({padded: 1, plain: 1}), seq_len=seq_len, columns=columns)
+        assert sorted(mixed["attention_mask"]) == [[0, 0, 1, 1], [1, 1, 1, 1]]
+
+
+def test_a_joined_document_starts_after_its_padding(tmp_path):
+    records = [{"input_ids": [0, 0, 3, 4], "attention_mask": [0, 0, 1, 1]}, {"input_ids": [0], "attention_mask": [0]}]
+    assert first_batch(saved(tmp_path / "a.parquet", records), 1, seq_len=5, columns=["labels", "position_ids"]) == {
+        "labels": [[IGNORED, IGNORED, IGNORED, 4, IGNORED]],
+        "position_ids": [[0, 1, 0, 1, 0]],
+    }
 
 
 @pytest.mark.parametrize("labels", [1, [8, 9]])

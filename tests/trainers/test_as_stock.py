@@ -10,6 +10,7 @@ import transformers
 
 from shardmill import Dataset
 from shardmill.errors import UsageError
+from shardmill.torch import StreamDataset
 from tests.support.building import build, write
 from tests.support.chats import SMOL, chat
 from tests.support.launch import torchrun
@@ -137,6 +138,31 @@ def test_sft_on_tokens_that_trl_would_take(tmp_path, numbers, mask, arguments):
 
     expected, widths = run("stock SFTTrainer", table)
     assert run("SFTTrainer", dataset) == (pytest.approx(expected, rel=1e-3), widths)
+
+
+def test_chosen_columns_and_a_decode_function_leave_the_loss_as_it_is(tmp_path):
+    rng = random.Random(0)
+    records = [{"input_ids": ids(rng)} for _ in range(12)]
+    _, dataset = both_forms(tmp_path, [row | {"completion_mask": [0, *row["input_ids"][1:]]} for row in records])
+
+    def run(seq_len, **options):
+        data = StreamDataset(dataset, 2, seq_len, **options)
+        arguments = IN_ORDER | {"per_device_eval_batch_size": 2}
+        return losses(make("Trainer", tmp_path, None, arguments, train_dataset=data, eval_dataset=data))
+
+    for seq_len in (None, 6):
+        expected = pytest.approx(run(seq_len), rel=1e-4)
+        assert run(seq_len, columns=["input_ids"]) == expected
+        assert run(seq_len, columns=["input_ids", "labels", "attention_mask", "position_ids"]) == expected
+        assert run(seq_len, decode=lambda batch: batch) == expected
+
+
+def test_stored_positions_divide_a_row_as_its_lengths_do(tmp_path):
+    def run(**division):
+        _, dataset = both_forms(tmp_path, [{"input_ids": [n, 2, 3, 4, 5], **division} for n in range(1, 13)])
+        return losses(make("Trainer", tmp_path, None, IN_ORDER, train_dataset=dataset, eval_dataset=dataset))
+
+    assert run(position_ids=[0, 1, 0, 1, 2]) == pytest.approx(run(seq_lengths=[2, 3]), rel=1e-4)
 
 
 def preferences(folder, is_chat):

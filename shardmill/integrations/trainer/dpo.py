@@ -1,5 +1,6 @@
 """`DPOTrainer`, for TRL, and the form in which it takes a batch of preferences."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -57,6 +58,9 @@ class PreferenceInputs:
 
     def columns(self, seq_len: int | None, *, only_used: bool) -> list[str]:
         return [side + name for side in _SIDES for name in (INPUT_IDS, ATTENTION_MASK, LOSS_MASK)]
+
+    def completed(self, chosen: Sequence[str], seq_len: int | None) -> list[str]:
+        return list(dict.fromkeys([*chosen, *self.columns(seq_len, only_used=True)]))
 
     def prepare(self, batch: Batch) -> Batch:
         stacked = {}

@@ -16,7 +16,7 @@ from shardmill.format.columns import SAMPLE_MASK
 from shardmill.format.manifest import read_manifest
 from shardmill.format.splits import default_split, evaluation_splits
 from shardmill.integrations.torch import StreamDataset, source_of
-from shardmill.integrations.trainer.inputs import Batch, MakeInputs
+from shardmill.integrations.trainer.inputs import Batch, MakeInputs, choose_columns
 from shardmill.integrations.trainer.sources import (
     check_agreement,
     decoding_options,
@@ -64,8 +64,7 @@ class EvalLoader(DataLoaderStateMixin):  # type: ignore[misc]
         self.inputs = make_inputs(self.catalogs)
         options = given | batching | rank_options(args) | decoding_options(given, args)
         options |= {"seq_len": seq_len, "epochs": 1, "shuffle": False, "drop_last": False}
-        if not options.get("columns") and not given.get("decode"):
-            options["columns"] = self.inputs.columns(seq_len, only_used=args.remove_unused_columns)
+        options["columns"] = choose_columns(self.inputs, given, seq_len, only_used=args.remove_unused_columns)
         options["decode"] = partial(_real_samples, given["decode"]) if given.get("decode") else None
         self._options = options
         self._streams = [StreamDataset(dataset_of(catalog), **options) for catalog in self.catalogs]

@@ -1,7 +1,7 @@
 """Which of a dataset's arrays a model is given, and in what form."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,7 +19,7 @@ from shardmill.format.columns import (
     TOKEN_TYPE_IDS,
 )
 from shardmill.reader.batch.specs import stored_specs
-from shardmill.reader.batch.targets import IGNORED_LABEL, document_lengths_column, loss_masks_in
+from shardmill.reader.batch.targets import IGNORED_LABEL, document_lengths_column, has_stored_positions, loss_masks_in
 from shardmill.reader.io.catalog import Catalog
 
 _CLASS_COLUMNS = ("label", "label_ids")  # transformers' own collators pass these to the model as `labels`.
@@ -37,6 +37,9 @@ class Inputs(Protocol):
     def columns(self, seq_len: int | None, *, only_used: bool) -> list[str]:
         """Return the arrays to ask a stream for. With `only_used`, those that the model doesn't take are left out."""
 
+    def completed(self, chosen: Sequence[str], seq_len: int | None) -> list[str]:
+        """Return the columns that a user has chosen, with any that the model needs for its loss to be right."""
+
     def prepare(self, batch: Batch) -> Batch:
         """Return a stream's batch as the trainer's step takes it."""
 
@@ -45,6 +48,19 @@ class Inputs(Protocol):
 
 
 MakeInputs = Callable[[list[Catalog]], Inputs]
+
+
+def choose_columns(
+    inputs: Inputs, given: Mapping[str, Any], seq_len: int | None, *, only_used: bool
+) -> list[str] | None:
+    """Return the arrays to ask a stream for, or None for its default ones. `given` has a StreamDataset's arguments."""
+    chosen = given.get("columns")
+    if chosen:
+        return inputs.completed([chosen] if isinstance(chosen, str) else chosen, seq_len)
+    if not given.get("decode"):
+        return inputs.columns(seq_len, only_used=only_used)
+    every_column = inputs.columns(seq_len, only_used=False)  # The function may use any.
+    return every_column if INPUT_IDS in every_column else None
 
 
 @dataclass(frozen=True)
@@ -95,6 +111,7 @@ class ModelInputs:
         self._label_names = label_names
         self._width = width
         self._model_arguments = set(inspect.signature(model.forward).parameters)
+        self._takes_positions = POSITION_IDS in self._model_arguments or hasattr(model, "config")
 
         specs = {catalog: stored_specs(catalog) for catalog in catalogs}
         self._stored = [name for name in first.columns if all(name in other.columns for other in catalogs)]
@@ -107,6 +124,9 @@ class ModelInputs:
             self.is_causal = model.can_generate() and not model.config.is_encoder_decoder
         else:  # Only the data can tell what a plain PyTorch module predicts.
             self.is_causal = not has_labels and not {*_CLASS_COLUMNS, *label_names} & {*self._stored} - {LABELS}
+        # As in transformers, stored positions divide a row only for a causal model that is given no mask.
+        if self.is_causal and not collator and not any(ATTENTION_MASK in each for each in specs.values()):
+            self.is_packed |= any(has_stored_positions(catalog, each) for catalog, each in specs.items())
         if self.is_causal and has_labels:
             raise UsageError(
                 f"the labels of {first.root} are targets or classes, and this model predicts its own input. "
@@ -141,6 +161,20 @@ class ModelInputs:
         if self._collator:
             names += [name + LENGTHS for name in names if name in self._lists and name + LENGTHS not in self._stored]
         return names
+
+    def completed(self, chosen: Sequence[str], seq_len: int | None) -> list[str]:
+        names = list(chosen)
+        if not self.is_causal or self._collator or INPUT_IDS not in names:
+            return names
+        names.append(LABELS)
+        if not seq_len and not self.is_packed:
+            if ATTENTION_MASK in self._model_arguments:
+                names.append(ATTENTION_MASK)
+        elif POSITION_IDS in names:  # Given a mask too, the model would not look at where they restart.
+            names = [name for name in names if name != ATTENTION_MASK]
+        elif ATTENTION_MASK not in names and self._takes_positions:
+            names.append(POSITION_IDS)
+        return list(dict.fromkeys(names))
 
     def prepare(self, batch: Batch) -> Batch:
         lengths = {}

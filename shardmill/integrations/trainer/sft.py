@@ -53,6 +53,9 @@ class SFTTrainer(StreamingTrlTrainer, trl.SFTTrainer):  # type: ignore[misc]
             raise UsageError(
                 f"packing is done by the build, and {root} isn't packed. Build it with --pack {self.args.max_length}."
             )
+        most = self._width().most
+        if most and loader.seq_len and loader.seq_len > most:
+            raise UsageError(f"max_length is {most}, and seq_len is {loader.seq_len}. Make them agree.")
         fixed_length = inputs.catalogs[0].pack or loader.seq_len
         self._check_max_length(inputs.catalogs, fixed_length or longest_record_at_least(inputs.catalogs))
         self._check_template_and_end_token()

@@ -7,7 +7,7 @@ from typing import Any
 from shardmill.errors import UsageError
 from shardmill.integrations.torch import StreamDataset, source_of
 from shardmill.integrations.trainer.arguments import required_shuffle
-from shardmill.integrations.trainer.inputs import Batch, MakeInputs
+from shardmill.integrations.trainer.inputs import Batch, MakeInputs, choose_columns
 from shardmill.integrations.trainer.sources import (
     check_agreement,
     decoding_options,
@@ -51,8 +51,7 @@ class TrainLoader:
         options["seed"] = _choose_seed(source, args)
         options["seq_len"] = self.seq_len
         options["epochs"] = None
-        if not options.get("columns") and not given.get("decode"):
-            options["columns"] = self.inputs.columns(self.seq_len, only_used=args.remove_unused_columns)
+        options["columns"] = choose_columns(self.inputs, given, self.seq_len, only_used=args.remove_unused_columns)
         self.stream = StreamDataset(mix, **options)
         self.was_read = False
         self._core = source_of(self.stream).shared.core

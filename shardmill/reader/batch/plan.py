@@ -32,6 +32,7 @@ from shardmill.reader.batch.targets import (
     check_kinds,
     columns_that_mask,
     document_lengths_column,
+    has_stored_positions,
     has_token_labels,
     refuse_replacing_classes,
 )
@@ -60,6 +61,7 @@ class BatchPlan:
     masks_stored_labels: bool  # Whether stored labels run beside the ids, and are masked as derived ones are.
     mask_columns: dict[Catalog, list[str]]  # The columns that make each dataset's loss mask.
     document_lengths: dict[Catalog, str | None]  # The column that divides a dataset's rows into documents, if any.
+    with_positions: set[Catalog]  # The datasets whose rows are divided where their position_ids restart.
 
     @property
     def needs_documents(self) -> bool:
@@ -77,17 +79,20 @@ def plan_batches(
     asked = [columns] if isinstance(columns, str) else list(columns or offer.default_names(drop_last))
     specs = {name: offer.spec_of(name) for name in offer.with_lengths(asked) if name != SAMPLE_MASK}
     measured = [offer.lists_by_lengths[name] for name in specs if name in offer.lists_by_lengths]
-    # A dataset that lacks the loss mask of the others in a Mix is given one as it is decoded.
-    not_stored = [name for name in specs if name not in (*offer.stored, *offer.lists_by_lengths, LOSS_MASK)]
+    # A dataset that lacks a mask of the others in a Mix is given one as it is decoded.
+    filled_in = [LOSS_MASK, ATTENTION_MASK] if offer.has_attention_mask else [LOSS_MASK]
+    not_stored = [name for name in specs if name not in (*offer.stored, *offer.lists_by_lengths, *filled_in)]
     derived = not_stored if offer.has_tokens else []
     sides = [side for side in offer.sides if any(name.startswith(side) for name in not_stored)]
     if LABELS in derived and not offer.length:
         refuse_replacing_classes(offer.specs_by_catalog)
     masks_stored_labels = LABELS in specs and offer.has_labels_to_mask
 
-    copied = {name: spec for name, spec in specs.items() if name in offer.stored or name == LOSS_MASK}
+    copied = {name: spec for name, spec in specs.items() if name in offer.stored or name in filled_in}
     needed = [*measured, *(side + name for side in sides for name in (INPUT_IDS, LOSS_MASK))]
-    if derived or masks_stored_labels or offer.cuts_sequences or (offer.has_loss_mask and LOSS_MASK in specs):
+    fills_attention_mask = ATTENTION_MASK in copied and ATTENTION_MASK not in offer.stored
+    fills_a_mask = fills_attention_mask or (offer.has_loss_mask and LOSS_MASK in specs)
+    if derived or masks_stored_labels or offer.cuts_sequences or fills_a_mask:
         needed.append(INPUT_IDS)
     for name in needed:
         copied.setdefault(name, offer.available[name])
@@ -108,6 +113,7 @@ def plan_batches(
         masks_stored_labels=masks_stored_labels,
         mask_columns=offer.mask_columns,
         document_lengths=offer.document_lengths,
+        with_positions=offer.with_positions,
     )
 
 
@@ -154,6 +160,8 @@ class _Offer:
             self.document_lengths[catalog] = document_lengths_column(catalog, specs)
         self._loss_masks = {name for names in self.mask_columns.values() for name in names} - {ATTENTION_MASK}
         self.has_loss_mask = bool(self._loss_masks)
+        self.has_attention_mask = any(ATTENTION_MASK in names for names in self.mask_columns.values())
+        self.with_positions = {one for one, specs in self.specs_by_catalog.items() if has_stored_positions(one, specs)}
 
         lists = [] if self.length else [name for name, spec in self.stored.items() if spec.is_list]
         self.lists_by_lengths = {name + LENGTHS: name for name in lists if name + LENGTHS not in self.stored}
@@ -184,7 +192,7 @@ class _Offer:
         if LABELS in self._loss_masks:
             names.append(LABELS)
         is_always_full = self.cuts_sequences and drop_last
-        if self.has_tokens and not is_always_full:
+        if self.has_attention_mask or (self.has_tokens and not is_always_full):
             names.append(ATTENTION_MASK)
         else:
             names.extend(side + ATTENTION_MASK for side in self.sides)

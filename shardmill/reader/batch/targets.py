@@ -1,7 +1,8 @@
 """What the stored columns of a stream's datasets say about which tokens are trained on.
 
 shardmill's own builds say it with `loss_mask` and `doc_lengths`. Data that another tool has tokenized may say it with
-`labels`, with TRL's masks and `seq_lengths`, or with an `attention_mask` over padding that is stored.
+`labels`, with TRL's masks and `seq_lengths`, with `position_ids` that restart, or with an `attention_mask` over padding
+that is stored.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
-from shardmill.format.columns import ATTENTION_MASK, DOC_LENGTHS, LABELS, LOSS_MASKS
+from shardmill.format.columns import ATTENTION_MASK, DOC_LENGTHS, LABELS, LOSS_MASKS, POSITION_IDS
 from shardmill.reader.batch.specs import Specs
 from shardmill.reader.io.catalog import Catalog
 
@@ -45,6 +46,13 @@ def document_lengths_column(catalog: Catalog, specs: Specs) -> str | None:
     if catalog.tokenizer and not catalog.pack:  # Any such column is a kept one, which knows nothing of our ids.
         return None
     return next((name for name in _DOCUMENT_LENGTHS if name in specs and specs[name].is_integer_list), None)
+
+
+def has_stored_positions(catalog: Catalog, specs: Specs) -> bool:
+    """Return whether a dataset stores position_ids, and nothing else that says where its rows' documents start."""
+    if catalog.tokenizer or document_lengths_column(catalog, specs):
+        return False
+    return POSITION_IDS in specs and specs[POSITION_IDS].is_integer_list
 
 
 class _Targets(NamedTuple):

@@ -139,6 +139,8 @@ def catalog_of_version(root: Location, manifest: Manifest, split: str) -> Catalo
     """Read the index of a published version, and return the catalog of one split."""
     if split not in manifest.splits:
         choice = f"shardmill.Dataset({root.url!r}, split={default_split(manifest.splits)!r})"
+        if "split_by" in manifest.recipe:
+            choice += ", or a shardmill.Mix.from_epochs of such datasets to train on several splits"
         raise UsageError(
             f'{root} has no split "{split}". Its splits: {listed(manifest.splits)}. In place of its URL, pass {choice}.'
         )

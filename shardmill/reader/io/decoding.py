@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardmill.errors import DatasetError
 from shardmill.format.arrays import Array, compact, offsets, running_total, to_numpy
-from shardmill.format.columns import INPUT_IDS, LABELS, LOSS_MASK
+from shardmill.format.columns import ATTENTION_MASK, INPUT_IDS, LABELS, LOSS_MASK, POSITION_IDS
 from shardmill.format.token_parquet import TokenColumn
 from shardmill.reader.batch.plan import BatchPlan
 from shardmill.reader.batch.specs import LIST_SHAPE, ArraySpec, is_stacked
@@ -39,10 +39,21 @@ def columns_to_read(plan: BatchPlan, catalog: Catalog) -> list[str]:
     columns = [name for name in plan.copied if name in catalog.columns]
     if LOSS_MASK in plan.copied:
         columns += plan.mask_columns[catalog]
-    lengths_column = plan.document_lengths[catalog]
-    if lengths_column and plan.needs_documents:
-        columns.append(lengths_column)
+    if plan.needs_documents:
+        columns += _columns_that_divide(plan, catalog)
     return list(dict.fromkeys(columns))
+
+
+def _columns_that_divide(plan: BatchPlan, catalog: Catalog) -> list[str]:
+    """Return the stored columns that say where documents start within a row."""
+    names = []
+    if lengths_column := plan.document_lengths[catalog]:
+        names.append(lengths_column)
+    if catalog in plan.with_positions:
+        names.append(POSITION_IDS)
+    if plan.cuts_sequences and ATTENTION_MASK in plan.mask_columns[catalog]:
+        names.append(ATTENTION_MASK)
+    return names
 
 
 def decode_group(
@@ -73,6 +84,10 @@ def decode_group(
         _join_masks(catalog, group, plan.mask_columns[catalog], arrays, values)
         if not plan.cuts_sequences:
             edges.setdefault(LOSS_MASK, edges[INPUT_IDS])
+    if ATTENTION_MASK in plan.copied and ATTENTION_MASK not in values:  # Others in the Mix store one.
+        values[ATTENTION_MASK] = np.ones(len(values[INPUT_IDS]), np.int8)
+        if not plan.cuts_sequences:
+            edges[ATTENTION_MASK] = edges[INPUT_IDS]
     if plan.cuts_sequences and len(values[INPUT_IDS]) != catalog.tokens[group]:
         raise DatasetError(
             f"{catalog.location_of(group)} has empty or null input_ids that its footer "
@@ -81,13 +96,28 @@ def decode_group(
 
     if not plan.needs_documents:
         return DecodedGroup(values, edges, documents=())
-    lengths_column = plan.document_lengths[catalog]
-    if lengths_column is None:
-        return DecodedGroup(values, edges, documents=edges[INPUT_IDS][:-1].data)
-    documents = _packed_document_starts(arrays[lengths_column])
-    if not catalog.pack:
-        _check_documents_fill_rows(catalog, group, lengths_column, arrays)
+    documents = edges[INPUT_IDS][:-1]
+    for name in _columns_that_divide(plan, catalog):
+        if name in (POSITION_IDS, ATTENTION_MASK):
+            _check_beside_ids(catalog, group, name, arrays)
+            documents = np.union1d(documents, _starts_shown_by(catalog, group, name, arrays[name]))
+            continue
+        documents = _packed_document_starts(arrays[name])
+        if not catalog.pack:
+            _check_documents_fill_rows(catalog, group, name, arrays)
     return DecodedGroup(values, edges, documents=documents.data)
+
+
+def _starts_shown_by(catalog: Catalog, group: int, name: str, lists: pa.Array) -> Array:
+    """Return where position_ids restart, or where each row's tokens start after the padding in an attention mask."""
+    flat, edges = _flatten(lists)
+    _check_no_nulls(catalog, group, name, flat, _MASK)
+    if name == POSITION_IDS:
+        return np.flatnonzero(to_numpy(flat) == 0)
+    real = np.append(np.flatnonzero(to_numpy(flat)), len(flat))
+    first_real = real[real.searchsorted(edges[:-1])]
+    starts: Array = first_real[first_real < edges[1:]]
+    return starts
 
 
 def _beside_the_ids(plan: BatchPlan, catalog: Catalog) -> list[str]:
@@ -104,12 +134,15 @@ def _beside_the_ids(plan: BatchPlan, catalog: Catalog) -> list[str]:
 
 
 def _check_beside_ids(catalog: Catalog, group: int, name: str, arrays: Mapping[str, pa.Array]) -> None:
-    if not np.array_equal(np.diff(offsets(arrays[name])), np.diff(offsets(arrays[INPUT_IDS]))):
-        raise DatasetError(
-            f'{catalog.location_of(group)} has a row whose "{name}" and input_ids differ in length, so it is unknown '
-            "which tokens to train on. If those are the targets of a sequence-to-sequence model, leave out seq_len. "
-            "Otherwise mend or remove the column."
-        )
+    if np.array_equal(np.diff(offsets(arrays[name])), np.diff(offsets(arrays[INPUT_IDS]))):
+        return
+    remedy = "Mend or remove the column."
+    if name == LABELS:
+        remedy += " The targets of a sequence-to-sequence model can be read only as rows, and with no loss mask."
+    raise DatasetError(
+        f'{catalog.location_of(group)} has a row whose "{name}" and input_ids differ in length, so it is unknown '
+        f"which tokens to train on. {remedy}"
+    )
 
 
 def _join_masks(
