@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeVar
 
@@ -24,6 +23,7 @@ from distributed.metrics import context_meter
 import shardmill
 import shardmill.tasks.build.shard  # It is loaded with the first check of a worker, and not in its first shard's time.
 from shardmill.common.memory import peak_memory
+from shardmill.common.packages import installed_version
 from shardmill.common.text import inert
 from shardmill.common.watchdog import around_write, on_beat
 from shardmill.errors import Abandoned, ShardmillError, WorkerDied
@@ -195,7 +195,7 @@ def _check_code(expected: str) -> None:
 
 def _check_packages(versions: Mapping[str, str]) -> None:
     for name, expected in versions.items():
-        installed = import_module(name).__version__
+        installed = installed_version(name)
         if installed != expected:
             raise ShardmillError(
                 f"a worker has {name} {installed}, and the flow has {expected}, which may give other rows. "

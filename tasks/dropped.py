@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from shardmill.format.funnel import EXAMPLES, Dropped, FunnelStage
+from shardmill.format.funnel import EXAMPLES, Dropped, FunnelStage, with_transform
 from shardmill.format.index import read_checked, read_receipts
 from shardmill.format.manifest import Manifest
 from shardmill.storage import Location
@@ -27,7 +27,8 @@ def find_examples(root: Location, manifest: Manifest) -> list[Example]:
     taken = Counter[tuple[str, str]]()
     examples = []
     for receipt in receipts:
-        has_more_to_give = any(taken[reason] < EXAMPLES for reason in _reasons_in(receipt.funnel))
+        funnel = with_transform(receipt.funnel, receipt.counts.transform_in, receipt.counts.transform_out)
+        has_more_to_give = any(taken[reason] < EXAMPLES for reason in _reasons_in(funnel))
         if not receipt.dropped or not has_more_to_give:
             continue
         for dropped in decoder.decode_lines(read_checked(root, receipt.dropped)):
@@ -35,6 +36,8 @@ def find_examples(root: Location, manifest: Manifest) -> list[Example]:
                 taken[dropped.stage, dropped.reason] += 1
                 examples.append(Example(dropped, originals.find(receipt, dropped)))
     order = _reasons_in(manifest.funnel)
+    # A transform that adds as many records as it removes has no such reason in the funnel.
+    examples = [example for example in examples if (example.dropped.stage, example.dropped.reason) in order]
     return sorted(examples, key=lambda example: order.index((example.dropped.stage, example.dropped.reason)))
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from shardmill.common.text import MIB, format_size, plural
 from shardmill.common.threads import map_ahead
 from shardmill.errors import DatasetError
-from shardmill.format.funnel import add_funnels
+from shardmill.format.funnel import TRANSFORM, add_funnels
 from shardmill.format.index import REPAIR, read_receipts
 from shardmill.format.inventory import files_of_version, find_damage
 from shardmill.format.manifest import Manifest, read_manifest, summarize_splits
@@ -61,10 +61,11 @@ def verify(
 
 
 def _totals_agree(manifest: Manifest, receipts: list[Receipt]) -> bool:
+    stored_rows = [row for row in manifest.funnel if row.stage != TRANSFORM]
     return (
         manifest.splits == summarize_splits(file for receipt in receipts for file in receipt.files)
         and manifest.counts == sum((receipt.counts for receipt in receipts), Counts())
-        and manifest.funnel == add_funnels(receipt.funnel for receipt in receipts)
+        and stored_rows == add_funnels(receipt.funnel for receipt in receipts)
     )
 
 

@@ -14,7 +14,7 @@ from tests.support.building import ROOT
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 USERS_EXTRAS = [lines for name, lines in PROJECT["optional-dependencies"].items() if name not in ("dev", "benchmark")]
 REQUIREMENTS = [Requirement(line) for lines in [PROJECT["dependencies"], *USERS_EXTRAS] for line in lines]
-PACKAGE_OF_MODULE = {"backports": "backports-zstd", "yaml": "pyyaml"}
+PACKAGE_OF_MODULE = {"backports": "backports-zstd", "fasttext": "fasttext-community", "yaml": "pyyaml"}
 STANDARD_MODULES = {*sys.stdlib_module_names, "compression"}  # That came with Python 3.14.
 DOCUMENTED_BY_PYTHON = {"_asdict", "_replace", "_fields", "_make", "_exit"}
 

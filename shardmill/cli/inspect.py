@@ -105,7 +105,8 @@ def _show_dropped(root: "Location", manifest: "Manifest", as_json: bool) -> None
 
     examples = find_examples(root, manifest)
     if not examples:
-        click.echo("Curation dropped no document.", err=True)
+        has_drops = any(stage.dropped for stage in manifest.funnel)
+        click.echo("No example is stored." if has_drops else "Curation dropped no document.", err=True)
     totals = {(stage.stage, loss.reason): loss.documents for stage in manifest.funnel for loss in stage.dropped}
     for dropped, original in examples:
         if as_json:
@@ -134,12 +135,15 @@ def _show_original(original: "Original") -> None:
 
 def _describe(root: "Location", manifest: "Manifest") -> None:
     from shardmill.report.funnel import describe_funnel
+    from shardmill.report.scores import describe_scores
 
     click.echo(root.url)
     for name, value in _facts(root, manifest):
         click.echo(f"  {name:<10} {inert(value)}")
     if manifest.funnel:
         click.echo(f"\n{describe_funnel(manifest.funnel)}")
+    if manifest.scores:
+        click.echo(f"\n{describe_scores(manifest.scores)}")
     if manifest.lengths:
         click.echo(f"\nDocuments by length, in tokens:\n{histogram(manifest.lengths)}")
 

@@ -89,14 +89,20 @@ def _show_rows(prepared: "PreparedJob", found: "Preview", as_json: bool) -> None
 
 def _show_curation(prepared: "PreparedJob", found: "Preview", as_json: bool) -> None:
     """Show what each stage of curation drops of a sample. Raise if neither that nor the first files give a row."""
+    from shardmill.format.funnel import with_transform
     from shardmill.pipeline.planning import advice_by_stage
     from shardmill.report.funnel import describe_funnel, funnel_warnings
     from shardmill.report.records import no_rows
-    from shardmill.tasks.plan.preview import sample_funnel
+    from shardmill.report.scores import describe_scores
+    from shardmill.tasks.plan.preview import sample_curation
 
-    funnel = _watched(prepared.job, lambda: sample_funnel(prepared))
+    funnel, scores = _watched(prepared.job, lambda: sample_curation(prepared))
+    if not funnel and found.counts.transform_out < found.counts.transform_in:
+        funnel = with_transform([], found.counts.transform_in, found.counts.transform_out)
     advice = advice_by_stage(prepared.recipe)
     if not found.rows and not (funnel and funnel[-1].documents_out):
+        if scores:  # They show where a cut would keep something.
+            click.echo(describe_scores(scores), err=True)
         raise no_rows(found.counts, funnel, advice)
     if not funnel:
         return
@@ -104,6 +110,8 @@ def _show_curation(prepared: "PreparedJob", found: "Preview", as_json: bool) -> 
     if prepared.has_dedup:
         heading += " Duplicates are counted only within it."
     click.echo(f"\n{heading}\n{describe_funnel(funnel)}", err=as_json)
+    if scores:
+        click.echo(f"\n{describe_scores(scores)}", err=as_json)
     for warning in funnel_warnings(funnel, advice):
         click.echo(f"warning: {warning}", err=True)
 

@@ -1,7 +1,7 @@
 """Index the runs of words in test sets, and find them in documents.
 
 The index is an array of uint64: a Bloom filter of the runs' opening words, and then the sorted hashes of the runs. Each
-hash carries the number of its test set. Importing `compiled/` loads numba, so that waits until it is needed.
+hash carries the number of its test file. Importing `compiled/` loads numba, so that waits until it is needed.
 """
 
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.format.arrays import Array
+from shardmill.format.arrays import Array, from_numpy, running_total
 
 RUN_WORDS = 13
 """A document is contaminated if it shares this many words in a row with a test item, or all of a shorter item."""
 LEAST_WORDS = 8
 """An item with fewer words is not indexed, since it would match by chance."""
-MOST_TEST_SETS = 255
+_MOST_WORDS = 40
+"""A run has at most this many words, however many of them weigh little or nothing. See `word_weights.py`."""
 
 _BYTES_PER_RUN = 12
 
@@ -30,20 +31,26 @@ class EvalIndexBuilder:
         self.size = 0
         """About how many bytes the index has so far."""
 
-    def add(self, texts: pa.Array, test_set: int) -> tuple[int, int]:
-        """Index texts of the test set with this number, from 1. Return how many were used, and were too short."""
+    def add(self, texts: pa.Array, test_file: int, *, only_from_start: bool = False) -> tuple[int, int]:
+        """Index texts of the test file with this number, from 1. Return how many were used, and were too short."""
         from shardmill.curate.compiled.overlap import hash_runs
         from shardmill.curate.compiled.shingles import PUNCTUATIONS, hash_words
+        from shardmill.curate.word_weights import WHOLE, weigh
+
+        least_weight = LEAST_WORDS * WHOLE
+        usual = hash_words(texts)
+        text_weights = np.diff(running_total(weigh(usual))[usual.edges])
+        is_used = text_weights >= least_weight
+        used = texts.filter(from_numpy(is_used))
 
         # Each way with punctuation is indexed, so that a copy is found however it was stripped.
-        variants = [hash_words(texts, punctuation) for punctuation in PUNCTUATIONS]
-        lengths = np.diff(variants[0].edges)
-        is_used = lengths >= LEAST_WORDS
-        hashed = [hash_runs(words.hashes, words.edges, is_used, LEAST_WORDS, RUN_WORDS, test_set) for words in variants]
+        rules = (LEAST_WORDS, _MOST_WORDS, least_weight, RUN_WORDS * WHOLE)
+        variants = [hash_words(used, punctuation) for punctuation in PUNCTUATIONS]
+        hashed = [hash_runs(one.hashes, weigh(one), one.edges, rules, only_from_start, test_file) for one in variants]
         self._openings.append(_distinct([openings for openings, _ in hashed]))
         self._runs.append(_distinct([runs for _, runs in hashed]))
         self.size += _BYTES_PER_RUN * len(self._runs[-1])
-        return int(is_used.sum()), int(np.count_nonzero(lengths[~is_used]))
+        return len(used), int(np.count_nonzero(text_weights[~is_used]))
 
     def finish(self) -> "EvalIndex":
         from shardmill.curate.compiled.overlap import make_bloom
@@ -54,7 +61,7 @@ class EvalIndexBuilder:
 class Matches(NamedTuple):
     """What a search of the index found in a batch of texts."""
 
-    test_sets: Array  # for each text, the number of the test set that it matches, or 0
+    test_files: Array  # for each text, the number of the test file that it matches, or 0
     starts: Array  # for each text that matches, the byte at which the shared run starts
 
 
@@ -78,8 +85,8 @@ class EvalIndex:
         from shardmill.curate.compiled.shingles import hash_words
 
         words = hash_words(texts)
-        test_sets, first_words = find_runs(words.hashes, words.edges, LEAST_WORDS, RUN_WORDS, self.bloom, self.runs)
-        return Matches(test_sets, starts=words.places[first_words[test_sets > 0]])
+        test_files, first_words = find_runs(words.hashes, words.edges, LEAST_WORDS, _MOST_WORDS, self.bloom, self.runs)
+        return Matches(test_files, starts=words.places[first_words[test_files > 0]])
 
 
 def _distinct(arrays: list[Array]) -> Array:

@@ -12,7 +12,8 @@ import xxhash
 
 from shardmill.chat.cells import strings_in
 from shardmill.chat.template import BadConversation
-from shardmill.format.arrays import Array, byte_values, from_numpy, offsets, string_array, to_numpy
+from shardmill.common.text import common_length
+from shardmill.format.arrays import Array, byte_values, from_numpy, offsets, running_total, string_array, to_numpy
 from shardmill.options.shape import ColumnRole
 from shardmill.records.batch import Values, as_list
 from shardmill.records.identity import SPEAKERS, canonical_record, exact_identity
@@ -39,8 +40,10 @@ class Documents:
     """These are equal for exact duplicates, and null where there is no text."""
     salts: Array
     """Two documents can be near-duplicates only if these hashes are equal."""
-    answers: pa.Array | None = None
-    """The assistant's side of records with several texts. Near-duplicates must be alike in this too."""
+    sizes: Array
+    """The bytes of each whole text."""
+    trained: pa.Array | None = None
+    """For records with several texts, a list of those that are trained on. Near-duplicates are alike in each."""
 
     @classmethod
     def of_texts(cls, texts: pa.Array, rows: Array | None = None) -> "Documents":
@@ -51,6 +54,7 @@ class Documents:
             wholes=filled,
             identities=texts,
             salts=np.zeros(len(texts), np.uint64),
+            sizes=np.diff(offsets(filled)),
         )
 
     def __len__(self) -> int:
@@ -72,13 +76,9 @@ class Documents:
             wholes=filtered(self.wholes),
             identities=filtered(self.identities),
             salts=self.salts[mask],
-            answers=None if self.answers is None else filtered(self.answers),
+            sizes=self.sizes[mask],
+            trained=None if self.trained is None else filtered(self.trained),
         )
-
-    @property
-    def sizes(self) -> Array:
-        """The bytes of each whole text."""
-        return np.diff(offsets(self.wholes))
 
     @property
     def has_text(self) -> Array:
@@ -100,7 +100,7 @@ class _Document(NamedTuple):
     body: str
     whole: str
     identity: str
-    answers: str
+    trained: list[str]
     salt: str
 
 
@@ -119,14 +119,18 @@ def read_documents(columns: Mapping[ColumnRole, Values], *, is_chat: bool) -> tu
         except BadConversation as error:
             reasons[row] = str(error)
         else:
-            found.append(_Document(*map(_encodable, _as_document(canonical))))
+            found.append(_as_document(canonical))
+    wholes = string_array([document.whole for document in found])
+    trained_edges = running_total(np.array([len(document.trained) for document in found], np.int64))
+    trained_texts = string_array([text for document in found for text in document.trained])
     documents = Documents(
         rows=np.arange(len(found)),
         bodies=string_array([document.body for document in found]),
-        wholes=string_array([document.whole for document in found]),
+        wholes=wholes,
         identities=string_array([document.identity for document in found]),
         salts=np.array([xxhash.xxh3_64_intdigest(document.salt.encode()) for document in found], np.uint64),
-        answers=string_array([document.answers for document in found]),
+        sizes=np.diff(offsets(wholes)),
+        trained=pa.ListArray.from_arrays(from_numpy(trained_edges.astype(np.int32)), trained_texts),
     )
     return documents, reasons
 
@@ -135,18 +139,39 @@ def _as_document(canonical: Mapping[ColumnRole, Any]) -> _Document:
     said = list(_texts_by_speaker(canonical))
     system_text = "\n\n".join(text for speaker, text in said if speaker in _SYSTEM_SPEAKERS)
     body = "\n\n".join(text for speaker, text in said if text and speaker not in _SYSTEM_SPEAKERS)
-    answers = "\n\n".join(text for speaker, text in said if speaker == "assistant")
-    # A short exchange may be about what its system message holds. And with a short answer, such as a label, a few words
-    # of a long prompt may be all that sets two records apart. So those must be equal, and not just alike.
+    trained = _trained_texts(canonical)
+    # A short exchange may be about what its system message holds. With a short answer, such as a label, a few words of
+    # a long prompt may be all that sets two records apart. And one word can turn a short answer into its opposite. So
+    # those must be equal, and not just alike.
     exact_system_text = system_text if len(body) < _SHORT else ""
-    exact_body = body if len(answers) < _SHORT else ""
+    exact_body = body if sum(map(len, trained)) < _SHORT else ""
+    exact_turns = [text if len(text) < _SHORT else "" for text in trained]
     return _Document(
-        body=body,
-        whole=f"{system_text}\n\n{body}" if system_text else body,
-        identity=exact_identity(canonical),
-        answers=answers,
-        salt=f"{exact_system_text}\0{exact_body}",
+        body=_encodable(body),
+        whole=_encodable(f"{system_text}\n\n{body}" if system_text else body),
+        identity=_encodable(exact_identity(canonical)),
+        trained=[_encodable(text) for text in trained],
+        salt=_encodable("\0".join([exact_system_text, exact_body, *exact_turns])),
     )
+
+
+def _trained_texts(canonical: Mapping[ColumnRole, Any]) -> list[str]:
+    """Return the text of each of the assistant's turns, but not of those in a prompt."""
+    turns_by_column = {
+        column: [_text_of(message) for message in messages if message["role"] == "assistant"]
+        for column, messages in canonical.items()
+        if column is ColumnRole.MESSAGES or SPEAKERS.get(column) == "assistant"
+    }
+    if ColumnRole.CHOSEN in canonical and ColumnRole.PROMPT not in canonical:
+        # The prompt is then what the two sides start with.
+        chosen, rejected = ("\n\n".join(turns) for turns in turns_by_column.values())
+        prompt_length = common_length(chosen, rejected)
+        return [chosen[prompt_length:], rejected[prompt_length:]]
+    return [text for turns in turns_by_column.values() for text in turns]
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    return "\n\n".join(strings_in(message | {"role": None}, keys=False))
 
 
 def _texts_by_speaker(canonical: Mapping[ColumnRole, Any]) -> Iterator[tuple[str, str]]:

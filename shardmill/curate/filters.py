@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from shardmill.format.arrays import Array
+from shardmill.format.arrays import Array, byte_values
 from shardmill.options.thresholds import limits_of
 
 
@@ -14,7 +15,7 @@ def apply_filter(name: str, thresholds: Mapping[str, float | None], texts: pa.Ar
     # Importing these loads numba, which a build with no filter doesn't need.
     from shardmill.curate.compiled import c4, characters, fineweb, gopher, utf8
 
-    arguments = (*utf8(texts), characters.flag_table(), np.array(limits_of(name, thresholds)))
+    arguments = (*utf8(_with_line_feeds(texts)), characters.flag_table(), np.array(limits_of(name, thresholds)))
     if name == "gopher":
         return gopher.judge(*arguments), None
     if name == "fineweb":
@@ -22,3 +23,12 @@ def apply_filter(name: str, thresholds: Mapping[str, float | None], texts: pa.Ar
     reasons, data, edges = c4.clean(*arguments)
     buffers = [None, pa.py_buffer(edges.astype(np.int32)), pa.py_buffer(data)]
     return reasons, pa.Array.from_buffers(pa.string(), len(reasons), buffers)
+
+
+def _with_line_feeds(texts: pa.Array) -> pa.Array:
+    """Return the texts with LF for each line end. The rules would take a CR for its line's last character."""
+    if not (byte_values(texts) == ord("\r")).any():
+        return texts
+    # Windows makes CR CR LF of a CRLF that is written as text. In a text with no LF at all, each CR ends a line.
+    without_crlf = pc.replace_substring_regex(texts, "\r+\n", "\n")
+    return pc.if_else(pc.match_substring(texts, "\n"), without_crlf, pc.replace_substring(texts, "\r", "\n"))

@@ -20,7 +20,7 @@ def shift_for_sorting(documents: int) -> int:
     return 64 - documents.bit_length()
 
 
-def pack_drops(documents: Array, is_near: Array, originals: Array, shift: int) -> Array:
+def pack_drops(documents: Array, is_near: Array | int, originals: Array, shift: int) -> Array:
     """Return a drop for each of the numbered `documents`. `originals` are the numbers of those that they repeat."""
     return np.stack([(documents << shift) | is_near, originals], axis=1)
 

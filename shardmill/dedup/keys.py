@@ -1,4 +1,4 @@
-"""The keys that duplicates share, and how the earliest document with each key is found.
+"""The keys that duplicates share, and how documents with equal keys are paired.
 
 Each document has one key for its whole text and, with --dedup near, one for each band of its MinHash. A key is stored
 as an *entry* of two uint64:
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.curate.documents import Documents
-from shardmill.format.arrays import Array, from_numpy
+from shardmill.format.arrays import Array
 
 NUMBER_BITS = 40
 _RANK_AND_NUMBER_BITS = 42
@@ -33,8 +33,16 @@ class Rank(IntEnum):
     TRAINING = 2
 
 
-def make_entries(documents: Documents, ranks: Array, first: int, *, near: bool) -> Array:
-    """Return the documents' entries. `first` is the number of the document in row 0 of their batch."""
+class Keys(NamedTuple):
+    """What a scan stores of some documents."""
+
+    entries: Array
+    sketches: Array | None
+    """With --dedup near, a row for each document that has bands: its number, and then its sketch."""
+
+
+def make_keys(documents: Documents, ranks: Array, first: int, *, near: bool) -> Keys:
+    """Return the documents' keys. `first` is the number of the document in row 0 of their batch."""
     numbers = (documents.rows + first).astype(np.uint64)
     ranks_and_numbers = (ranks.astype(np.uint64) << NUMBER_BITS) | numbers
     high, low = documents.hashes.T
@@ -42,21 +50,15 @@ def make_entries(documents: Documents, ranks: Array, first: int, *, near: bool) 
     seconds = (low << _RANK_AND_NUMBER_BITS) | ranks_and_numbers
     whole_texts: Array = np.stack([firsts, seconds], axis=1)[documents.has_text]
     if not near:
-        return whole_texts
-    return np.concatenate([whole_texts, _band_entries(documents, ranks_and_numbers)])
+        return Keys(whole_texts, sketches=None)
 
+    from shardmill.dedup.minhash import sign  # It loads numba, which --dedup exact doesn't need.
 
-def _band_entries(documents: Documents, ranks_and_numbers: Array) -> Array:
-    from shardmill.dedup.minhash import hash_bands  # It loads numba, which --dedup exact doesn't need.
-
-    rows, bands = hash_bands(documents.bodies)
-    if documents.answers is not None:  # A long prompt that records share must not outweigh their answers.
-        answered, answer_bands = hash_bands(documents.answers.take(from_numpy(rows)), band_size=1)
-        bands[answered] ^= answer_bands
-    entries = np.empty((*bands.shape, 2), np.uint64)
-    entries[..., 0] = (bands ^ documents.salts[rows, None]) | 1
-    entries[..., 1] = ranks_and_numbers[rows, None]
-    return entries.reshape(-1, 2)
+    places, bands, sketches = sign(documents)
+    of_bands = np.empty((*bands.shape, 2), np.uint64)
+    of_bands[..., 0] = (bands ^ documents.salts[places, None]) | 1
+    of_bands[..., 1] = ranks_and_numbers[places, None]
+    return Keys(np.concatenate([whole_texts, of_bands.reshape(-1, 2)]), np.column_stack([numbers[places], sketches]))
 
 
 def document_numbers(entries: Array) -> Array:
@@ -71,36 +73,72 @@ def is_near(entries: Array) -> Array:
 
 
 def sort_entries(entries: Array) -> Array:
-    """Return the entries sorted by both numbers. The first alone sorts several times as fast, and leaves few ties."""
-    entries = entries.take(np.argsort(entries[:, 0]), axis=0)
-    ties_with_previous = np.concatenate([[False], entries[1:, 0] == entries[:-1, 0], [False]])
+    """Return the entries sorted by their first two numbers. The first alone sorts far faster, and leaves few ties."""
+    order = np.argsort(entries[:, 0])
+    firsts = entries[:, 0][order]
+    ties_with_previous = np.concatenate([[False], firsts[1:] == firsts[:-1], [False]])
     tied = np.flatnonzero(ties_with_previous[1:] | ties_with_previous[:-1])
-    seconds = entries[tied, 1]
-    entries[tied, 1] = seconds[np.lexsort((seconds, entries[tied, 0]))]
-    return entries
+    order[tied] = order[tied][np.lexsort((entries[order[tied], 1], firsts[tied]))]
+    del firsts, tied
+    return entries.take(order, axis=0)
 
 
-class Repeats(NamedTuple):
-    """The entries whose key an earlier entry has. All but `is_first` have one item for each of those."""
+class Pairs(NamedTuple):
+    """The numbers of some documents, and of the earlier document that each shares a key with."""
 
-    is_first: Array  # for every entry, whether it is the first with its key
     documents: Array
-    is_near: Array
-    originals: Array  # the number of the first document with the same key
+    originals: Array
 
 
-def find_repeats(entries: Array) -> Repeats:
-    """Compare sorted entries with their neighbours."""
-    firsts, seconds = entries[:, 0], entries[:, 1]
-    is_first = np.ones(len(entries), np.bool_)
-    is_first[1:] = firsts[1:] != firsts[:-1]
-    is_first[1:] |= (seconds[1:] ^ seconds[:-1]) >> _RANK_AND_NUMBER_BITS > 0
-    is_repeat = ~is_first
-    keys_of_repeats = np.cumsum(is_first, dtype=np.int32)[is_repeat] - 1
-    first_entries = np.flatnonzero(is_first)[keys_of_repeats]
-    return Repeats(
-        is_first=is_first,
-        documents=seconds[is_repeat] & _NUMBER_MASK,
-        is_near=(firsts[is_repeat] & 1).astype(np.uint8),
-        originals=seconds[first_entries] & _NUMBER_MASK,
-    )
+class Matches(NamedTuple):
+    """What is found among sorted entries."""
+
+    exact: Pairs
+    """Each document whose whole text is repeated, with the first that has this text."""
+    candidates: Pairs
+    """Each document that shares a band, with the last one before it that has this band."""
+    rest: Array | None
+    """The entries that are needed to find the matches with other parts of the corpus."""
+
+
+def find_matches(entries: Array, *, is_complete: bool) -> Matches:
+    """Compare sorted entries with their neighbours.
+
+    `is_complete` says that all entries with these keys are here. Otherwise they are those of a stretch of the corpus,
+    and the `rest` of all stretches is sorted again. The pairs come out the same however the corpus is divided.
+    """
+    has_previous_key = _equals_previous(entries[:, 0]) & _equals_previous(entries[:, 1] >> _RANK_AND_NUMBER_BITS)
+    is_band = is_near(entries).astype(np.bool_)
+
+    repeats = np.flatnonzero(has_previous_key & ~is_band)
+    key_starts = np.flatnonzero(~has_previous_key)
+    first_with_key = key_starts[key_starts.searchsorted(repeats) - 1]
+    exact = Pairs(document_numbers(entries[repeats]), document_numbers(entries[first_with_key]))
+    del key_starts
+
+    follows = has_previous_key & is_band
+    if not is_complete:  # Another stretch may have a document that goes between two ranks.
+        follows &= _equals_previous(entries[:, 1] >> NUMBER_BITS)
+    # An entry that stands twice was paired in an earlier round, and is here only for those that come after it.
+    is_second_copy = follows & _equals_previous(entries[:, 1])
+    later = np.flatnonzero(follows & ~is_second_copy & ~_of_next(is_second_copy))
+    candidates = Pairs(document_numbers(entries[later]), document_numbers(entries[later - 1]))
+    if is_complete:
+        return Matches(exact, candidates, rest=None)
+
+    is_first = np.where(is_band, ~follows, ~has_previous_key)
+    lasts = entries[follows & ~_of_next(follows)]
+    return Matches(exact, candidates, rest=np.concatenate([entries[is_first], lasts, lasts]))
+
+
+def _equals_previous(values: Array) -> Array:
+    equal = np.zeros(len(values), np.bool_)
+    equal[1:] = values[1:] == values[:-1]
+    return equal
+
+
+def _of_next(flags: Array) -> Array:
+    """Return, for each item, the flag of the item after it."""
+    shifted = np.zeros_like(flags)
+    shifted[:-1] = flags[1:]
+    return shifted

@@ -38,6 +38,7 @@ _FUNNEL = {
     "documents_out": _NUMBER,
     "bytes_out": _NUMBER,
     "dropped": pa.list_(pa.struct({"reason": _TEXT, "documents": _NUMBER, "bytes": _NUMBER})),
+    "replaced": pa.list_(pa.struct({"kind": _TEXT, "count": _NUMBER})),
 }
 _SCHEMA = pa.schema(
     {

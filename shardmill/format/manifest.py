@@ -13,6 +13,7 @@ from shardmill.format.columns import INPUT_IDS
 from shardmill.format.funnel import FunnelStage
 from shardmill.format.paths import manifest_path
 from shardmill.format.receipt import Counts, DataFile, StoredFile
+from shardmill.format.scores import ScoreSummary
 from shardmill.storage import Location
 
 FORMAT_VERSION = 2
@@ -99,6 +100,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     assets: list[StoredFile] = []  # any other files that stages used, such as a model
     draws: dict[str, int] = {}  # how often its records have been through each kind of sampling, upstream too
     source_templates: list[str] = []  # hashes of the chat templates behind the tokenized datasets that it was made from
+    scores: dict[str, ScoreSummary] = {}  # by the name of each --score
 
 
 def summarize_splits(files: Iterable[DataFile]) -> dict[str, Split]:

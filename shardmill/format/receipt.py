@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 import msgspec
 
 from shardmill.format.funnel import FunnelStage
+from shardmill.format.scores import ScoreSample
 
 
 class SourceRange(msgspec.Struct, frozen=True, gc=False):
@@ -43,8 +44,8 @@ class DataFile(StoredFile):
 class Counts(msgspec.Struct, gc=False):
     """Where every record went. Always: read = accepted + skipped + rejected.
 
-    A transform takes the accepted records, and then
-    transform_out = documents + dropped + transform_skipped + transform_rejected.
+    A transform takes the accepted records, but for the pages that --extract drops. What it gives is stored as
+    documents, or counted as dropped, transform_skipped or transform_rejected.
     """
 
     read: int = 0
@@ -121,6 +122,14 @@ class Slice(msgspec.Struct, frozen=True, gc=False, array_like=True):
     sizes: bytes  # the size of each piece, as little-endian uint32
 
 
+class SketchBlock(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """The stored sketches of some documents, in order. Each follows its document's number within the shard."""
+
+    first: int  # the first of those numbers
+    words: int  # the uint64 in each sketch
+    pieces: Slice
+
+
 class Scan(msgspec.Struct, gc=False):
     """What reading a shard for --dedup leaves, in place of data files."""
 
@@ -128,6 +137,8 @@ class Scan(msgspec.Struct, gc=False):
     documents: int  # how many came to curation
     marks: list[Slice]  # for each document, the verdict of the stages before deduplication, and a hash of its text
     runs: list[Slice]  # the hashes by which the documents that those stages kept are compared
+    sketches: list[SketchBlock] = []  # with --dedup near, what confirms that two documents are alike
+    sizes: list[Slice] = []  # for each document, the bytes of its text after each of those stages that edits texts
 
 
 class Receipt(msgspec.Struct, gc=False):
@@ -154,6 +165,7 @@ class Receipt(msgspec.Struct, gc=False):
     has_held_out: bool = False  # whether any record that was read is of a held-out split
     is_cut_short: bool = False  # whether --max-tokens left out some of its records
     held_out_tokens: int = 0  # those of its tokens that were read from held-out splits, which --max-tokens ignores
+    scores: dict[str, ScoreSample] = msgspec.field(default_factory=dict)  # by the name of each --score
     source_digest: str | None = None  # a hash of the bytes in `sources`, if they are local
     basis: str | None = None  # a hash of all that decides the shard, except its files' places and bytes
 

@@ -1,7 +1,8 @@
 """Sidecars: the files of deduplication.
 
 A sidecar is a row of *pieces*. Each piece is an array followed by its checksum, so it can be read alone, by range.
-A *run* holds entries of two uint64 each, in 64 pieces: one for each value of a 6-bit digit of their first number.
+A *run* holds entries of two or more uint64 each, in 64 pieces: one for each value of a 6-bit digit of their first
+number.
 """
 
 import gzip
@@ -22,7 +23,6 @@ from shardmill.format.writer import HashedUpload
 from shardmill.storage import Location
 
 DIGIT_BITS = 6
-ENTRY_BYTES = 16
 _CHECKSUM_BYTES = 8
 
 
@@ -88,9 +88,9 @@ def read_slice(root: Location, pieces: Slice, dtype: str) -> Array:
     return np.frombuffer(values, dtype)
 
 
-def read_entries(root: Location, pieces: Slice) -> Array:
-    """Return the pieces of a run, or of a list of drops, with one row of two numbers for each entry."""
-    return read_slice(root, pieces, "<u8").reshape(-1, 2)
+def read_entries(root: Location, pieces: Slice, width: int = 2) -> Array:
+    """Return the pieces of a run, or of a list of drops or sketches, with a row of `width` numbers for each entry."""
+    return read_slice(root, pieces, "<u8").reshape(-1, width)
 
 
 class ScannedShard(msgspec.Struct, gc=False):

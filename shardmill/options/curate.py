@@ -7,15 +7,24 @@ from pydantic import field_validator, model_validator
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
+from shardmill.options.condition import parse_condition
 from shardmill.options.declare import Names, Options, Paths, option
+from shardmill.options.score_rule import score_rules
 from shardmill.options.thresholds import FILTER_OF_RULE, THRESHOLDS, takes_share
 
 _LARGEST_THRESHOLD = 1e18
 
 
 class CurateOptions(Options):
-    """Which documents to drop."""
+    """Which documents to drop, and how to score and clean the others."""
 
+    extract: Literal["auto", "resiliparse", "trafilatura", "none"] = option(
+        "auto",
+        "The library that takes the main text of web pages. If named, it also takes that of a text column with HTML.",
+        in_key=False,
+    )
+    block_urls: Paths = option([], "Drop documents whose host or URL is in this list.", "FILE", in_key=False)
+    url_column: str = option("url", "The column that --block-urls looks at.", "NAME")
     language: Names = option([], "Keep only documents in these languages, by ISO 639-1 code.", "en,de")
     filter: Names = option([], "Rules of quality to apply, in this order: gopher, fineweb or c4.", "A,B")
     thresholds: dict[str, float | None] = option({}, "Another number for a filter's rule, or off.", "RULE=VALUE")
@@ -23,6 +32,22 @@ class CurateOptions(Options):
         [], "Drop documents that share 13 words in a row with a text in this file.", "FILE", in_key=False
     )
     dedup: Literal["none", "exact", "near"] = option("none", "Drop documents that repeat an earlier one.")
+    score: Names = option(
+        [],
+        "Add a column of scores from a fastText file, a classifier on the Hub, or FILE.py:FN.",
+        "NAME=MODEL[:LABEL]",
+        in_key=False,
+    )
+    where: Names = option(
+        [], "Keep only the records that meet this condition on a score or a column.", "'COLUMN OP VALUE'", in_key=False
+    )
+    mask_pii: bool = option(False, "Replace e-mail addresses and public IP addresses in the texts.")
+
+    @field_validator("score", mode="before")
+    @classmethod
+    def _read_scores(cls, value: Any) -> Any:
+        """Take a mapping of names to models too, as a job file may have it."""
+        return [f"{name}={model}" for name, model in value.items()] if isinstance(value, dict) else value
 
     @field_validator("language", "filter", mode="before")
     @classmethod
@@ -42,7 +67,7 @@ class CurateOptions(Options):
             return value
         return {rule: _as_threshold(rule, given) for rule, given in value.items()}
 
-    @field_validator("dedup", mode="before")
+    @field_validator("dedup", "extract", mode="before")
     @classmethod
     def _read_off_as_none(cls, value: Any) -> Any:
         return "none" if _is_off(value) else value
@@ -56,6 +81,9 @@ class CurateOptions(Options):
             self._check_rule_is_used(rule)
             if threshold is not None:
                 _check_range(rule, threshold)
+        score_rules(self.score)
+        for condition in self.where:
+            parse_condition(condition)
         return self
 
     def _check_rule_is_used(self, rule: str) -> None:
@@ -70,8 +98,9 @@ class CurateOptions(Options):
 
 
 def is_curated(options: CurateOptions) -> bool:
-    """Return whether any option of curation is set."""
-    return bool(options.model_dump(exclude_defaults=True))
+    """Return whether any option is set that has the records' texts judged or edited."""
+    given = options.model_dump(exclude_defaults=True, exclude={"where", "block_urls", "url_column"})
+    return any(item != ("extract", "none") for item in given.items())
 
 
 def _is_off(value: Any) -> bool:

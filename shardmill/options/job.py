@@ -55,6 +55,8 @@ class Job(Options):
             raise UsageError("chat data, pairs, --pack, --max-length and --max-tokens need tokens. Drop --no-tokenize.")
         if "c4" in self.curate.filter and not shape_of(self.encode).is_single_text:
             raise UsageError("--filter c4 takes lines out of a single text, so it can't take chat or pairs. Drop it.")
+        if self.read.format == "html" and self.curate.extract == "none":
+            raise UsageError("--format html takes each page's main text. For its HTML, pass --text-unit file instead.")
         if self.encode.pack and (self.read.keep or self.read.tensor):
             raise UsageError("--pack joins documents into rows, so they can't keep columns. Drop one of the two.")
         for name in self.splits:

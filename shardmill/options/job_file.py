@@ -4,7 +4,7 @@ import copy
 import glob
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from shardmill.common.strict_yaml import load_yaml
 from shardmill.errors import UsageError
 from shardmill.options.declare import Options, holds_paths
 from shardmill.options.job import GROUPS, Job
+from shardmill.options.score_rule import parse_score_rule
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,8 @@ class _PathRewriter:
                     values[name] = self._tokenizer(values[name])
                 elif name == "transform":
                     values[name] = self._transform(values[name])
+                elif name == "score":
+                    values[name] = self._scores(values[name])
                 elif holds_paths(field):
                     values[name] = self._paths(values[name])
         return rewritten
@@ -110,6 +113,15 @@ class _PathRewriter:
         looks_local = text.startswith(".") or text.endswith(".json")
         exists = self.folder is not None and (self.folder / text).exists()
         return self._paths(value) if looks_local or exists else value
+
+    def _scores(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._scores(item) for item in value]
+        if isinstance(value, dict):
+            return [self._scores(f"{name}={model}") for name, model in value.items()]
+        rule = parse_score_rule(str(value))
+        exists = self.folder is not None and (self.folder / rule.model).exists()
+        return str(replace(rule, model=self._paths(rule.model))) if exists or not rule.may_be_on_hub else value
 
     def _transform(self, value: Any) -> Any:
         """Rewrite FILE.py:FN, and also MODULE:FN if that module is a file in the folder."""

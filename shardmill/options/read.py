@@ -27,7 +27,7 @@ class ReadOptions(Options):
     tensor: Names = option([], "A binary or list column to store as a tensor.", "NAME:DTYPE:SHAPE", in_key=False)
     keep_blank: bool = option(False, "Keep texts that are only whitespace.")
     format: Literal[
-        "auto", "jsonl", "json", "json-table", "csv", "tsv", "text", "parquet", "arrow", "warc", "webdataset"
+        "auto", "jsonl", "json", "json-table", "csv", "tsv", "text", "html", "parquet", "arrow", "warc", "webdataset"
     ] = option("auto", "The files' format, if their content doesn't tell.")
     encoding: str | None = option(None, "The encoding of text files that have no BOM. UTF-8 if unset.", "NAME")
     delimiter: str | None = option(None, "The character between CSV cells. Detected if unset.", "CHAR")

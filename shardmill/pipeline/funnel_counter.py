@@ -4,31 +4,26 @@ The counts go into the shard's ledger, with the first examples of each reason fo
 """
 
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 
 from shardmill.curate.documents import Documents
 from shardmill.format.arrays import Array
-from shardmill.format.funnel import EXAMPLES, Dropped, FunnelStage, Loss
-from shardmill.pipeline.curation import Batch, CurationStage
+from shardmill.format.funnel import EXAMPLES, Dropped, FunnelStage, Loss, Replacement
+from shardmill.pipeline.curation import Batch, CurationStage, Judgement
 from shardmill.pipeline.stage import Context
-from shardmill.records.batch import SHOWN_CONTENT
 
 
 class FunnelCounter:
     """Counts what each stage of curation does with each batch of one shard."""
 
-    def __init__(self, stages: Sequence[CurationStage], context: Context) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
         self._examples_taken = Counter[tuple[str, str]]()  # by stage and reason
-        context.ledger.funnel = {stage.name: FunnelStage(stage.name) for stage in stages}
 
-    def count(self, stage: CurationStage, reasons: Array, *, before: Batch, after: Documents) -> None:
-        """Add one batch. `after` holds the same documents as `before`, with any edits that the stage made.
-
-        `reasons` has 0 for each document that is kept, 1 for one dropped for `stage.reasons[0]`, and so on.
-        """
+    def count(self, stage: CurationStage, judgement: Judgement, *, before: Batch, after: Documents) -> None:
+        """Add one batch. `after` holds the same documents as `before`, with any edits that the stage made."""
+        reasons = np.asarray(judgement.reasons, np.uint16)
         sizes = before.documents.sizes
         losses = []
         for number in np.unique(reasons[reasons > 0]).tolist():
@@ -44,6 +39,7 @@ class FunnelCounter:
             documents_out=len(sizes_left),
             bytes_out=int(sizes_left.sum()),
             dropped=losses,
+            replaced=[Replacement(kind, count) for kind, count in judgement.replaced.items()],
         )
 
     def _take_examples(self, stage: CurationStage, reason: str, batch: Batch, places: Array) -> None:
@@ -54,8 +50,8 @@ class FunnelCounter:
                 reason=reason,
                 file=batch.records.origins.url(place),
                 position=batch.records.origins.place(place),
-                content=stage.excerpt(batch.documents, place, self._context)[:SHOWN_CONTENT],
+                content=stage.excerpt(batch, place, self._context),
                 document=batch.first + int(batch.documents.rows[place]),
             )
-            self._context.ledger.examples.append(example)
+            self._context.ledger.add_example(example)
             self._examples_taken[stage.name, reason] += 1

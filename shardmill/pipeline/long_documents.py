@@ -2,7 +2,8 @@
 
 from shardmill.common.text import format_size, size_flag
 from shardmill.errors import TooLargeError
-from shardmill.options.budget import Budget
+from shardmill.format.arrays import Array
+from shardmill.options.budget import CURATION_COPIES, Budget
 from shardmill.records.batch import Origins
 
 
@@ -16,3 +17,11 @@ def check_room(budget: Budget, origins: Origins, row: int, *, size: int, memory:
         f"{purpose}. Pass --worker-memory {size_flag(needed)}, or reject such records with a lower --max-record-size."
     )
     raise TooLargeError({origins.url(row): cause})
+
+
+def check_room_to_judge(budget: Budget, origins: Origins, sizes: Array) -> None:
+    if not len(sizes):
+        return
+    longest = int(sizes.argmax())
+    size = int(sizes[longest])
+    check_room(budget, origins, longest, size=size, memory=CURATION_COPIES * size, purpose="judge")

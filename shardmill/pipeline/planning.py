@@ -7,7 +7,6 @@ import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
 from typing import Any, cast
@@ -15,18 +14,20 @@ from typing import Any, cast
 import msgspec
 
 from shardmill.common.cache import Slot
+from shardmill.common.packages import installed_version
 from shardmill.common.text import parse_size
 from shardmill.errors import UsageError, missing_extra
 from shardmill.format.columns import RESERVED
 from shardmill.format.manifest import StoredColumn, id_columns
 from shardmill.options.budget import COMPILER_MEMORY
 from shardmill.options.declare import values_in_key
-from shardmill.pipeline.assets import Planning
+from shardmill.pipeline.assets import AssetContent, Planning
 from shardmill.pipeline.curation import CurationStage
 from shardmill.pipeline.curation_pass import CurationPass
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Stage, StreamingStage
 from shardmill.pipeline.stages import STAGES
+from shardmill.pipeline.stages.extract import ExtractFirst
 from shardmill.report.funnel import Advice
 
 
@@ -36,6 +37,18 @@ def stages_of(recipe: Recipe) -> list[Stage]:
 
 def curation_stages(recipe: Recipe) -> list[CurationStage]:
     return [stage for stage in stages_of(recipe) if isinstance(stage, CurationStage)]
+
+
+def funnel_stages(stages: Sequence[Stage]) -> list[CurationStage]:
+    """Return the stages whose rows of the funnel a shard stores: those of curation, and any extraction before them."""
+    unwrapped = [stage.stage if isinstance(stage, ExtractFirst) else stage for stage in stages]
+    return [stage for stage in unwrapped if isinstance(stage, CurationStage)]
+
+
+def redacted(stages: Sequence[Stage], text: str) -> str:
+    for stage in stages:
+        text = stage.redact(text)
+    return text
 
 
 def streaming_stages(recipe: Recipe, stages: Sequence[Stage]) -> list[StreamingStage]:
@@ -87,7 +100,7 @@ def _check_schema(schema: list[StoredColumn], *, is_packed: bool) -> None:
             )
 
 
-def with_assets(recipe: Recipe, planning: Planning) -> tuple[Recipe, dict[str, bytes]]:
+def with_assets(recipe: Recipe, planning: Planning) -> tuple[Recipe, dict[str, AssetContent]]:
     """Have each stage make its assets. Return the recipe that names them, and their content by path."""
     assets = {}
     contents = {}
@@ -111,11 +124,11 @@ def held_memory(recipe: Recipe) -> int:
 
 def package_versions(recipe: Recipe) -> dict[str, str]:
     """Return the installed version of each package whose version can change the stages' output."""
-    return {name: import_module(name).__version__ for stage in stages_of(recipe) for name in stage.packages}
+    return {name: installed_version(name) for stage in stages_of(recipe) for name in stage.packages}
 
 
 def advice_by_stage(recipe: Recipe) -> dict[str, Advice]:
-    return {stage.name: Advice(stage.flag, stage.advice) for stage in curation_stages(recipe)}
+    return {stage.name: Advice(stage.flag, stage.advice) for stage in funnel_stages(stages_of(recipe))}
 
 
 def describe(recipe: Recipe) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from shardmill.options import CurateOptions, EncodeOptions, Job, ReadOptions, co
 from shardmill.options.shape import ColumnRole, RecordShape, shape_of
 from shardmill.pipeline.assets import Asset
 from shardmill.pipeline.user_function import UserFunction
-from shardmill.sources.columns import ColumnRequest, ReadRequest
+from shardmill.sources.columns import ColumnRequest, Pages, ReadRequest
 from shardmill.sources.types import TypedColumn
 from shardmill.tokenizer.resolve import TokenizerSpec
 
@@ -29,6 +29,7 @@ class Recipe:
     curate: CurateOptions = field(default_factory=CurateOptions)
     parquet_encoding: str
     transform: UserFunction | None = None
+    pages: Pages = Pages.UNFORESEEN
     tokenizer: TokenizerSpec | None = None
     tokenized: Mapping[str, bool] = field(default_factory=dict)
     """The token columns of sources that are tokenized already, and whether every source has each."""
@@ -47,7 +48,14 @@ class Recipe:
     @classmethod
     def of(cls, job: Job) -> "Recipe":
         """Return the recipe that has a job's options, and nothing else yet."""
-        return cls(read=job.read, encode=job.encode, curate=job.curate, parquet_encoding=job.write.parquet_encoding)
+        by_option = {"auto": Pages.UNFORESEEN, "none": Pages.RAW}
+        return cls(
+            read=job.read,
+            encode=job.encode,
+            curate=job.curate,
+            parquet_encoding=job.write.parquet_encoding,
+            pages=by_option.get(job.curate.extract, Pages.AS_TEXT),
+        )
 
     @property
     def shape(self) -> RecordShape:
@@ -112,5 +120,5 @@ class Recipe:
         first_text = next(iter(self.shape.texts.values()), self.read.text_column)
         hints = (first_text, *self.named_by_keep)
         if self.transform:  # It may use any column.
-            return ReadRequest(self.read, wanted=None, header_hints=hints)
-        return ReadRequest(self.read, wanted=self.wanted, closed=self.keeps_all, header_hints=hints)
+            return ReadRequest(self.read, wanted=None, header_hints=hints, pages=self.pages)
+        return ReadRequest(self.read, wanted=self.wanted, closed=self.keeps_all, header_hints=hints, pages=self.pages)

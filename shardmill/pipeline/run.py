@@ -6,11 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from shardmill.common.cache import worker_cache
-from shardmill.pipeline.curation import CurationStage
-from shardmill.pipeline.planning import curation_stages, held_memory, stages_of, streaming_stages
+from shardmill.format.funnel import FunnelStage
+from shardmill.pipeline.planning import funnel_stages, held_memory, redacted, stages_of, streaming_stages
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Batches, Context, Stage
 from shardmill.pipeline.stages.dedup import Dedup
+from shardmill.pipeline.stages.transform import Transform
 from shardmill.pipeline.stages.write import CountRows
 
 
@@ -21,17 +22,18 @@ def run_stages(recipe: Recipe, context: Context) -> None:
 
 def run_scan(recipe: Recipe, context: Context) -> None:
     """Run the stages as far as deduplication, so that `context.matcher` sees every document that comes to it."""
-    _run(recipe, _up_to(recipe, Dedup), context)
+    _run(recipe, _up_to(recipe, Dedup(recipe).name), context)
 
 
 def run_curation(recipe: Recipe, context: Context) -> None:
     """Run the stages as far as the end of curation, so that the ledger has the funnel."""
-    _run(recipe, _up_to(recipe, type(curation_stages(recipe)[-1])), context)
+    _run(recipe, _up_to(recipe, funnel_stages(stages_of(recipe))[-1].name), context)
 
 
-def _up_to(recipe: Recipe, last_kind: type[CurationStage]) -> list[Stage]:
+def _up_to(recipe: Recipe, last_name: str) -> list[Stage]:
     stages = stages_of(recipe)
-    while not isinstance(stages[-1], last_kind):
+    # A transform has its row in the funnel too.
+    while stages[-1].name != last_name and not isinstance(stages[-1], Transform):
         stages.pop()
     return [*stages, CountRows(recipe)]
 
@@ -39,6 +41,8 @@ def _up_to(recipe: Recipe, last_kind: type[CurationStage]) -> list[Stage]:
 def _run(recipe: Recipe, stages: Sequence[Stage], context: Context) -> None:
     worker_cache.keep_only([stage.name for stage in stages_of(recipe)])
     context = replace(context, budget=replace(context.budget, held=held_memory(recipe)))
+    context.ledger.funnel = {stage.name: FunnelStage(stage.name) for stage in funnel_stages(stages)}
+    context.ledger.redact = partial(redacted, stages_of(recipe))
     batches: Batches = iter(())
     with ExitStack() as stack:  # When one stage fails, those before it let go of what they hold.
         for stage in streaming_stages(recipe, stages):

@@ -1,9 +1,10 @@
 """What a stage is, and what it is given. docs/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -12,7 +13,7 @@ from shardmill.dedup.matchers import Matcher
 from shardmill.format.manifest import StoredColumn
 from shardmill.format.receipt import StoredFile
 from shardmill.options.budget import Budget
-from shardmill.pipeline.assets import Asset, NewAsset, Planning
+from shardmill.pipeline.assets import Asset, CallUserCode, NewAsset, Planning
 from shardmill.pipeline.ledger import Account, Ledger
 from shardmill.pipeline.recipe import Recipe
 from shardmill.records.batch import Batches, Records
@@ -34,6 +35,8 @@ class Context:
     ledger: Ledger
     read_asset: Callable[[StoredFile], bytes]
     """This returns the content of an asset, or of one of the tokenizer's files."""
+    fetch_asset: Callable[[StoredFile], Path]
+    """This returns a local file with the content of an asset."""
     write: Callable[[pa.RecordBatch, Records], None]
     """This takes the rows to store, and the records that they hold."""
     matcher: Matcher | None = None
@@ -43,8 +46,8 @@ class Context:
     may_have_held_out: bool = False
     """Whether held-out records may follow training ones, as in an archive. If so, reading goes on past the limit."""
     on_progress: Callable[[], None] = lambda: None
-    call_transform: Callable[[Callable[[], Records]], Records] = lambda work: work()
-    """This runs the user's function on a batch. A worker, which can itself be stopped, does so in its own process."""
+    call_user_code: CallUserCode = lambda work, title: work()
+    """This runs a user's function on a batch. A worker, which can itself be stopped, does so in its own process."""
     sampling: bool = False
     """Whether the caller takes only the first rows."""
     fast: bool = False
@@ -67,7 +70,7 @@ class Stage:
         self.recipe = recipe
 
     @classmethod
-    def for_recipe(cls, recipe: Recipe) -> list[Self]:
+    def for_recipe(cls, recipe: Recipe) -> Sequence["Stage"]:
         """Return the stages of this class that a recipe calls for. Most classes give one or none."""
         stage = cls(recipe)
         return [stage] if stage.applies() else []
@@ -105,6 +108,10 @@ class Stage:
     def memory(self) -> int:
         """Return the bytes that the stage holds beside its assets, however small the batches are."""
         return 0
+
+    def redact(self, text: str) -> str:
+        """Return what may be stored of a record that is dropped or rejected, by this stage or any other."""
+        return text
 
     def asset(self, name: str) -> Asset:
         """Return one of the stage's *assets*: the file that `make_assets` gave under this name."""

@@ -1,4 +1,4 @@
-"""The user's --transform. Planning finds it once, its source goes to the workers, and they run it on batches."""
+"""A user's function, for --transform or --score. Planning finds it once, and its source goes to the workers."""
 
 import hashlib
 import importlib.util
@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import pyarrow as pa
@@ -24,12 +24,21 @@ from shardmill.pipeline.transform_imports import allow_imports_from, forget_edit
 
 Columns = dict[str, list[Any]]
 
-_SLOT = Slot("transform", "function")
+
+class Purpose(NamedTuple):
+    """What a function is for."""
+
+    stage: str
+    flag: str
+    title: str  # Messages call the function by this.
+
+
+TRANSFORMING = Purpose(stage="transform", flag="--transform", title="the transform")
 
 
 @dataclass(frozen=True, kw_only=True)
 class UserFunction:
-    """A transform, in a form that can be sent to a worker. Call it with a batch to get the function's result."""
+    """A function in a form that can be sent to a worker. Call a transform with a batch to get its result."""
 
     function: str  # its name
     source: bytes  # the file that defines it, or else the function as a pickle
@@ -38,31 +47,42 @@ class UserFunction:
     import_root: str  # the folder from which its own imports are found
     version: str  # --transform-version
     pickle_digest: str | None = None  # set if `source` is a pickle
+    purpose: Purpose = TRANSFORMING
+
+    @property
+    def title(self) -> str:
+        return self.purpose.title
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.purpose.stage, "function")
 
     @property
     def sha256(self) -> str:
         return self.pickle_digest or hashlib.sha256(self.source).hexdigest()
 
     def __call__(self, batch: Columns, where: str) -> Columns:
-        """Run the function. `where` tells the user which records the batch holds, should it fail."""
-        function = self.load()
-        try:
-            with imports_noted():
-                result = function(batch)
-        except MemoryError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise ShardmillError(f"the transform failed on {where}:\n{_users_traceback(error)}") from None
-        columns = _as_columns(result)
+        columns = _as_columns(self.run(batch, where))
         if columns is None:
             raise ShardmillError(
                 f"the transform {self.function} didn't return a dict of lists of one length, on {where}."
             )
         return columns
 
+    def run(self, argument: Any, where: str) -> Any:
+        """Return whatever the function does. `where` tells the user which records it was given, should it fail."""
+        function = self.load()
+        try:
+            with imports_noted():
+                return function(argument)
+        except MemoryError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise ShardmillError(f"{self.title} failed on {where}:\n{_users_traceback(error)}") from None
+
     def load(self) -> Callable[[Columns], Any]:
         """Return the function. It is made from the very bytes that were hashed, whatever its file holds by now."""
-        return worker_cache.shared(_SLOT, version=self, load=self._load)
+        return worker_cache.shared(self.slot, version=self, load=self._load)
 
     def _load(self) -> Callable[[Columns], Any]:
         forget_edited_imports()
@@ -91,10 +111,10 @@ class UserFunction:
         try:
             exec(compile(self.source, self.path, "exec"), module.__dict__)
         except Exception as error:
-            raise UsageError(f"the transform {self.path} can't be loaded:\n{_users_traceback(error)}") from None
+            raise UsageError(f"{self.title} {self.path} can't be loaded:\n{_users_traceback(error)}") from None
         function: Callable[[Columns], Any] | None = getattr(module, self.function, None)
         if not callable(function):
-            raise UsageError(f"{self.path} has no function {self.function}. Check --transform.")
+            raise UsageError(f"{self.path} has no function {self.function}. Check {self.purpose.flag}.")
         return function
 
 
@@ -112,27 +132,28 @@ def pickle_transform(name: str, version: str) -> UserFunction:
     )
 
 
-def load_named_transform(name: str, version: str) -> UserFunction:
-    """Return the transform that the option names, as MODULE:FN or FILE.py:FN. This runs its file."""
+def load_named_function(name: str, version: str, purpose: Purpose = TRANSFORMING) -> UserFunction:
+    """Return the function that an option names, as MODULE:FN or FILE.py:FN. This runs its file."""
     target, _, function = name.rpartition(":")
     if not target or not function:
-        raise UsageError(f"--transform {name} names no function. Write MODULE:FN or FILE.py:FN.")
+        raise UsageError(f"{purpose.flag} {name} names no function. Write MODULE:FN or FILE.py:FN.")
     is_file = target.endswith(".py")
     path = Path(target).expanduser().absolute() if is_file else _file_of_module(target)
     if path is None or path.suffix != ".py" or not path.is_file():
-        raise UsageError(f"--transform {name}: can't find {target}. Check the name and the working folder.")
-    transform = UserFunction(
+        raise UsageError(f"{purpose.flag} {name}: can't find {target}. Check the name and the working folder.")
+    loaded = UserFunction(
         function=function,
         source=path.read_bytes(),
         path=str(path),
         module=None if is_file else target,
         import_root=str(path.parent) if is_file else os.getcwd(),
         version=version,
+        purpose=purpose,
     )
     if forget_edited_imports():
-        worker_cache.forget(_SLOT)
-    transform.load()
-    return transform
+        worker_cache.forget(loaded.slot)
+    loaded.load()
+    return loaded
 
 
 def _file_of_module(module: str) -> Path | None:

@@ -101,6 +101,8 @@ class Records:
     """How many lone surrogates the reader replaced."""
     source_format: str = ""
     """The name of the format that the reader found, such as "jsonl"."""
+    lent: tuple[str, ...] = ()
+    """The columns that a transform is given, but that are stored only if --keep names them."""
 
     def __len__(self) -> int:
         return len(self.origins.positions)

@@ -42,23 +42,26 @@ def describe_funnel(funnel: list[FunnelStage]) -> str:
 
 
 def _rows_of(stage: FunnelStage) -> Iterator[_Row]:
+    has_texts = stage.bytes_in > 0
     yield _Row(
-        title=stage.stage,
+        title=inert(stage.stage),
         documents_in=f"{stage.documents_in:,}",
         documents_out=f"{stage.documents_out:,}",
-        bytes_in=format_size(stage.bytes_in),
-        bytes_out=format_size(stage.bytes_out),
+        bytes_in=format_size(stage.bytes_in) if has_texts else "",
+        bytes_out=format_size(stage.bytes_out) if has_texts else "",
         kept=f"{stage.documents_out / stage.documents_in:.1%}" if stage.documents_in else "",
     )
     for loss in _with_rare_reasons_joined(stage.dropped):
         yield _Row(
             title=f"  {inert(loss.reason)}",
             documents_out=f"-{loss.documents:,}",
-            bytes_out=f"-{format_size(loss.bytes)}",
+            bytes_out=f"-{format_size(loss.bytes)}" if has_texts else "",
         )
     edited_out = stage.bytes_in - stage.bytes_out - sum(loss.bytes for loss in stage.dropped)
-    if edited_out:
-        yield _Row(title="  lines taken out", bytes_out=f"-{format_size(edited_out)}")
+    if edited_out > 0 and not stage.replaced:
+        yield _Row(title="  taken out of the texts", bytes_out=f"-{format_size(edited_out)}")
+    for replacement in stage.replaced:
+        yield _Row(title=f"  {replacement.kind} replaced: {replacement.count:,}")
 
 
 def _with_rare_reasons_joined(losses: list[Loss]) -> list[Loss]:
@@ -74,7 +77,7 @@ def funnel_warnings(funnel: list[FunnelStage], advice: Mapping[str, Advice]) -> 
     warnings = []
     for stage in funnel:
         dropped = stage.documents_in - stage.documents_out
-        if dropped and dropped >= _NEARLY_ALL * stage.documents_in:
+        if stage.stage in advice and dropped and dropped >= _NEARLY_ALL * stage.documents_in:
             flag, text = advice[stage.stage]
             warnings.append(
                 f"{flag} dropped {dropped:,} of {stage.documents_in:,} documents, most often as "

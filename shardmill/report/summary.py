@@ -11,6 +11,7 @@ from shardmill.format.receipt import Reject
 from shardmill.format.splits import TRAIN, default_split, training_splits
 from shardmill.report.funnel import describe_funnel
 from shardmill.report.records import REJECTS_SHOWN, describe_counts, describe_reject
+from shardmill.report.scores import describe_scores
 
 _WAYS_OF_READING_SHOWN = 20
 _EXAMPLE_BATCH_SIZE = 8
@@ -81,6 +82,8 @@ def _as_text(build: FinishedBuild) -> str:
         lines.append(f"  {name:<9} {line}")
     if funnel:
         lines += ["", describe_funnel(funnel)]
+    if build.manifest.scores:
+        lines += ["", describe_scores(build.manifest.scores)]
     if any(stage.dropped for stage in funnel):
         lines.append(f"See what was dropped with: shardmill inspect {result.output} --dropped")
     if result.rejected:
@@ -97,6 +100,7 @@ def _as_markdown(build: FinishedBuild) -> str:
         rejects_title += f": the first {REJECTS_SHOWN} of {result.rejected:,}"
     sections = {
         "What curation dropped": describe_funnel(build.manifest.funnel),
+        "Scores": describe_scores(build.manifest.scores),
         "How the files were read": "\n".join(_ways_of_reading(build)),
         rejects_title: "\n".join(map(describe_reject, build.first_rejects)),
         "Documents by length, in tokens": histogram(build.manifest.lengths),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Literal
 
@@ -19,6 +20,14 @@ from shardmill.sources.files import SourceFile
 
 Parsed = Iterator[Records | Reject]
 """What a format's reader yields."""
+
+
+class Pages(Enum):
+    """What becomes of web pages: the responses in a crawl, and HTML files."""
+
+    AS_TEXT = auto()  # Each is a record whose text is its HTML, for the stage of --extract.
+    RAW = auto()  # A response has a body and no text, and an HTML file is plain text.
+    UNFORESEEN = auto()  # Planning has found none, so a reader that meets one stops.
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ class ReadRequest:
     """Whether every value is wanted, under any name. A header row is then a record too."""
     sampling: bool = False
     """Whether the start of the file is enough."""
+    pages: Pages = Pages.RAW
 
     @cached_property
     def record_limit(self) -> int:

@@ -12,6 +12,7 @@ from shardmill.common.text import inert, listed
 from shardmill.errors import UsageError
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.sources.formats import FORMATS
+from shardmill.sources.formats.html import PAGE_SUFFIXES
 
 TABLES = {*(suffix for source_format in FORMATS.values() for suffix in source_format.suffixes), *ARCHIVES}
 
@@ -38,6 +39,20 @@ _COMPANION_SUFFIXES = {
 }
 _COMPANION_ENDINGS = ("~", "nohup.out")
 _DOCUMENTATION_SUFFIXES = {"md", "rst", "html"}
+_SUFFIXES_OF_PAGES_PARTS = {
+    "css",
+    "mjs",
+    "map",
+    "ico",
+    "webp",
+    "avif",
+    "woff",
+    "woff2",
+    "ttf",
+    "otf",
+    "eot",
+    "download",
+}
 _MOST_COMPANIONS = 20
 """More companions than this, if they outnumber the data, may be the corpus itself."""
 
@@ -84,6 +99,9 @@ def _tables_and_companions(suffixes: dict[str, str]) -> tuple[set[str], set[str]
     companions = {
         name for name, suffix in suffixes.items() if suffix in _COMPANION_SUFFIXES or name.endswith(_COMPANION_ENDINGS)
     }
+
+    if any(suffix in PAGE_SUFFIXES for suffix in suffixes.values()):
+        companions |= {name for name, suffix in suffixes.items() if suffix in _SUFFIXES_OF_PAGES_PARTS}
 
     # A file such as metadata.json describes the data, unless there is no other.
     descriptions = {name for name in tables if is_description(name)}

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -56,6 +57,22 @@ def list_sources(job: Job) -> Listing:
     lister.withhold_listed_files()
     plain = [lister.list_source(source, None) for source in job.sources]
     return lister.finish(plain + of_splits)
+
+
+def every_file(source: str, storage_options: dict[str, Any]) -> list[SourceFile]:
+    """Return the files of a path whatever their kind, but for hidden ones, READMEs and the like. No card counts."""
+    location = Location(source, storage_options)
+    folder, entries, _ = expand(location)
+    files = []
+    for name, entry in sorted(entries.items()):
+        if is_never_data(name):
+            continue
+        url = f"{folder.url}/{name}" if name else folder.url
+        name = name or url.rpartition("/")[2]
+        files.append(SourceFile(url, name, TRAIN, size=entry.size, identity=entry.identity, seekable=entry.seekable))
+    if not files:
+        raise UsageError(f"{location} doesn't exist, or has no data file. Check the path.")
+    return files
 
 
 class _Found(msgspec.Struct, frozen=True, gc=False):

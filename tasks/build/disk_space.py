@@ -50,7 +50,7 @@ def full_disk_explained(plan: Plan, missing: Callable[[], list[Shard]]) -> Itera
 
 
 def _space_needed(plan: Plan, missing: list[Shard]) -> float:
-    if plan.recipe.transform is None:  # A transform may be meant to run only on the workers.
+    if plan.recipe.transform is None and not plan.job.curate.score:  # These may be meant only for the workers.
         with suppress(ShardmillError):  # The shard with the bad file will report it.
             missing_share = sum(shard.size for shard in missing) / max(plan.source_bytes, 1)
             return estimate(plan).size * missing_share

@@ -55,7 +55,7 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
     report_plan(plan, reporter)
     with full_disk_explained(plan, unbuilt_shards), ExitStack() as leases:
         lease = leases.enter_context(build_lease(plan.output, executor, reporter))
-        executor.watch("storing the tokenizer", partial(store_assets, plan))
+        executor.watch("storing the tokenizer and any models", partial(store_assets, plan))
         requirements = worker_requirements(plan, lease)
         spent_paths: list[str] = []
         with executor.same_workers():

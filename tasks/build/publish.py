@@ -5,18 +5,20 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
 import shardmill
 from shardmill.common.cache import Slot
-from shardmill.common.text import format_size
+from shardmill.common.text import MIB, format_size
 from shardmill.errors import UsageError
 from shardmill.format import paths
-from shardmill.format.funnel import FunnelStage, add_funnels
+from shardmill.format.funnel import FunnelStage, add_funnels, with_transform
 from shardmill.format.index import store_index
-from shardmill.format.inventory import VERSION_FOLDERS, FolderListing, files_of_version, is_sound
+from shardmill.format.inventory import VERSION_FOLDERS, FolderListing, files_of_version, is_sound, is_there
+from shardmill.format.large_files import store_file
 from shardmill.format.lease import Lease
 from shardmill.format.manifest import (
     Manifest,
@@ -28,7 +30,9 @@ from shardmill.format.manifest import (
 )
 from shardmill.format.receipt import Counts, Receipt, Receipts, StoredFile
 from shardmill.format.rejects import read_rejects
+from shardmill.format.scores import summarize_scores
 from shardmill.format.splits import training_splits
+from shardmill.options.score_rule import score_rules
 from shardmill.options.split_rule import parse_split_rule
 from shardmill.pipeline.draws import draws_after
 from shardmill.pipeline.planning import advice_by_stage, describe
@@ -37,6 +41,7 @@ from shardmill.tasks.build.receipts import write_bundle
 from shardmill.tasks.plan.planner import Plan
 
 _PASSED_OVER_LISTED = 100
+_LARGE_ASSET = 16 * MIB
 _EVAL_INDEX = Slot("decontaminate", "index")  # The manifest has a field of its own for this asset.
 
 
@@ -54,13 +59,23 @@ class Published:
 
 def unsound_assets(plan: Plan) -> list[StoredFile]:
     """Return the tokenizer's files and the stages' assets that the output lacks, or has with other content."""
-    return [file for file in plan.asset_files if not is_sound(plan.output, file)]
+
+    def is_stored(file: StoredFile) -> bool:
+        # Every run would read a whole model. Workers check it as they fetch it.
+        is_large = isinstance(plan.asset_contents[file.path], Path) and file.size > _LARGE_ASSET
+        return is_there(plan.output, file) if is_large and not plan.job.write.repair else is_sound(plan.output, file)
+
+    return [file for file in plan.asset_files if not is_stored(file)]
 
 
 def store_assets(plan: Plan) -> None:
     """Store what workers read from the output. Each file is named by its content, so writing it harms no version."""
     for file in unsound_assets(plan):
-        (plan.output / file.path).write(plan.read_asset(file))
+        content = plan.asset_contents[file.path]
+        if isinstance(content, Path):
+            store_file(content, plan.output, file)
+        else:
+            (plan.output / file.path).write(content)
 
 
 def publish(plan: Plan, receipts: Receipts, lease: Lease) -> Published:
@@ -111,6 +126,7 @@ def check_counts(plan: Plan, receipts: Collection[Receipt]) -> tuple[Counts, lis
     """Return the receipts' totals, or raise if a version with those must not be published."""
     counts = sum((receipt.counts for receipt in receipts), Counts())
     funnel = add_funnels(receipt.funnel for receipt in receipts)
+    funnel = with_transform(funnel, counts.transform_in, counts.transform_out)
     if counts.rejected_share > plan.job.write.max_rejected:
         raise too_many_rejects(counts, plan.job.write.max_rejected, read_rejects(plan.output, receipts))
     if counts.rows == 0:
@@ -178,6 +194,10 @@ def _new_manifest(
         assets=list(assets.values()),
         draws=draws_after(recipe),
         source_templates=list(recipe.source_templates),
+        scores={
+            rule.name: summarize_scores(rule.model, (receipt.scores.get(rule.name) for receipt in receipts))
+            for rule in score_rules(recipe.curate.score)
+        },
     )
 
 

@@ -85,6 +85,11 @@ def _may_have_null_paths(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool
     return has_typed_path and _has_suffix(shard, "json", "jsonl", "ndjson")
 
 
+def _may_have_dropped_good_documents(shard: Shard, recipe: Recipe, receipt: Receipt) -> bool:
+    """Before revision 4, one shared band made a near-duplicate, and the filters took a CR for part of its line."""
+    return recipe.curate.dedup == "near" or bool(recipe.curate.filter)
+
+
 def _has_suffix(shard: Shard, *suffixes: str) -> bool:
     return any(stem_and_suffix(span.file.name)[1] in suffixes for span in shard.ranges)
 
@@ -99,6 +104,7 @@ _FIXES: dict[int, list[Callable[[Shard, Recipe, Receipt], bool]]] = {
         _may_be_read_as_other_than_text,
         _may_read_turns_otherwise,
         _may_have_nothing_to_train,
+        _may_have_dropped_good_documents,
     ],
 }
 """For each fix of a revision, whether it can change a shard. A revision that isn't listed can change any."""

@@ -19,7 +19,9 @@ from shardmill.errors import ShardmillError, SourceError, TransientError
 from shardmill.format import paths
 from shardmill.format.index import read_checked
 from shardmill.format.inventory import files_of_receipt, is_sound, is_there
+from shardmill.format.large_files import fetch_file
 from shardmill.format.receipt import Receipt, Reject
+from shardmill.format.scores import sample_scores
 from shardmill.options.budget import Budget
 from shardmill.pipeline.ledger import Ledger
 from shardmill.pipeline.recipe import Recipe
@@ -118,6 +120,7 @@ class ShardWork(ABC, Generic[F]):
             budget=budget,
             ledger=ledger,
             read_asset=partial(read_checked, self.root),
+            fetch_asset=partial(fetch_file, self.root),
             write=files.write,
             on_progress=lambda: on_progress(ledger.source_bytes, ledger.tallies.tokens),
             fast=fast,
@@ -165,6 +168,7 @@ class ShardWork(ABC, Generic[F]):
             has_held_out=ledger.has_held_out,
             is_cut_short=ledger.is_cut_short,
             held_out_tokens=ledger.held_out_tokens,
+            scores={name: sample_scores(batches) for name, batches in ledger.scores.items()},
             source_digest=digest_sources(self.shard.ranges) if was_mostly_read else None,
         )
 

@@ -20,9 +20,10 @@ from shardmill.format.receipt import Receipt, Receipts, Scan, StoredFile
 from shardmill.format.sidecar import Duplicates, ScannedShard, read_duplicates, store_duplicates
 from shardmill.storage import Location
 from shardmill.tasks.build.publish import check_counts
+from shardmill.tasks.dedup.confirm import AttachSketches, CompareSketches, StoredSketches
 from shardmill.tasks.dedup.scan import ScanShards
 from shardmill.tasks.dedup.shuffle import Shuffle
-from shardmill.tasks.dedup.sort import Run, Sorted
+from shardmill.tasks.dedup.sort import Run, SortDrops, Sorted, SortKeys
 from shardmill.tasks.plan.planner import Plan
 from shardmill.tasks.plan.shards import Shard, derived_key
 from shardmill.tasks.run.executor import Executor, Requirements
@@ -109,7 +110,7 @@ def _count_documents(scans: Receipts) -> int:
 
 
 def _compare(scans: Receipts, shuffle: Shuffle) -> tuple[Duplicates, list[str]]:
-    """Sort the scans' keys, and then the drops. Return each shard's drops, and the paths of the other files."""
+    """Sort the keys, any candidates and the drops. Return each shard's drops, and the paths of the other files."""
     shards = [_scanned_shard(receipt) for receipt in scans.values()]
     # Documents are numbered over all shards, in order.
     first_documents = list(accumulate((shard.documents for shard in shards), initial=0))[:-1]
@@ -118,9 +119,12 @@ def _compare(scans: Receipts, shuffle: Shuffle) -> tuple[Duplicates, list[str]]:
         for receipt, first_document in zip(scans.values(), first_documents, strict=True)
         for pieces in _scan_of(receipt).runs
     ]
-    sorted_keys = shuffle.sort_keys(key_runs)
-    drop_runs = [Run(unit.drops) for unit in sorted_keys if unit.drops and any(unit.drops.sizes)]
-    sorted_drops = shuffle.sort_drops(drop_runs, np.array(first_documents, np.uint64))
+    units = shuffle.sort("keys", key_runs, SortKeys)
+    sketches = StoredSketches.of_scans([_scan_of(receipt).sketches for receipt in scans.values()], first_documents)
+    units += _confirm(units, sketches, shuffle)
+    drop_runs = [Run(unit.drops) for unit in units if unit.drops]
+    gather = partial(SortDrops, first_documents=np.array(first_documents, np.uint64))
+    sorted_drops = shuffle.sort("drops", drop_runs, gather)
 
     pieces = [piece for unit in sorted_drops for piece in unit.by_shard]
     for piece in sorted(pieces, key=lambda piece: piece.first):
@@ -128,12 +132,27 @@ def _compare(scans: Receipts, shuffle: Shuffle) -> tuple[Duplicates, list[str]]:
         shard.drops.append(piece.drops)
         shard.digest = add_digests(shard.digest, piece.digest)
 
-    units: list[Sorted] = [*sorted_keys, *sorted_drops]
+    units += sorted_drops
     paths_in_use = {piece.drops.path for piece in pieces}
     files_in_use = [unit.file for unit in units if unit.file.path in paths_in_use]
     spent_paths = [curation_path(unit.key, "json") for unit in units]
     spent_paths += [unit.file.path for unit in units if unit.file.path not in paths_in_use]
     return Duplicates(shuffle.key, shards, files_in_use), spent_paths
+
+
+def _confirm(units_of_keys: list[Sorted], sketches: StoredSketches, shuffle: Shuffle) -> list[Sorted]:
+    """Compare the sketches of the candidates that the keys gave, and return the receipts of both sorts."""
+
+    def pairs_of(units: list[Sorted]) -> list[Run]:
+        return [Run(pieces) for unit in units for pieces in unit.candidates]
+
+    attached = shuffle.sort(
+        "originals", pairs_of(units_of_keys), lambda given: AttachSketches(given, sketches.for_unit(given))
+    )
+    compared = shuffle.sort(
+        "candidates", pairs_of(attached), lambda given: CompareSketches(given, sketches.for_unit(given))
+    )
+    return attached + compared
 
 
 def _scanned_shard(receipt: Receipt) -> ScannedShard:
@@ -158,6 +177,7 @@ def _with_verdicts(shard: Shard, receipt: Receipt, scanned: ScannedShard) -> Sha
     verdicts = Verdicts(
         scan_key=shard.key,
         marks=_scan_of(receipt).marks,
+        sizes=_scan_of(receipt).sizes,
         drops=scanned.drops,
         has_held_out=receipt.has_held_out,
     )

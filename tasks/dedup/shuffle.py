@@ -11,7 +11,6 @@ read in more than 64 requests, and each round copes with 64 times the entries.
 import hashlib
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -25,13 +24,15 @@ from shardmill.format.inventory import FolderListing
 from shardmill.format.paths import curation_path
 from shardmill.format.sidecar import DIGIT_BITS, narrowed, piece_sizes
 from shardmill.storage import Location
-from shardmill.tasks.dedup.sort import Run, SortDrops, Sorted, SortKeys
+from shardmill.tasks.dedup.sort import Run, Sorted, SortInput
 from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Stats, Step, run_step
 from shardmill.tasks.run.task import Work
 
 _LAST_DEPTH = 64 // DIGIT_BITS - 1
+
+MakeWork = Callable[[SortInput], Work]
 
 
 @dataclass(eq=False)
@@ -40,6 +41,11 @@ class _Partition:
 
     runs: list[Run] = field(default_factory=list)
     depth: int = 0
+    start: int = 0  # the least first number that has those leading digits
+
+    def start_of(self, digit: int) -> int:
+        """Return the least first number of the entries that have this value of the dividing digit."""
+        return self.start + (digit << (64 - DIGIT_BITS * (self.depth + 1)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +72,7 @@ class _SortUnit:
 
 @dataclass(frozen=True, kw_only=True)
 class Shuffle:
-    """The two sorts of one comparison of scans. Each returns the receipts of its units, of all rounds."""
+    """Runs the sorts of one comparison of scans."""
 
     root: Location
     key: str  # a hash of the scans
@@ -78,16 +84,10 @@ class Shuffle:
     reporter: Reporter
     stats: Stats
 
-    def sort_keys(self, runs: list[Run]) -> list[Sorted]:
-        """Find the keys that repeat. Each receipt has a run of drops."""
-        return self._sort("keys", runs, SortKeys)
-
-    def sort_drops(self, runs: list[Run], first_documents: Array) -> list[Sorted]:
-        """Gather the drops by shard. `first_documents` has the number of each shard's first document."""
-        return self._sort("drops", runs, partial(SortDrops, first_documents=first_documents))
-
-    def _sort(self, name: str, runs: list[Run], make_work: Callable[..., Work]) -> list[Sorted]:
+    def sort(self, name: str, runs: list[Run], make_work: MakeWork) -> list[Sorted]:
+        """Return the receipts of a sort's units, of all rounds. Runs that are in order stay so in each round."""
         receipts = []
+        runs = [run for run in runs if any(run.pieces.sizes)]
         partitions = [_Partition(runs)] if runs else []
         while partitions:
             units = self._units(name, partitions)
@@ -123,7 +123,7 @@ def _divide(partition: _Partition, unit_size: int) -> Iterator[_Share]:
         if len(run_groups) < 2 or partition.depth == _LAST_DEPTH:
             yield _Share(partition=partition, runs=slice(None), digits=digit_range, size=digits.size)
             continue
-        deeper = _Partition(depth=partition.depth + 1)
+        deeper = _Partition(depth=partition.depth + 1, start=partition.start_of(digits.start))
         for runs in run_groups:
             run_slice = slice(runs.start, runs.stop)
             yield _Share(partition=partition, runs=run_slice, digits=digit_range, size=runs.size, deeper=deeper)
@@ -153,7 +153,7 @@ def _group(sizes: Array, limit: int) -> Iterator[_Group]:
 class _SortRound(Step[_SortUnit, Sorted]):
     """One round of a sort."""
 
-    def __init__(self, shuffle: Shuffle, name: str, units: list[_SortUnit], make_work: Callable[..., Work]) -> None:
+    def __init__(self, shuffle: Shuffle, name: str, units: list[_SortUnit], make_work: MakeWork) -> None:
         super().__init__(units, shuffle.requirements, shuffle.reporter)
         self.name = f"sort-{name}"
         self.progress_name = f"Duplicates' {name} sorted, round {units[0].share.partition.depth + 1}"
@@ -175,13 +175,15 @@ class _SortRound(Step[_SortUnit, Sorted]):
             pieces = narrowed(run.pieces, share.digits.start, share.digits.stop)
             if any(pieces.sizes):
                 runs.append(Run(pieces, run.first_document))
-        return self._make_work(
+        given = SortInput(
             root=self._shuffle.root,
             key=unit.key,
             runs=runs,
+            span=range(share.partition.start_of(share.digits.start), share.partition.start_of(share.digits.stop)),
             next_depth=share.deeper.depth if share.deeper else None,
             documents=self._shuffle.documents,
         )
+        return self._make_work(given)
 
     def explain(self, failures: list[tuple[_SortUnit, BaseException]]) -> BaseException:
         error = super().explain(failures)

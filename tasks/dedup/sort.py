@@ -1,4 +1,4 @@
-"""What a worker does with one unit of a shuffle: find the keys that repeat, or gather the drops by shard."""
+"""What a worker does with one unit of a shuffle. Here are the first and the last: of the keys, and of the drops."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -20,14 +20,16 @@ from shardmill.dedup.drops import (
     pack_drops,
     shift_for_sorting,
 )
-from shardmill.dedup.keys import find_repeats, is_near, sort_entries
+from shardmill.dedup.keys import find_matches, is_near, sort_entries
 from shardmill.format.arrays import Array
 from shardmill.format.paths import curation_path
 from shardmill.format.receipt import Slice, StoredFile
-from shardmill.format.sidecar import ENTRY_BYTES, SidecarWriter, piece_sizes, read_entries
+from shardmill.format.sidecar import SidecarWriter, piece_sizes, read_entries
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
 from shardmill.tasks.run.task import OnProgress, Outcome
+
+_NUMBER_BYTES = 8
 
 
 class Run(NamedTuple):
@@ -53,83 +55,103 @@ class Sorted(msgspec.Struct):
     key: str
     file: StoredFile
     rest: Slice | None = None  # a run for the next round, unless the unit had all the entries with its digits
-    drops: Slice | None = None  # from a unit of keys, a run of drops
+    drops: Slice | None = None  # a run of the drops that it has found
+    candidates: list[Slice] = []  # runs of the pairs that are yet to be compared
     by_shard: list[ShardDrops] = []  # from a unit of drops that needs no further round
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SortWork(ABC):
-    """Its output depends on its input alone, so one attempt's receipt may replace another's."""
+class SortInput:
+    """What a shuffle gives one of its units."""
 
     root: Location
     key: str
     runs: list[Run]
+    span: range  # The first number of each of its entries lies within this.
     next_depth: int | None  # the digit that divides what is left, if there is a further round
     documents: int  # in all shards
 
+    @property
+    def shift(self) -> int:
+        """How far a document's number is moved to the left, where entries are sorted by it."""
+        return shift_for_sorting(self.documents)
+
+
+@dataclass(frozen=True)
+class SortWork(ABC):
+    """Its output depends on its input alone, so one attempt's receipt may replace another's."""
+
+    given: SortInput
+
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[Sorted]:
-        writer = SidecarWriter(self.root, curation_path(f"{self.key}-{secrets.token_hex(6)}", "run"))
+        root, key = self.given.root, self.given.key
+        writer = SidecarWriter(root, curation_path(f"{key}-{secrets.token_hex(6)}", "run"))
         try:
             receipt = self._sort(writer, on_progress)
         except BaseException:
             writer.discard()
             raise
-        (self.root / curation_path(self.key, "json")).write(msgspec.json.encode(receipt))
+        (root / curation_path(key, "json")).write(msgspec.json.encode(receipt))
         return Outcome(receipt)
 
     @abstractmethod
     def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
         """Read the runs, write the outcome, and commit the writer."""
 
-    def _read_sorted(self, on_progress: OnProgress) -> Array:
-        stored_bytes = sum(int(piece_sizes(run.pieces).sum()) for run in self.runs)
-        entries = np.empty((stored_bytes // ENTRY_BYTES, 2), np.uint64)  # The checksums make this a little too large.
+    def _read_sorted(self, on_progress: OnProgress, width: int = 2) -> Array:
+        root, runs = self.given.root, self.given.runs
+        entry_bytes = width * _NUMBER_BYTES
+        stored_bytes = sum(int(piece_sizes(run.pieces).sum()) for run in runs)
+        entries = np.empty((stored_bytes // entry_bytes, width), np.uint64)  # The checksums make it a little too large.
         count = 0
-        ahead = 2 if self.root.is_local else 32
-        fetched = map_ahead(lambda run: read_entries(self.root, run.pieces), self.runs, ahead)
-        for run, run_entries in zip(self.runs, fetched, strict=True):
+        ahead = 2 if root.is_local else 32
+        fetched = map_ahead(lambda run: read_entries(root, run.pieces, width), runs, ahead)
+        for run, run_entries in zip(runs, fetched, strict=True):
             run_entries[:, 1] += run.first_document
             entries[count : count + len(run_entries)] = run_entries
             count += len(run_entries)
-            on_progress(ENTRY_BYTES * count, 0)
+            on_progress(entry_bytes * count, 0)
         return sort_entries(entries[:count])
 
+    def _pass_on(self, entries: Array, writer: SidecarWriter) -> Sorted:
+        """Leave entries to the next round, which will have all that share their digits."""
+        assert self.given.next_depth
+        rest = writer.write_run(entries, self.given.next_depth)
+        return Sorted(self.given.key, writer.commit(), rest=rest)
 
-@dataclass(frozen=True, kw_only=True)
-class SortKeys(_SortWork):
-    """Writes a drop for each document that isn't the first with one of its keys."""
+
+class SortKeys(SortWork):
+    """Writes a drop for each exact duplicate, and a pair for each document that shares a band with an earlier one."""
 
     def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
-        shift = shift_for_sorting(self.documents)
-        entries = self._read_sorted(on_progress)
-        repeats = find_repeats(entries)
-        drops = pack_drops(repeats.documents, repeats.is_near, repeats.originals, shift)
-        # The first entry with each key goes on to the next round, where it may meet an earlier one.
-        firsts = entries[repeats.is_first] if self.next_depth else None
-        del entries, repeats  # Sorting the drops needs their memory.
+        shift, next_depth = self.given.shift, self.given.next_depth
+        exact, candidates, rest = find_matches(self._read_sorted(on_progress), is_complete=not next_depth)
+        drops = pack_drops(exact.documents, 0, exact.originals, shift)
+        pairs = np.column_stack([candidates.originals << shift, candidates.documents])
+        return Sorted(
+            self.given.key,
+            drops=writer.write_run(drops, depth=0),
+            candidates=[writer.write_run(pairs, depth=0)],
+            rest=writer.write_run(rest, next_depth) if next_depth and rest is not None else None,
+            file=writer.commit(),
+        )
 
-        drop_run = writer.write_run(first_drop_of_each(sort_entries(drops), shift), depth=0)
-        rest = writer.write_run(firsts, self.next_depth) if firsts is not None and self.next_depth else None
-        return Sorted(self.key, writer.commit(), rest=rest, drops=drop_run)
 
-
-@dataclass(frozen=True, kw_only=True)
-class SortDrops(_SortWork):
+@dataclass(frozen=True)
+class SortDrops(SortWork):
     """Keeps one drop for each document, and writes each shard's drops apart."""
 
     first_documents: Array  # the number of each shard's first document
 
     def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
-        shift = shift_for_sorting(self.documents)
-        drops = first_drop_of_each(self._read_sorted(on_progress), shift)
-        if self.next_depth:
-            rest = writer.write_run(drops, self.next_depth)
-            return Sorted(self.key, writer.commit(), rest=rest)
-        by_shard = list(self._write_by_shard(drops, shift, writer))
-        return Sorted(self.key, writer.commit(), by_shard=by_shard)
+        drops = first_drop_of_each(self._read_sorted(on_progress), self.given.shift)
+        if self.given.next_depth:
+            return self._pass_on(drops, writer)
+        by_shard = list(self._write_by_shard(drops, writer))
+        return Sorted(self.given.key, writer.commit(), by_shard=by_shard)
 
-    def _write_by_shard(self, drops: Array, shift: int, writer: SidecarWriter) -> Iterator[ShardDrops]:
-        documents = dropped_documents(drops, shift)
+    def _write_by_shard(self, drops: Array, writer: SidecarWriter) -> Iterator[ShardDrops]:
+        documents = dropped_documents(drops, self.given.shift)
         edges = [*documents.searchsorted(self.first_documents).tolist(), len(drops)]
         for shard, (start, stop) in enumerate(pairwise(edges)):
             if start == stop:

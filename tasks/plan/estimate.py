@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from shardmill.common.text import MIB
 from shardmill.format.writer import parquet_options
+from shardmill.pipeline.curation_pass import CurationPass
 from shardmill.pipeline.ledger import Ledger
 from shardmill.pipeline.planning import with_columns
 from shardmill.records.batch import Records
@@ -81,6 +82,9 @@ class _ShardTrial:
         made = Estimate(rows=table.num_rows, tokens=tokens, size=parquet.size())
         if is_complete:
             return made
+        curation = self._ledger.accounts.get(CurationPass.name)
+        if curation and curation.passed:  # With a slow model, it has judged only some of the records that it was given.
+            made = made.scaled(curation.received / (curation.passed + curation.dropped + curation.rejected))
         return made.scaled(sum(file.size for file in self._files) / max(self._bytes_used, 1))
 
     def _add_rows(self, batch: pa.RecordBatch, _: Records) -> None:

@@ -16,8 +16,9 @@ from shardmill.options import Job
 from shardmill.options.budget import Budget
 from shardmill.pipeline.planning import held_memory
 from shardmill.pipeline.recipe import Recipe
+from shardmill.pipeline.stages.extract import ExtractFirst
 from shardmill.pipeline.stages.transform import transformed
-from shardmill.records.batch import Records, Values
+from shardmill.records.batch import Batches, Records, Values
 from shardmill.sources.columns import ColumnRequest, Parsed, match_name, no_column
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.even_batches import BATCH_ROWS
@@ -135,12 +136,20 @@ class Sampler:
         if transform is None:
             yield from self._read(file, wanted)
             return
-        batches = (item for item in self._read(file, wanted=None) if isinstance(item, Records))
+        batches: Batches = (item for item in self._read(file, wanted=None) if isinstance(item, Records))
+        batches = self._extracted(batches)
         batch_size = self._job.read.transform_batch_size or BATCH_ROWS
         for records in islice(batches, _TRANSFORM_ROWS_TRIED // batch_size + 1):
-            result = call_user_code(self._job.run, partial(transformed, transform, records, wanted or None))
+            result = call_user_code(
+                self._job.run, partial(transformed, transform, records, wanted or None), transform.title
+            )
             if len(result):
                 yield result
+
+    def _extracted(self, batches: Batches) -> Batches:
+        """Return the batches with the main text of any pages, as a transform gets them."""
+        stage = ExtractFirst(self._recipe)
+        return stage.sample(batches, self._budget) if stage.applies() else batches
 
     def _read(self, file: SourceFile, wanted: Wanted) -> Parsed:
         content = SourceBytes(file, self._job.source_options, self._budget)

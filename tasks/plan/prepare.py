@@ -1,7 +1,9 @@
 """List a job's files and settle its recipe. Every mistake in the options that can be found early is found here."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
+from pathlib import Path
 
 from shardmill.common.text import format_size, parse_size, size_flag
 from shardmill.errors import UsageError
@@ -11,7 +13,7 @@ from shardmill.format.splits import is_training
 from shardmill.options import Job
 from shardmill.options.budget import Budget
 from shardmill.options.shape import shape_of
-from shardmill.pipeline.assets import Planning
+from shardmill.pipeline.assets import AssetContent, Planning
 from shardmill.pipeline.draws import draws_behind
 from shardmill.pipeline.planning import (
     check_columns,
@@ -29,8 +31,9 @@ from shardmill.storage.location import pin_commits
 from shardmill.tasks.plan.chat_options import with_chat_settled
 from shardmill.tasks.plan.datasets import inherit
 from shardmill.tasks.plan.job_tokenizer import JobTokenizer
+from shardmill.tasks.plan.pages import settle_pages
 from shardmill.tasks.plan.schema import resolve_columns
-from shardmill.tasks.plan.user_code import find_transform
+from shardmill.tasks.plan.user_code import call_user_code, find_transform
 from shardmill.tokenizer.encoder import borrow_engines
 from shardmill.tokenizer.fetch import fetch_tokenizer
 from shardmill.tokenizer.resolve import resolve_tokenizer
@@ -43,7 +46,7 @@ class PreparedJob:
     job: Job
     listing: Listing
     recipe: Recipe
-    asset_contents: dict[str, bytes]
+    asset_contents: dict[str, AssetContent]
     """The content of each of `asset_files`, by path."""
 
     @property
@@ -61,7 +64,13 @@ class PreparedJob:
         return [*tokenizer_files, *(asset.file for asset in self.recipe.assets.values())]
 
     def read_asset(self, file: StoredFile) -> bytes:
-        return self.asset_contents[file.path]
+        content = self.asset_contents[file.path]
+        return content.read_bytes() if isinstance(content, Path) else content
+
+    def fetch_asset(self, file: StoredFile) -> Path:
+        content = self.asset_contents[file.path]
+        assert isinstance(content, Path), "only an asset that was given as a file can be fetched as one"
+        return content
 
     def open(self, file: SourceFile) -> SourceBytes:
         return SourceBytes(file, self.job.source_options, self.budget)
@@ -71,9 +80,11 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     """Settle all that a job leaves to its data, its tokenizer and its dataset's `latest` version."""
     check_options(Recipe.of(job))
     named_urls = [*job.sources, *chain.from_iterable(job.splits.values()), *job.curate.decontaminate]
+    named_urls += job.curate.block_urls
     job = job.model_copy(update={"source_options": pin_commits(named_urls, job.source_options)})
     listing = list_sources(job)
     transform = find_transform(job)
+    pages = settle_pages(job, listing, transform)
 
     job = with_chat_settled(job, listing, latest)
     loaded = _load_tokenizer(job, for_preview=for_preview) if job.tokenizer else None
@@ -84,18 +95,20 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     recipe = replace(
         Recipe.of(job),
         transform=transform,
+        pages=pages,
         tokenizer=tokenizer,
         tokenized=inherited.token_columns,
         source_templates=inherited.chat_templates,
         earlier_draws=draws_behind(layout.manifest for layout in listing.datasets if layout.manifest),
     )
+    check_options(recipe)  # The sources may have called for a further stage.
     _check_sources_suit(recipe, listing)
 
     # The stages' inputs are needed to sample the records, and may change once the kept columns are known.
     recipe = replace(recipe, kept=resolve_columns(job, listing, with_columns(recipe), inherited.columns, latest))
     check_columns(recipe)
-    recipe, asset_contents = with_assets(recipe, Planning(job, listing))
-    prepared = PreparedJob(job, listing, with_columns(recipe), contents | asset_contents)
+    recipe, asset_contents = with_assets(recipe, Planning(job, listing, partial(call_user_code, job.run)))
+    prepared = PreparedJob(job, listing, with_columns(recipe), {**contents, **asset_contents})
     _check_memory(prepared.budget)
     return prepared
 
@@ -115,7 +128,7 @@ def _load_tokenizer(job: Job, *, for_preview: bool) -> JobTokenizer:
 def _check_sources_suit(recipe: Recipe, listing: Listing) -> None:
     if recipe.encode.max_tokens and not any(is_training(file.split) for file in listing.files):
         raise UsageError("--max-tokens limits the training splits, and the sources have none. Leave it out.")
-    if recipe.tokenized and curation_stages(recipe):
+    if recipe.tokenized and any(stage.reads_texts for stage in curation_stages(recipe)):
         raise UsageError(
             f"{listing.datasets[0].root} is tokenized, and curation judges text. Name the files that it came from, or "
             "a dataset built with --no-tokenize."

@@ -6,17 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from shardmill.errors import SourceError
 from shardmill.format.arrays import to_python
-from shardmill.format.funnel import FunnelStage, add_funnels
+from shardmill.format.funnel import FunnelStage, add_funnels, with_transform
 from shardmill.format.receipt import Counts, Reject
+from shardmill.format.scores import ScoreSummary, sample_scores, summarize_scores
 from shardmill.format.splits import is_training
+from shardmill.options.score_rule import score_rules
 from shardmill.pipeline.ledger import Ledger
-from shardmill.pipeline.planning import curation_stages
+from shardmill.pipeline.planning import funnel_stages, stages_of
 from shardmill.pipeline.run import run_curation
 from shardmill.records.batch import Records
 from shardmill.sources.files import SourceFile, stem_and_suffix
@@ -104,22 +106,34 @@ class _RowCollector:
             raise Enough
 
 
-def sample_funnel(prepared: PreparedJob) -> list[FunnelStage]:
-    """Return the funnel of the first records of a few stretches of the files. Duplicates are found only among those."""
-    if not curation_stages(prepared.recipe):
-        return []
+class SampledCuration(NamedTuple):
+    """What curation makes of a sample."""
+
+    funnel: list[FunnelStage]
+    scores: dict[str, ScoreSummary]
+
+
+def sample_curation(prepared: PreparedJob) -> SampledCuration:
+    """Curate the first records of a few stretches of the files. Duplicates are found only among those."""
+    if not funnel_stages(stages_of(prepared.recipe)):
+        return SampledCuration([], {})
     files = prepared.listing.files
     length = (len(files) + _STRETCHES_JUDGED - 1) // _STRETCHES_JUDGED
     stretches = [files[start : start + length] for start in range(0, len(files), length)]
     matcher = sample_matcher(prepared)
-    funnels = []
-    for stretch in stretches:
-        ledger = Ledger(on_reject=lambda reject: None)
+    ledgers = [Ledger(on_reject=lambda reject: None) for _ in stretches]
+    for stretch, ledger in zip(stretches, ledgers, strict=True):
         run_trial(
             prepared, stretch, ledger, matcher=matcher, run=run_curation, bytes_judged=BYTES_JUDGED // len(stretches)
         )
-        funnels.append(list(ledger.funnel.values()))
-    return add_funnels(funnels)
+
+    counts = sum((ledger.counts() for ledger in ledgers), Counts())
+    funnel = add_funnels(list(ledger.funnel.values()) for ledger in ledgers)
+    scores = {}
+    for rule in score_rules(prepared.job.curate.score):
+        samples = [sample_scores(ledger.scores.get(rule.name, [])) for ledger in ledgers]
+        scores[rule.name] = summarize_scores(rule.model, samples)
+    return SampledCuration(with_transform(funnel, counts.transform_in, counts.transform_out), scores)
 
 
 def describe_reading(prepared: PreparedJob) -> list[str]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from shardmill.common.text import MIB
 from shardmill.dedup.matchers import Matcher, SampleMatcher
 from shardmill.pipeline.ledger import Ledger
+from shardmill.pipeline.planning import curation_stages
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.run import run_stages
 from shardmill.pipeline.stage import Context
@@ -43,8 +44,12 @@ def run_trial(
     token_limit: int | None = None,
 ) -> bool:
     """Run the stages until someone has had enough. Return whether the files were read to their end."""
+    share = bytes_judged / BYTES_JUDGED
+    limits = {stage.name: stage.most_in_sample() for stage in curation_stages(prepared.recipe)}
 
     def stop_if_judged_enough() -> None:
+        if any(most and ledger.funnel[name].documents_in >= share * most for name, most in limits.items()):
+            raise Enough
         records_read = ledger.accounts["read"].added
         if ledger.funnel and max(ledger.tallies.read_bytes, records_read * _SMALL_RECORD) >= bytes_judged:
             raise Enough
@@ -55,10 +60,11 @@ def run_trial(
         budget=prepared.budget,
         ledger=ledger,
         read_asset=prepared.read_asset,
+        fetch_asset=prepared.fetch_asset,
         write=write,
         matcher=matcher,
         on_progress=stop_if_judged_enough,
-        call_transform=partial(call_user_code, prepared.job.run),
+        call_user_code=partial(call_user_code, prepared.job.run),
         sampling=True,
         token_limit=token_limit,
         may_have_held_out=True,

@@ -13,7 +13,7 @@ import xxhash
 
 from shardmill.curate.documents import Documents
 from shardmill.dedup import matchers
-from shardmill.dedup.keys import make_entries
+from shardmill.dedup.keys import make_keys
 from shardmill.errors import DatasetError, ShardmillError, UsageError
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
@@ -193,13 +193,13 @@ def test_a_build_that_is_cut_off_goes_on_from_there(tmp_path, calls, monkeypatch
             if not left[0]:
                 raise ShardmillError("cut off")
             left[0] -= 1
-            done.append(work.key if isinstance(work, sorting._SortWork) else work.shard.key)
+            done.append(work.given.key if isinstance(work, sorting.SortWork) else work.shard.key)
             return call(work, *given, **more)
 
         return run
 
     monkeypatch.setattr(ShardWork, "_attempt", counted(ShardWork._attempt))
-    monkeypatch.setattr(sorting._SortWork, "__call__", counted(sorting._SortWork.__call__))
+    monkeypatch.setattr(sorting.SortWork, "__call__", counted(sorting.SortWork.__call__))
     source = write(tmp_path / "in.jsonl", texts)
     with pytest.raises(ShardmillError, match="cut off"):
         build(source, tmp_path / "out", dedup="exact", shard_size=4000)
@@ -246,5 +246,6 @@ def test_a_token_limit_counts_what_is_left(tmp_path, numbers):
 def test_the_hash_functions_never_change():
     """Stored scans are compared with new ones."""
     texts = pa.array(["It's the ﬁrst Straße, 1 2 3: 你好, ありがとう สวัสดี.", "short"])
-    entries = make_entries(Documents.of_texts(texts), np.array([2, 0]), 7, near=True)
-    assert (entries.shape, xxhash.xxh3_64_hexdigest(entries.tobytes())) == ((16, 2), "b4426f111e108418")
+    entries, sketches = make_keys(Documents.of_texts(texts), np.array([2, 0]), 7, near=True)
+    assert (entries.shape, sketches.shape) == ((20, 2), (1, 9))
+    assert xxhash.xxh3_64_hexdigest(entries.tobytes() + sketches.tobytes()) == "68e909b27c2926cb"

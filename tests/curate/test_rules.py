@@ -1,10 +1,8 @@
-"""--language, --filter and --decontaminate."""
+"""--language and --filter, and the funnel."""
 
 import json
 import subprocess
 import sys
-import textwrap
-import unicodedata
 
 import pyarrow as pa
 import pytest
@@ -80,6 +78,14 @@ def test_a_rule_drops_what_breaks_it_unless_it_is_switched_off(name, reason):
     assert judge(name, PAGE) == PAGE
     assert judge(name, BREAKING[name][reason]) == reason
     assert judge(name, BREAKING[name][reason], **{reason: "off"}) != reason
+
+
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", "\r\r\n"])
+def test_any_line_end_is_judged_as_a_line_feed(line_end):
+    for name, texts in BREAKING.items():
+        for text in [PAGE, *texts.values()]:
+            text = text.replace("\r", "")
+            assert judge(name, text.replace("\n", line_end)).replace(line_end, "\n") == judge(name, text)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +169,7 @@ def test_dropping_nearly_all_is_said_and_dropping_all_publishes_nothing(tmp_path
 def test_a_sample_ends_although_all_is_dropped(tmp_path):
     prepared = prepare(job(write(tmp_path / "in.jsonl", ["Too short."] * 400_000), "", filter="gopher"))
     assert 0 < preview.preview(prepared, 5).counts.read < 200_000
-    (stage,) = preview.sample_funnel(prepared)
+    (stage,) = preview.sample_curation(prepared).funnel
     assert 0 < stage.documents_in < 200_000 and stage.documents_out == 0
 
 
@@ -207,77 +213,6 @@ def test_languages_are_kept_by_code(tmp_path):
 def test_mistakes_are_named(tmp_path, options, message):
     with pytest.raises(UsageError, match=message):
         build(write(tmp_path / "in.jsonl", [PAGE]), tmp_path / "out", **options)
-
-
-def test_a_shared_run_of_13_words_or_a_whole_short_item_is_contamination(tmp_path):
-    long, short, tiny, chinese = words("long", 30), words("short", 8), words("tiny", 7), han(1, 40)
-    marked = "Die große Straße isn't a well-known café for all who go there"
-    items = [{"q": " ".join(long), "choices": [{"a": " ".join(short)}, " ".join(tiny)]}, {"q": chinese}, {"q": marked}]
-    found = [
-        ", ".join(long[17:]).upper(),
-        "\n".join(short) + "?",
-        chinese[5:10] + "，" + chinese[10:18],
-        unicodedata.normalize("NFD", marked.upper().replace("'", "’")),
-        marked.replace("'", "").replace("-", ""),
-        marked.replace("'", " ").replace("-", " "),
-    ]
-    clean = [" ".join(long[3:15]), " ".join(short[:7]), " ".join(tiny), chinese[:12], " ".join(long[-6:] + short[:7])]
-    texts = [f"{sentence(n)} {text} {sentence(-n - 1)}" for n, text in enumerate(found + clean)] + found[:2]
-    evals = write(tmp_path / "evals.jsonl", items)
-    built = build(source := write(tmp_path / "in.jsonl", texts), tmp_path / "out", decontaminate=str(evals))
-    assert column(tmp_path / "out", "text") == texts[len(found) : -2]
-    assert "4 texts" in built.notes[0] and "1 text of under 8 words" in built.notes[0]
-    write(evals, items[1:])
-    assert build(source, tmp_path / "out", decontaminate=str(evals)).counts.dropped == 4
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("evals.csv", "headless.csv", "evals.json", "evals.txt", "evals.parquet", "binary.parquet", "list.json"),
-        *("rows.json", "keys.json", "strings.jsonl", "wrapped.txt", "folder"),
-    ],
-)
-def test_test_items_come_in_any_format(tmp_path, name):
-    items, path = [sentence("1 2"), sentence("2 5")], tmp_path / name
-    contents = {
-        "evals.csv": "id;question\r\n" + "".join(f'{n};"{item}"\r\n' for n, item in enumerate(items)),
-        "headless.csv": "".join(f"{item},yes,no,A\n" for item in items),
-        "evals.json": json.dumps({"data": [{"qas": [{"question": item} for item in items]}]}),
-        "evals.txt": "\n".join(items).encode("utf-16"),
-        "list.json": json.dumps(items, indent=1),
-        "rows.json": json.dumps([[item, 3] for item in items]),
-        "keys.json": json.dumps(dict.fromkeys(items, "3")),
-        "strings.jsonl": "\n".join(map(json.dumps, items)),
-        "wrapped.txt": "\n\n".join(textwrap.fill(item, 25) for item in items),
-    }
-    if name in contents:
-        write(path, contents[name])
-    elif name == "folder":
-        write(path / "a.jsonl", items[:1])
-        write(path / "b.txt", items[1])
-    elif name == "binary.parquet":
-        pa.parquet.write_table(pa.table({"q": [item.encode() for item in items], "image": [b"\xff"] * 2}), path)
-    else:
-        pa.parquet.write_table(pa.table({"id": [1], "turns": [[{"content": item} for item in items]]}), path)
-    build(write(tmp_path / "in.jsonl", list(map(page, range(4)))), tmp_path / "out", decontaminate=str(path))
-    assert column(tmp_path / "out", "text") == [page(0), page(3)]
-
-
-def test_test_items_that_would_be_missed_are_an_error(tmp_path):
-    source = write(tmp_path / "in.jsonl", [PAGE])
-    for content, message in [(f'{{"q": "{LINES[0]}"}}\n{{"q": broken\n', "line 2"), (["yes", "no"], "8 words")]:
-        with pytest.raises(UsageError, match=message):
-            build(source, tmp_path / "out", decontaminate=str(write(tmp_path / "evals.jsonl", content)))
-
-
-def test_a_held_out_split_is_not_contaminated_by_itself(tmp_path):
-    test = write(tmp_path / "test.jsonl", [LINES[0]])
-    splits = {"test": [str(test)], "validation": [str(write(tmp_path / "validation.jsonl", [PAGE]))]}
-    built = build(write(tmp_path / "in.jsonl", [PAGE, page(1)]), tmp_path / "out", splits=splits, decontaminate=test)
-    assert column(tmp_path / "out", "text") == [page(1)]
-    assert column(tmp_path / "out", "text", split="test") == [LINES[0]]
-    assert built.warnings == ["No document is left of the split validation."]
 
 
 SCRIPT = """

@@ -54,11 +54,14 @@ STREAMING = [CurationPass, *(stage for stage in STAGES if issubclass(stage, Stre
 def test_any_stage_that_loses_or_doubles_records_fails_the_build(tmp_path, numbers, monkeypatch, stage, copies):
     real = stage.run
     monkeypatch.setattr(stage, "run", lambda *a, **k: (batch for batch in real(*a, **k) for _ in range(copies)))
-    name = "curate" if stage is CurationPass else stage.__name__.lower()
+    name = stage.name if isinstance(stage.name, str) else stage.__name__.lower()
     options = {"transform": f"{write(tmp_path / 't.py', 'f = dict')}:f", "pack": 8, "validation_fraction": 0.5}
     options |= {"sample": 1, "max_tokens": 99, "max_length": 8}
     options |= {"passages": {"stride": 1}, "curate": {"language": ["en", "unknown"]}}.get(name, {})
-    options["split_by"] = "topic" if name in ("namesplits", "splitby") else None
+    options["split_by"] = "topic" if name.startswith(("namesplits", "splitby")) else None
+    if name == "namesplitsbyscore":
+        options["score"] = f"topic={write(tmp_path / 's.py', 'f = lambda texts: [1] * len(texts)')}:f"
+    options["extract"] = "resiliparse" if name == "extract" else "auto"
     source = write(tmp_path / "in.jsonl", [{"text": text, "topic": "mills"} for text in TEXTS])
     if name == "tokenized":
         build(source, tmp_path / "old", numbers)
@@ -85,6 +88,7 @@ def test_each_record_reaches_the_writer_with_its_origin(tmp_path, numbers, optio
         budget=prepared.budget,
         ledger=Ledger(pytest.fail),
         read_asset=prepared.read_asset,
+        fetch_asset=prepared.fetch_asset,
         write=check,
     )
     run_stages(prepared.recipe, context)

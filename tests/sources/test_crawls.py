@@ -34,7 +34,7 @@ def test_a_cut_off_crawl_fails_the_build(read, cut, store):
         read("a.wet", store(WET[0] + WET[1]) + store(WET[2])[:cut])
 
 
-def test_a_warc_file_needs_a_transform_which_gets_urls_and_decoded_bodies(tmp_path, numbers):
+def test_a_transform_that_makes_the_text_gets_urls_and_decoded_bodies(tmp_path, numbers):
     body = gzip.compress(b"<p>3 4</p>")
     head = b"HTTP/1.1 200 OK\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n"
     responses = [b"HTTP/1.1 404 No\r\n\r\n<p>1 2</p>", head + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)]
@@ -42,7 +42,7 @@ def test_a_warc_file_needs_a_transform_which_gets_urls_and_decoded_bodies(tmp_pa
         tmp_path / "a.warc", record("request", b"GET /") + b"".join(record("response", r, "<u>") for r in responses)
     )
     with pytest.raises(UsageError, match="--transform"):
-        build(source, tmp_path / "out", numbers)
+        build(source, tmp_path / "out", numbers, extract="none")
     code = write(tmp_path / "t.py", "f = lambda batch: {'text': [body[3:-4].decode() for body in batch['body']]}")
     build(source, tmp_path / "out", numbers, transform=f"{code}:f", keep=["url,status"])
     assert [list(row.values()) for row in rows(tmp_path / "out")] == [[[1, 2, 0], "u", 404], [[3, 4, 0], "u", 200]]

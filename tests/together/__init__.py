@@ -3,7 +3,7 @@
     cases.py          what a seed draws: a corpus, its splits, its records' shape, a container and options
     seeds.py          which seeds run, and the combinations that they must cover
     vocabulary.py     the tokenizer
-    transform.py      the transform
+    transform.py      the transform, and the function of --score
     containers.py     how a corpus is stored: as a folder, an archive or a shardmill dataset
     oracle.py         what the manual says that a build stores, in plain Python
     trial.py          building a case, and comparing what was stored with the oracle's answer

@@ -32,6 +32,8 @@ SHAPES = {
 BROKEN = "a line that is no record"
 FOREIGN_SENTENCE = GERMAN  # --language drops the records that have it.
 TEST_ITEM = ENGLISH  # --decontaminate drops the records that have it.
+BLOCKED_HOST = "www.blocked.example"  # hosts.txt covers it.
+EMAIL = "ada@mill.org"
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ def draw(seed):
         chance = generator(seed, option.name)
         if option.is_allowed(case) and chance.random() < option.share:
             case = replace(case, options=case.options | option.draw(chance, case))
+    if "score" in case.options and "pack" in case.options:  # A packed row has no place for a score that is only stored.
+        case = replace(case, options=case.options | _draw_where(None, case))
+    if "extract" in case.options and not _stores_its_texts(case):
+        case = replace(case, options=case.options | {"keep": ["id", "text"]})
     return replace(case, files=_draw_files(case))
 
 
@@ -135,6 +141,19 @@ def _allows_pack(case):
     return is_tokenized(case) and case.shape in ("text", "chat", "completion")
 
 
+def _allows_extract(case):
+    # Pages are sampled by their HTML, of which the oracle knows nothing.
+    return case.shape == "text" and "sample" not in case.options
+
+
+def _stores_its_texts(case):
+    return is_tokenized(case) or case.options.get("keep") != ["id"]
+
+
+def _draw_where(chance, case):
+    return {"where": ["grade != 2", "digits >= 6"] if "score" in case.options else ["grade != 2"]}
+
+
 def _draw_keep(chance, case):
     return {"keep": chance.choice([["id"], ["id", *case.columns]])}
 
@@ -154,6 +173,8 @@ OPTIONS = [
     Option("transform", 0.25, _one_of("transform", f"{Path(__file__).with_name('transform.py')}:rewrite_batch")),
     Option("sample", 0.3, _draw_sample),
     Option("validation_fraction", 0.4, _one_of("validation_fraction", 0.25, 0.4)),
+    Option("extract", 0.3, _one_of("extract", "resiliparse"), _allows_extract),
+    Option("block_urls", 0.12, _one_of("block_urls", [str(Path(__file__).with_name("hosts.txt"))])),
     Option("language", 0.12, _one_of("language", ["en", "unknown"])),
     Option("filter", 0.12, _draw_filter),
     Option("decontaminate", 0.12, _one_of("decontaminate", [str(Path(__file__).with_name("evals.txt"))])),
@@ -163,6 +184,9 @@ OPTIONS = [
     Option("stride", 0.5, _one_of("stride", 0, 1, 3), _allows_stride),
     Option("pack", 0.3, _one_of("pack", 12, 20, 64), _allows_pack),
     Option("keep", 0.45, _draw_keep, lambda case: "pack" not in case.options),
+    Option("score", 0.2, _one_of("score", [f"digits={Path(__file__).with_name('transform.py')}:count_digits"])),
+    Option("where", 0.2, _draw_where),
+    Option("mask_pii", 0.2, _one_of("mask_pii", True), _stores_its_texts),
     Option("split_by", 0.25, _one_of("split_by", "grade", "grade:2")),
     Option("shard_size", 0.5, _one_of("shard_size", 500, 1200, 3000)),
 ]
@@ -242,8 +266,12 @@ class _Records:
         return {"id": self._new_id()} | dict.fromkeys(self._case.columns, self._chance.choice(blanks)) | self._grade()
 
     def _grade(self):
-        """Return the column for --split-by. It is text, which every format can hold."""
-        return {"grade": self._grades.choice("123")} if "split_by" in self._case.options else {}
+        """Return the columns for --split-by, --where and --block-urls. They are text, which every format can hold."""
+        options = self._case.options
+        columns = {"grade": self._grades.choice("123")} if options.keys() & {"split_by", "where"} else {}
+        if "block_urls" in options:
+            columns["url"] = f"https://{self._grades.choice([BLOCKED_HOST, 'a.example', 'b.example'])}/page"
+        return columns
 
     def _new_id(self):
         self._count += 1
@@ -254,6 +282,8 @@ class _Records:
             return self._conversation()
         if column == "prompt":
             return self._opening(8) + " "  # The answer is joined to it with nothing between them.
+        if column == "text" and "extract" in self._case.options and self._forms.random() < 0.5:
+            return f"<p>{self._opening(20)}"
         if column == "text":
             return self._opening(20 if self._case.shape == "text" else 8)
         first_word = {"chosen": "1 ", "rejected": "2 "}.get(column, "")
@@ -275,6 +305,8 @@ class _Records:
 
     def _opening(self, most_words):
         (sentence,) = self._chance.choices(["", f"{FOREIGN_SENTENCE} ", f"{TEST_ITEM} "], [12, 1, 1])
+        if "mask_pii" in self._case.options and self._forms.random() < 0.3:
+            sentence += f"{EMAIL} "
         return sentence + self._numbers(most_words)
 
     def _numbers(self, most_words):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tests.together import transform
-from tests.together.cases import BROKEN, FOREIGN_SENTENCE, TEST_ITEM, TRAINING_SPLITS, is_tokenized
+from tests.together.cases import BLOCKED_HOST, BROKEN, EMAIL, FOREIGN_SENTENCE, TEST_ITEM, TRAINING_SPLITS, is_tokenized
 from tests.together.vocabulary import END, ROLES, ids_of
 
 ID_COLUMNS = ("input_ids", "labels", "chosen_input_ids", "rejected_input_ids")
@@ -62,6 +62,11 @@ def expect(case, files, fates):
     items = leave_out("dropped", items, [item for item in items if _passes_curation(case, item.record)])
     if "dedup" in options:
         items = leave_out("dropped", items, _without_copies(case, items))
+    if "score" in options:
+        items = [replace(item, record=item.record | {"digits": _score(case, item.record)}) for item in items]
+    if "score" in options and "where" in options:
+        items = leave_out("dropped", items, [item for item in items if item.record["digits"] >= 6])
+    items = [replace(item, record=masked(case, item.record)) for item in items]
     items = _with_rows(case, items, counts)
     if "max_tokens" in options:
         items = _within_token_limit(items, options["max_tokens"])
@@ -89,7 +94,17 @@ def identity(case, record):
 
 
 def transformed(case, record):
+    if "extract" in case.options and record["text"]:
+        record = record | {"text": record["text"].removeprefix("<p>")}
     return transform.rewrite(record) if "transform" in case.options else [record]
+
+
+def masked(case, record):
+    return json.loads(json.dumps(record).replace(EMAIL, "email@example.com")) if "mask_pii" in case.options else record
+
+
+def _score(case, record):
+    return float(sum(transform.count_digits(_texts(case, record))))
 
 
 def is_blank(case, record):
@@ -119,6 +134,10 @@ def _texts(case, record):
 def _passes_curation(case, record):
     options = case.options
     texts = _texts(case, record)
+    if "where" in options and record["grade"] == "2":
+        return False
+    if "block_urls" in options and BLOCKED_HOST in record["url"]:
+        return False
     if "language" in options and any(FOREIGN_SENTENCE in text for text in texts):
         return False
     if "decontaminate" in options and any(TEST_ITEM in text for text in texts):
@@ -196,13 +215,14 @@ def _with_rows(case, items, counts):
 def _rows(case, record):
     options = case.options
     kept = {column: record[column] for column in options.get("keep", [])}
+    scores = {"digits": record["digits"]} if "score" in options and "pack" not in options else {}
     if not is_tokenized(case):
-        return [kept or record]
+        return [(kept or record) | scores]
     rows = _ENCODERS[case.shape](record, options.get("max_length", NO_LIMIT), options.get("stride"))
     for row in rows:
         if "loss_mask" in row and len(row["input_ids"]) > options.get("pack", NO_LIMIT):
             raise Rejected
-    return [row | kept for row in rows]
+    return [row | kept | scores for row in rows]
 
 
 def _text_rows(record, max_length, stride):

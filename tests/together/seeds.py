@@ -46,6 +46,12 @@ COMBINATIONS = [
     {"pair", "stride"},
     {"chat", "pack"},
     {"transform", "dedup"},
+    {"extract", "dedup"},
+    {"extract", "transform"},
+    {"score", "where", "dedup"},
+    {"score", "pack"},
+    {"mask_pii", "no_tokenize", "chat"},
+    {"mask_pii", "validation_fraction", "keep"},
 ]
 
 

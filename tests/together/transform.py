@@ -18,3 +18,8 @@ def rewrite_batch(batch):
     records = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
     results = [result for record in records for result in rewrite(record)]
     return {column: [result[column] for result in results] for column in batch}
+
+
+def count_digits(texts):
+    """This is the function of --score."""
+    return [sum(map(str.isdigit, text)) for text in texts]

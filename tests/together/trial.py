@@ -13,6 +13,7 @@ from tests.together.cases import BROKEN, SHAPES, is_tokenized, other_records
 
 # With --no-tokenize, the flags of a shape are accepted only beside one of these.
 OPTIONS_THAT_JUDGE_RECORDS = {"sample", "validation_fraction", "language", "filter", "decontaminate", "dedup"}
+OPTIONS_THAT_JUDGE_RECORDS |= {"score", "mask_pii"}
 PROBE_PADDING = 120  # With so many further records, a probe's share can't be plausible if it takes all or none.
 
 
@@ -88,6 +89,7 @@ class Trial:
         case = self.case
         records = [record for file in case.files for record in file.records if record != BROKEN]
         records = [result for record in records for result in oracle.transformed(case, record)]
+        records += [oracle.masked(case, record) for record in records]
         distinct = {oracle.identity(case, record): record for record in records + other_records(case, PROBE_PADDING)}
         probes = [record | {"id": identity} for identity, record in sorted(distinct.items())]
 

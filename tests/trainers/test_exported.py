@@ -50,7 +50,8 @@ def test_megatron_reads_each_document(built, tmp_path, name):
 
 
 @pytest.mark.parametrize("validation_fraction", [0, 0.2])
-def test_megatron_builds_several_epochs_from_the_printed_flags(tmp_path, numbers, validation_fraction):
+def test_megatron_builds_several_epochs_from_the_printed_flags(tmp_path, numbers, validation_fraction, monkeypatch):
+    monkeypatch.setattr("torch.distributed.get_rank", lambda: 0)  # The builder asks, though it is the only process.
     source = write(tmp_path / "in.jsonl", counting([3] * 100 + [30] * 40))
     build(source, tmp_path / "set", numbers, shard_size=2000, validation_fraction=validation_fraction)
     settings = export(tmp_path / "set", tmp_path / "out", "megatron").settings

@@ -1,7 +1,7 @@
 """Find the texts that share a run of words with a test item, for --decontaminate.
 
-The index of the test items has two arrays. One is the sorted hashes of their runs, where the low byte of each is
-replaced by the number of the --decontaminate source that it came from. The other is a Bloom filter of the runs'
+The index of the test items has two arrays. One is the sorted hashes of their runs, where the low 12 bits of each
+are replaced by the number of the test file, its *source*. The other is a Bloom filter of the runs'
 openings, their first `least` words. It spares nearly every word of a text from a search among the runs.
 
 Words come as the hashes that `shingles.hash_words` gives, and text `row` has `words[edges[row] : edges[row + 1]]`.
@@ -13,7 +13,7 @@ from shardmill.curate.compiled import compiled, leaf, mix, search_sorted
 from shardmill.curate.compiled.shingles import FACTOR
 from shardmill.format.arrays import Array
 
-_SOURCE_MASK = np.uint64(0xFF)
+_SOURCE_MASK = np.uint64(0xFFF)
 _HASH_MASK = ~_SOURCE_MASK
 
 # An opening sets a few bits of one 64-bit block of the Bloom filter, so a look-up reads memory only once.
@@ -22,26 +22,37 @@ _OPENINGS_PER_BLOCK = 2
 
 
 @compiled
-def hash_runs(words: Array, edges: Array, is_used: Array, least: int, most: int, source: int) -> tuple[Array, Array]:
+def hash_runs(
+    words: Array, weights: Array, edges: Array, rules: tuple[int, int, int, int], only_first: bool, source: int
+) -> tuple[Array, Array]:
     """Return the hashes of the openings of test items' runs, and those of the whole runs with their source.
 
-    The runs are every `most` words in a row, or the whole item if it is shorter. An item under `least` words has none.
+    A run starts at each word that has weight, and goes on until it has the full weight. If it has the most words first,
+    or is the whole of its item, the least weight will do. With `only_first`, runs start only where items do.
     """
+    least_words, most_words, least_weight, full_weight = rules
     openings = np.empty(len(words), np.uint64)
     runs = np.empty(len(words), np.uint64)
     count = 0
     for row in range(len(edges) - 1):
-        size = min(edges[row + 1] - edges[row], most)
-        if size < least or not is_used[row]:
-            continue
-        for first in range(edges[row], edges[row + 1] - size + 1):
+        start = edges[row]
+        end = edges[row + 1]
+        for first in range(start, min(start + 1, end) if only_first else end):
+            if not weights[first]:
+                continue
             value = np.uint64(0)
-            for word in range(size):
-                value = value * FACTOR + words[first + word]
-                if word + 1 == least:
+            weight = 0
+            size = 0
+            while weight < full_weight and size < most_words and first + size < end:
+                value = value * FACTOR + words[first + size]
+                weight += weights[first + size]
+                size += 1
+                if size == least_words:
                     openings[count] = mix(value)
-            runs[count] = (mix(value) & _HASH_MASK) | np.uint64(source)
-            count += 1
+            may_be_light = first == start or size == most_words
+            if weight >= (least_weight if may_be_light else full_weight):
+                runs[count] = (mix(value) & _HASH_MASK) | np.uint64(source)
+                count += 1
     return openings[:count], runs[:count]
 
 

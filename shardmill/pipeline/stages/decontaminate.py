@@ -1,47 +1,46 @@
 """Drop the documents that share a run of words with an item of the test sets that --decontaminate names."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from shardmill.common.text import format_size, parse_size, plural, size_flag
-from shardmill.curate.contamination import LEAST_WORDS, MOST_TEST_SETS, EvalIndex, EvalIndexBuilder
-from shardmill.curate.documents import Documents
-from shardmill.curate.eval_sets import read_test_texts
+from shardmill.common.text import format_size, listed, parse_size, plural, size_flag
+from shardmill.curate.contamination import LEAST_WORDS, EvalIndex, EvalIndexBuilder
+from shardmill.curate.eval_sets import list_test_files, read_test_texts
 from shardmill.errors import SourceError, UsageError
 from shardmill.format.arrays import Array, byte_values, string_array
 from shardmill.format.paths import eval_index_path
 from shardmill.format.splits import is_training
-from shardmill.options import Job, ReadOptions
 from shardmill.options.budget import COMPILER_MEMORY, Budget
 from shardmill.pipeline.assets import NewAsset, Planning
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
+from shardmill.pipeline.replay import MOST_REASONS
 from shardmill.pipeline.stage import Context
 from shardmill.records.batch import Records
 from shardmill.sources.content import SourceBytes
 from shardmill.sources.files import SourceFile
-from shardmill.sources.listing import list_sources
 
 INDEX = "index"
-
-_HOW_TEST_SETS_ARE_READ = (
-    "A test set is read without the read options, which are for the sources alone. If it needs one, name each of its "
-    "files, saved as UTF-8 JSON Lines."
-)
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class _IndexDetails:
     bloom_size: int
     """How many of the stored index's first numbers are its Bloom filter."""
+    names: tuple[str, ...]
+    """The name of each test file, by its number."""
     own_files: tuple[str, ...]
     """The test files that are also the sources of a held-out split. Their items are not dropped from that split."""
 
 
 class Decontaminate(CurationStage):
-    """The stage that looks each document up in an index of the test sets. A drop's reason is the test set's name."""
+    """The stage that looks each document up in an index of the test sets. A drop's reason is the test file's name."""
 
     flag = "--decontaminate"
     advice = "Check that the files hold only test items, with no prompt that the sources share."
@@ -49,28 +48,19 @@ class Decontaminate(CurationStage):
 
     @property
     def reasons(self) -> list[str]:  # type: ignore[override]
-        """The name of each test set, with its folder if the names alone don't tell them apart."""
-        paths = [source.rstrip("/").split("/") for source in self._test_sets]
-        names = [path[-1] for path in paths]
-        if len(set(names)) == len(names):
-            return names
-        return ["/".join(path[-2:]) for path in paths]
+        return list(self._details.names)
 
     def applies(self) -> bool:
         return bool(self.recipe.curate.decontaminate)
 
-    def check_options(self) -> None:
-        if len(self._test_sets) > MOST_TEST_SETS:
-            raise UsageError(f"--decontaminate can be given {MOST_TEST_SETS} times. Name a folder or a glob instead.")
-
     def make_assets(self, planning: Planning) -> dict[str, NewAsset]:
         indexer = _Indexer(planning)
-        for number, source in enumerate(self._test_sets, start=1):
-            indexer.add(source, number)
+        indexer.add_all(list(dict.fromkeys(self.recipe.curate.decontaminate)))
         index = indexer.builder.finish()
         held_out = [file for file in planning.listing.files if not is_training(file.split)]
         details = _IndexDetails(
             bloom_size=len(index.bloom),
+            names=tuple(indexer.names),
             own_files=tuple(file.url for file in held_out if file.url in indexer.urls),
         )
         return {INDEX: NewAsset(index.to_bytes(), details=details, in_key=False, path_of=eval_index_path)}
@@ -81,20 +71,16 @@ class Decontaminate(CurationStage):
         return {"decontaminate": {"names": self.reasons, "sha256": sha256, "held_out": own_names}}
 
     def judge(self, batch: Batch, context: Context) -> Judgement:
-        # Each document gets the number of the test set that it matches, from 1 on, or 0 to be kept.
-        test_sets = self._index(context).find(batch.documents.wholes).test_sets
-        test_sets[self._are_test_items(batch.records)] = 0
-        return Judgement(test_sets)
+        # Each document gets the number of the test file that it matches, from 1 on, or 0 to be kept.
+        test_files = self._index(context).find(batch.documents.wholes).test_files
+        test_files[self._are_test_items(batch.records)] = 0
+        return Judgement(test_files)
 
-    def excerpt(self, documents: Documents, place: int, context: Context) -> str:
-        text = documents.wholes[place : place + 1]
+    def excerpt(self, batch: Batch, place: int, context: Context) -> str:
+        text = batch.documents.wholes[place : place + 1]
         start = self._index(context).find(text).starts[0]
         from_the_match = byte_values(text)[start:].tobytes().decode()
         return f"…{from_the_match}" if start else from_the_match
-
-    @property
-    def _test_sets(self) -> list[str]:
-        return list(dict.fromkeys(self.recipe.curate.decontaminate))
 
     @property
     def _details(self) -> _IndexDetails:
@@ -118,40 +104,54 @@ class _Indexer:
 
     def __init__(self, planning: Planning) -> None:
         self._source_options = planning.job.source_options
+        self._read_options = planning.job.read
         self._listing = planning.listing
         self._budget = Budget(parse_size(planning.job.run.worker_memory), held=COMPILER_MEMORY)
         self.builder = EvalIndexBuilder()
+        self.names: list[str] = []
         self.urls: set[str] = set()
 
-    def add(self, source: str, number: int) -> None:
-        used = too_short = 0
-        try:
-            for file in self._list(source):
-                for texts in read_test_texts(file, self._open):
-                    more_used, more_too_short = self.builder.add(string_array(texts), number)
-                    used += more_used
-                    too_short += more_too_short
-                    self._check_size()
-        except SourceError as error:
-            raise UsageError(f"--decontaminate {source}: {error}\n{_HOW_TEST_SETS_ARE_READ}") from None
-        except UsageError as error:
-            raise UsageError(f"--decontaminate {source}: {error}") from None
-        if not used:
-            raise UsageError(
-                f"--decontaminate {source}: it has no text of {LEAST_WORDS} words or more, so nothing could match. "
-                "Check the file."
-            )
-        note = f"Decontaminating against {plural(used, 'text')} in {source}."
-        if too_short:
-            note += f" Too short to match: {plural(too_short, 'text')} of under {LEAST_WORDS} words."
-        self._listing.notes.append(note)
+    def add_all(self, sources: list[str]) -> None:
+        files_by_source = {}
+        for source in sources:
+            with _errors_named(source):
+                files_by_source[source] = self._list(source)
+        name_of = _names_of_files(files_by_source)
+        self.names = list(dict.fromkeys(name_of.values()))
+        self.urls = set(name_of)
+        if len(self.names) > MOST_REASONS:
+            raise UsageError(f"--decontaminate can be given {MOST_REASONS:,} times. Name a folder or a glob instead.")
+        numbers = {name: number for number, name in enumerate(self.names, start=1)}
+        for source, files in files_by_source.items():
+            with _errors_named(source):
+                self._add(source, [(file, numbers[name_of[file.url]]) for file in files])
 
     def _list(self, source: str) -> list[SourceFile]:
-        any_kind = ReadOptions(format="jsonl")  # With any format named, a folder may hold several kinds of file.
-        found = list_sources(Job(sources=[source], source_options=self._source_options, read=any_kind))
-        self._listing.warnings += found.warnings
-        self.urls.update(file.url for file in found.files)
-        return found.files
+        used, passed_over = list_test_files(source, self._source_options)
+        if passed_over:
+            names = listed((file.name for file in passed_over), _NAMES_SHOWN)
+            self._listing.notes.append(f"Took {plural(len(passed_over), 'file')} in {source} for no test set: {names}")
+        return used
+
+    def _add(self, source: str, files_and_numbers: list[tuple[SourceFile, int]]) -> None:
+        used = too_short = questions = 0
+        for file, number in files_and_numbers:
+            for found in read_test_texts(file, self._open, self._read_options):
+                more_used, more_too_short = self.builder.add(string_array(found.texts), number)
+                more_questions, _ = self.builder.add(string_array(found.questions), number, only_from_start=True)
+                used += more_used
+                too_short += more_too_short
+                questions += more_questions
+                self._check_size()
+        if not used and not questions:
+            raise UsageError(f"it has no text of {LEAST_WORDS} words or more, so nothing could match. Check the file.")
+        files = f"{len(files_and_numbers):,} files of " if len(files_and_numbers) > 1 else ""
+        note = f"Decontaminating against {plural(used, 'text')} in {files}{source}."
+        if too_short:
+            note += f" Too short to match alone: {plural(too_short, 'text')} of under {LEAST_WORDS} words."
+        if questions:
+            note += " A short question matches with its choices."
+        self._listing.notes.append(note)
 
     def _open(self, file: SourceFile) -> SourceBytes:
         return SourceBytes(file, self._source_options, self._budget)
@@ -163,3 +163,30 @@ class _Indexer:
                 f"its test items need over {format_size(size)} in every worker. Name only the test files, or pass "
                 f"--worker-memory {size_flag(2 * self._budget.total)} or more."
             )
+
+
+def _names_of_files(files_by_source: dict[str, list[SourceFile]]) -> dict[str, str]:
+    """Return the name by which the funnel reports each test file, by its URL.
+
+    That is its path within its folder, with as many of the folders above as tell the files apart. If there are too many
+    files for that, each goes by the name of its --decontaminate.
+    """
+    files = {file.url: file for files in files_by_source.values() for file in files}
+    if len(files) > MOST_REASONS:
+        last_steps = {source: source.rstrip("/").rpartition("/")[2] for source in files_by_source}
+        return {file.url: last_steps[source] for source, files in files_by_source.items() for file in files}
+    for folders_above in count():
+        names = {
+            url: "/".join(url.split("/")[-1 - file.name.count("/") - folders_above :]) for url, file in files.items()
+        }
+        if len(set(names.values())) == len(names):
+            break
+    return names
+
+
+@contextmanager
+def _errors_named(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (SourceError, UsageError) as error:
+        raise UsageError(f"--decontaminate {source}: {error}") from None

@@ -35,6 +35,7 @@ class Dedup(CurationStage):
             ranks=self._ranks(batch.records),
             first=batch.first,
             verdicts=batch.verdicts,
+            edited_sizes=batch.edited_sizes,
         )
         return Judgement(context.matcher.match(candidates))
 

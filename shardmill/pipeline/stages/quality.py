@@ -3,12 +3,10 @@
 from typing import Self
 
 from shardmill.curate.filters import apply_filter
-from shardmill.errors import UsageError
 from shardmill.options.thresholds import THRESHOLDS
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Context
-from shardmill.sources.columns import match_name
 
 
 class QualityFilter(CurationStage):
@@ -34,25 +32,6 @@ class QualityFilter(CurationStage):
     @property
     def name(self) -> str:
         return self._name
-
-    def check_columns(self) -> None:
-        """Make sure that no copy of the text is stored without its edits."""
-        if not self.edits:
-            return
-        text_column = self.recipe.read.text_column
-        kept = {column.name: column for column in self.recipe.kept}
-        if stored := match_name(text_column, kept):
-            if kept[stored].describe().type != "string":
-                raise UsageError(
-                    f'{self.flag} edits "{stored}", so it must be stored as text. Pass --keep {stored}:string.'
-                )
-            return
-        is_within_kept_column = match_name(text_column.partition(".")[0], kept)
-        if self.recipe.encode.no_tokenize or is_within_kept_column:
-            raise UsageError(
-                f'{self.flag} edits "{text_column}", which would not be stored as a column of its own. Pass --keep '
-                f"{text_column}, with any other columns to store."
-            )
 
     def judge(self, batch: Batch, context: Context) -> Judgement:
         reasons, edited = apply_filter(self.name, self.recipe.curate.thresholds, batch.documents.bodies)

@@ -13,9 +13,10 @@ from shardmill.common.text import MIB, size_flag
 from shardmill.errors import UsageError
 from shardmill.format.splits import is_training
 from shardmill.options.budget import Budget
+from shardmill.options.score_rule import score_rules
 from shardmill.options.split_rule import MOST_SPLITS, SplitRule, parse_split_rule, too_many_splits
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
-from shardmill.records.batch import NEW_SPLIT
+from shardmill.records.batch import NEW_SPLIT, as_list
 from shardmill.sources.columns import ColumnRequest, match_name
 
 # Each split that a shard has met holds a part of an upload, a row group, and with --pack a pool of documents.
@@ -34,9 +35,16 @@ class _SplitByStage(StreamingStage):
     def _rule(self) -> SplitRule:
         return parse_split_rule(self.recipe.read.split_by or "")
 
+    @property
+    def _is_by_score(self) -> bool:
+        return any(score.name == self._rule.column for score in score_rules(self.recipe.curate.score))
+
 
 class NameSplits(_SplitByStage):
     """The stage that notes each training record's new split among its inputs."""
+
+    def applies(self) -> bool:
+        return super().applies() and not self._is_by_score
 
     def check_options(self) -> None:
         if match_name(self._rule.column, self.recipe.shape.texts.values()):
@@ -53,13 +61,23 @@ class NameSplits(_SplitByStage):
                 continue
             splits = []
             reasons = {}
-            for row, value in enumerate(records.inputs[rule.column]):
+            for row, value in enumerate(as_list(records.inputs[rule.column])):
                 try:
                     splits.append(rule.split_of(value))
                 except ValueError as error:
                     reasons[row] = str(error)
             records = account.reject(records, reasons)
             yield replace(records, inputs=records.inputs | {NEW_SPLIT: splits})
+
+
+class NameSplitsByScore(NameSplits):
+    """It takes the place of `NameSplits` where the column is a --score, which exists only after curation."""
+
+    def applies(self) -> bool:
+        return bool(self.recipe.read.split_by) and self._is_by_score
+
+    def needs(self) -> list[ColumnRequest]:
+        return []
 
 
 class SplitBy(_SplitByStage):

@@ -10,6 +10,8 @@ import numpy as np
 from shardmill.errors import UsageError
 from shardmill.format.arrays import from_numpy
 from shardmill.format.columns import DOC_LENGTHS
+from shardmill.format.funnel import EXAMPLES, REMOVED, TRANSFORM, Dropped
+from shardmill.pipeline.ledger import Ledger
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.pipeline.user_function import UserFunction
 from shardmill.records.batch import Origins, Records, Values, as_list
@@ -34,9 +36,28 @@ class Transform(StreamingStage):
             account.replaced += len(rows)
             for records in self._unpacked(rows):
                 work = partial(transformed, self.recipe.transform, records, wanted, closed=self.recipe.keeps_all)
-                result = context.call_transform(work)
+                result = context.call_user_code(work, self.recipe.transform.title)
+                self._note_removed(records, result, context.ledger)
                 account.added += len(result)
                 yield result
+
+    def _note_removed(self, given: Records, result: Records, ledger: Ledger) -> None:
+        """Store examples of the records that the function removed. Only a text that it leaves as it is can tell."""
+        if len(result) >= len(given):
+            return
+        wanted = EXAMPLES - sum(example.stage == TRANSFORM for example in ledger.examples)
+        before, after = (self._texts_of(records) for records in (given, result))
+        if wanted <= 0 or len(after) != len(result) or not set(before).issuperset(after):
+            return
+        left = set(after)
+        removed = [row for row, text in enumerate(before) if text not in left]
+        for row in removed[:wanted]:
+            file, position = given.origins.url(row), given.origins.place(row)
+            ledger.add_example(Dropped(TRANSFORM, REMOVED, file, position, content=before[row], document=0))
+
+    def _texts_of(self, records: Records) -> list[str]:
+        name = match_name(self.recipe.read.text_column, records.columns)
+        return [value if isinstance(value, str) else "" for value in as_list(records.columns[name])] if name else []
 
     def _unpacked(self, rows: Records) -> list[Records]:
         """Return the batches to give the function. It gets the documents of a packed dataset, and not its rows."""
@@ -59,6 +80,12 @@ def transformed(
 ) -> Records:
     """Return the wanted columns of what the function makes of the records. If `closed`, it must make no others."""
     result = _apply(function, records)
+    if wanted is None or closed:
+        named = [column.name for column in wanted or ()]
+        unasked = [name for name in records.lent if not match_name(name, named)]
+        result = replace(
+            result, columns={name: values for name, values in result.columns.items() if name not in unasked}
+        )
     if wanted is None or not len(result):
         return result
     return _pick_columns(result, wanted, closed=closed)

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, replace
 
 from shardmill.errors import SourceError
-from shardmill.sources.columns import ReadRequest
+from shardmill.sources.columns import Pages, ReadRequest
 from shardmill.sources.compression import MAGIC_SIZE, find_compression
 from shardmill.sources.content import HEAD, Dialect, SourceBytes, first_bytes
 from shardmill.sources.detect.csv_header import NO_DELIMITER, find_header
@@ -18,6 +18,7 @@ from shardmill.sources.detect.json_format import find_json_format, may_hold_tabl
 from shardmill.sources.detect.repository_file import BINARY, why_passed_over
 from shardmill.sources.files import stem_and_suffix
 from shardmill.sources.formats import FORMATS
+from shardmill.sources.formats.html import PAGE_SUFFIXES
 from shardmill.sources.formats.warc_records import ARC_START, WARC_START
 
 _BY_SUFFIX = {suffix: name for name, found in FORMATS.items() for suffix in found.suffixes}
@@ -77,6 +78,8 @@ def detect(content: SourceBytes, request: ReadRequest) -> Dialect:
     hints = _Hints(flag=request.options.format, suffix=_suffix(content))
     if by_magic := _archive_format(head) or _binary_format(head, hints):
         return Dialect(by_magic, compression)
+    if _is_page(hints, request):
+        return Dialect("html", compression)
 
     dialect = _text_dialect(head, compression, request.options.encoding)
     text_size = HEAD - dialect.bom
@@ -142,6 +145,14 @@ def _binary_format(head: bytes, hints: _Hints) -> str | None:
         return "wet" if holds_text else "warc"
     # --format arrow stands for two formats, a stream and a file.
     return name if hints.flag in ("auto", "arrow") else None
+
+
+def _is_page(hints: _Hints, request: ReadRequest) -> bool:
+    """Return whether a file is one web page. Someone who gives --text-unit means it to be plain text."""
+    if hints.flag == "html":
+        return True
+    is_meant_as_text = request.pages is Pages.RAW or request.options.text_unit != "line"
+    return hints.is_auto and hints.suffix in PAGE_SUFFIXES and not is_meant_as_text
 
 
 def _is_said_to_be_binary(text: bytes, hints: _Hints) -> bool:

@@ -143,15 +143,36 @@ def find_header(head: TextHead, request: ReadRequest, *, is_said_to_be_csv: bool
     best = max(readings, key=_Reading.likeness_to_a_table)
     if not (is_said_to_be_csv or known_delimiter or _is_table(head.url, best)):
         return None
-    if request.values_only:  # Names don't matter then, and the header row is read as a record too.
-        names = [str(column) for column in range(best.width)]
-        return lines.header(names, best.delimiter, lines_above_records=best.titles[-1].end if best.titles else 0)
+    if request.values_only:  # Names don't matter then, and the header and any titles are read as records too.
+        return _header_for_values(best if known_delimiter else _plainest_table(readings), lines)
     if not best.has_wanted_name and _header_is_a_record(best):
         first_line = inert(lines.texts[best.header.end - 1].strip(), 80)
         cause = f'seems to have no header row: it starts with "{first_line}".'
         remedy = f"Name its {plural(best.width, 'column')}, as in --columns id,text."
         raise ColumnError({head.url: f"{cause} {remedy} A first row that equals those names is taken for the header."})
     return _header_of_reading(best, lines)
+
+
+def _plainest_table(readings: list[_Reading]) -> _Reading | None:
+    """Return the reading to take where no name of a column is known, or None if each line is one text with commas."""
+
+    def is_table(reading: _Reading) -> bool:
+        cells = reading.header.cells
+        has_names = all(_NAME.fullmatch(cell.strip()) for cell in cells if cell)
+        is_prose = all(cell.startswith(" ") for cell in cells[1:])
+        return reading.width > 1 and (has_names or (reading.agreement >= _SOME_AGREEMENT and not is_prose))
+
+    tables = filter(is_table, readings)
+    return max(tables, key=lambda table: (not table.titles, table.agreement, table.width), default=None)
+
+
+def _header_for_values(table: _Reading | None, lines: _Lines) -> Header:
+    lines_above_records = 1 if lines.declared_delimiter else 0
+    if table is None:
+        return lines.header(["0"], NO_DELIMITER, lines_above_records=lines_above_records)
+    names = [str(column) for column in range(table.width)]
+    spaced = _has_space_after_delimiters(table, lines)
+    return lines.header(names, table.delimiter, lines_above_records=lines_above_records, spaced=spaced)
 
 
 def _header_of_reading(reading: _Reading, lines: _Lines) -> Header:

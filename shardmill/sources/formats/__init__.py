@@ -12,6 +12,7 @@ from shardmill.sources.content import Dialect, SourceBytes
 from shardmill.sources.formats import (
     arrow,
     csv,
+    html,
     json_array,
     json_table,
     jsonl,
@@ -42,6 +43,7 @@ FORMATS = {
     "json-table": Format("JSON", json_table.read_json_table, in_ranges=False),
     "csv": Format("CSV", csv.read_csv, suffixes=("csv", "tsv")),
     "text": Format("plain text", text.read_text),
+    "html": Format("HTML, a record for each file", html.read_html, in_ranges=False),
     "parquet": Format("Parquet", parquet.read_parquet, suffixes=("parquet", "pq"), magic=b"PAR1\x15", from_footer=True),
     "arrow": Format("Arrow", arrow.read_arrow_file, suffixes=("feather", "ipc"), magic=b"ARROW1\0\0", from_footer=True),
     "arrow-stream": Format(

@@ -29,7 +29,9 @@ def read_csv(content: SourceBytes, dialect: Dialect, request: ReadRequest, start
     header = dialect.header
     assert header is not None
     quoted = not request.options.no_quotes
-    parser = _Parser(header, _find_columns(content.url, header, request), quoted=quoted)
+    parser = _Parser(
+        header, _find_columns(content.url, header, request), quoted=quoted, takes_any_row=request.values_only
+    )
     for item in _blocks(content, dialect, request, start=start, end=end, unit="byte" if start else "line"):
         if isinstance(item, Reject):
             yield item
@@ -123,9 +125,13 @@ def _warning_of_rows_in_a_cell(block: Block, header: Header) -> str | None:
 
 
 class _Parser:
-    """The parser of one file's blocks. `columns` has the number of the cell that holds each requested column."""
+    """The parser of one file's blocks. `columns` has the number of the cell that holds each requested column.
 
-    def __init__(self, header: Header, columns: dict[str, int], *, quoted: bool) -> None:
+    With `takes_any_row`, a row with too few cells is filled up, and the cells that are too many stay in its last one.
+    """
+
+    def __init__(self, header: Header, columns: dict[str, int], *, quoted: bool, takes_any_row: bool = False) -> None:
+        self._takes_any_row = takes_any_row
         self._header = header
         self._columns = columns
         self._quoted = quoted
@@ -167,6 +173,9 @@ class _Parser:
             is_blank_line = len(cells) != width and not "".join(cells).strip()
             if is_blank_line:
                 continue
+            if self._takes_any_row:
+                cells = [*cells, *[""] * (width - len(cells))]
+                cells[width - 1 :] = [header.delimiter.join(cells[width - 1 :])]
             # Further cells are let pass if they are empty.
             if len(cells) < width or any(cells[width:]):
                 yield block.reject(row, f"has {plural(len(cells), 'cell')} where the header has {width}")

@@ -10,8 +10,9 @@ from shardmill.errors import ColumnError
 from shardmill.format.receipt import Reject
 from shardmill.records.batch import OriginFile, Origins, Records
 from shardmill.sources.blocks import raw_reject, too_large
-from shardmill.sources.columns import Parsed, ReadRequest, select_columns
+from shardmill.sources.columns import Pages, Parsed, ReadRequest, select_columns
 from shardmill.sources.content import CHUNK, Dialect, SourceBytes
+from shardmill.sources.formats.html import check_foreseen, response_columns, select_page_columns
 from shardmill.sources.formats.http_response import parse_response
 from shardmill.sources.formats.warc_records import CrawlRecord, crawl_records
 
@@ -21,10 +22,7 @@ _HEADER_OF_COLUMN = {
     "id": "warc-record-id",
     "language": "warc-identified-content-language",
 }
-_COLUMNS_OF_FORMAT = {
-    "wet": ["text", *_HEADER_OF_COLUMN],
-    "warc": ["body", *_HEADER_OF_COLUMN, "status", "content_type"],
-}
+_COLUMNS_OF_RESPONSE = [*_HEADER_OF_COLUMN, "status", "content_type"]
 # Records of these types are pages. Those of other types only describe them.
 _FORMAT_OF_TYPE = {"conversion": "wet", "response": "warc", "resource": "warc"}
 # Crawlers store their own look-ups, logs and screenshots as responses and resources, under these schemes.
@@ -41,17 +39,16 @@ class _Page(NamedTuple):
 
 def read_crawl(content: SourceBytes, dialect: Dialect, request: ReadRequest, start: int, end: int) -> Parsed:
     """Yield a record for each page of a whole file."""
-    needs_text = any(column.need == "record" for column in request.wanted or ())
-    if dialect.format == "warc" and needs_text:
-        cause = "holds raw HTTP responses, not text. Pass a --transform that makes a text of each url and body"
-        raise ColumnError({content.url: f"{cause}, or use the crawl's WET files."})
-    paths = select_columns(content.url, request, _COLUMNS_OF_FORMAT[dialect.format])
+    paths = _select_columns(content.url, dialect.format, request)
+    is_for_extraction = dialect.format == "warc" and request.pages is Pages.AS_TEXT
     waiting: list[_Page] = []
     waiting_bytes = 0
     for page in _pages(content, dialect, request.record_limit):
         if isinstance(page, Reject):
             yield page
             continue
+        if is_for_extraction:
+            page.columns.update(response_columns(page.columns, request.options.text_column))
         waiting.append(page)
         waiting_bytes += page.size
         if waiting_bytes >= CHUNK:
@@ -60,6 +57,18 @@ def read_crawl(content: SourceBytes, dialect: Dialect, request: ReadRequest, sta
             waiting_bytes = 0
     if waiting:
         yield _as_records(waiting, content.url, paths)
+
+
+def _select_columns(url: str, file_format: str, request: ReadRequest) -> dict[str, tuple[str, ...]]:
+    if file_format == "wet":
+        return select_columns(url, request, ["text", *_HEADER_OF_COLUMN])
+    check_foreseen(url, request, is_crawl=True)
+    if request.pages is Pages.AS_TEXT:
+        return select_page_columns(url, request, others=_COLUMNS_OF_RESPONSE)
+    if any(column.need == "record" for column in request.wanted or ()):
+        cause = "holds raw HTTP responses, not text. Leave out --extract none, or pass a --transform that makes a text"
+        raise ColumnError({url: f"{cause} of each body."})
+    return select_columns(url, request, ["body", *_COLUMNS_OF_RESPONSE])
 
 
 def _as_records(pages: list[_Page], url: str, paths: dict[str, tuple[str, ...]]) -> Records:
