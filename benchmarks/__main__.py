@@ -8,13 +8,14 @@ from pathlib import Path
 from benchmarks.bench import Bench
 from tests.support import environment
 
-SUITES = ("peers", "build", "engines", "spread", "chat", "curation", "start_up")
+SUITES = ("peers", "build", "engines", "spread", "chat", "curation", "crawl", "judging", "start_up")
 SUITES += ("reader", "reader_peers", "stand_ins", "export", "memory", "scale")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("corpus", type=Path, help="a folder of .jsonl files, which may be compressed")
+    parser.add_argument("--pages", type=Path, help="for crawl: JSON Lines with each page's html and its main text")
     parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--repeat", type=int, default=3, help="runs of which each median is taken")
     parser.add_argument("--shards", type=int, default=5000, help="for scale; 100,000 take most of an hour")
@@ -22,7 +23,7 @@ def main():
     options = parser.parse_args()
     environment.isolate()
     with ExitStack() as stack:
-        bench = Bench(options.corpus, options.work.absolute(), options.repeat, options.shards, stack)
+        bench = Bench(options.corpus, options.work.absolute(), options.repeat, options.shards, stack, options.pages)
         for suite in options.only:
             print(f"\n## {suite}\n", flush=True)
             import_module(f"benchmarks.{suite}").run(bench)

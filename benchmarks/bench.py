@@ -27,14 +27,17 @@ PEERS = {
     "transformers": ["datasets==5.2.*", "transformers==5.27.1", "jinja2"],
     "datatrove": ["datatrove==0.10.1", "tokenizers==0.23.3", "orjson", "regex"],
     "curation": ["datatrove==0.10.1", "spacy==3.8.21", "nltk", "orjson", "regex", "tokenizers", "xxhash<4"],
+    "decon": ["decontaminate==0.3.0.post4"],
     "ray": ["ray[data]==2.61.0", "tokenizers==1.0.0"],
     "daft": ["daft==0.7.26", "numpy", "tokenizers==1.0.0"],
     "litdata": ["litdata==0.2.76", "torch==2.13.0", "pyarrow"],
 }
+PEERS["fineweb"] = [*PEERS["curation"], "trafilatura==2.4.0", "warcio", "faust-cchardet", "python-magic"]
 
 
 class Bench:
-    def __init__(self, corpus, work, repeat, shards, stack):
+    def __init__(self, corpus, work, repeat, shards, stack, pages=None):
+        self.pages = pages
         self._corpus, self.work, self.repeat, self.shards, self._stack = corpus, work, repeat, shards, stack
         work.mkdir(parents=True, exist_ok=True)
 
@@ -78,11 +81,11 @@ class Bench:
             upload.commit()
         return target
 
-    def peer(self, name):
+    def peer(self, name, python=sys.executable):
         """The Python of a peer's own environment."""
         folder = self.work / "environments" / name
         if not (ready := folder / f"has {' '.join(PEERS[name])}").exists():
-            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            subprocess.run([python, "-m", "venv", folder], check=True)
             subprocess.run([folder / "bin/pip", "install", "-q", *PEERS[name]], check=True, capture_output=True)
             ready.touch()
         return folder / "bin/python"

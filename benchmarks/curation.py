@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 from collections import Counter, defaultdict
 from functools import partial
 from itertools import combinations
@@ -19,6 +20,7 @@ from shardmill.format.manifest import read_manifest
 from shardmill.storage import Location
 
 FILTERS = ("gopher", "fineweb", "c4")
+UNCONFIRMED = "243237c"
 LARGE, SMALL = 2000 * MIB, 8 * MIB
 
 
@@ -146,6 +148,22 @@ def _grow(bench, texts):
         ("times as long", verdict(whole(many) / whole(few), most=12)),
         ("the same without start-up", verdict(reported(many) / reported(few), most=12)),
         ("sidecar bytes a document", f"{folder_size(bench.work / 'short/curation') / 10**7:.0f}"),
+    )
+    _compare_with_unconfirmed(bench, partial(build, sources[10**7], "--dedup", "near"), sources[10**6])
+
+
+def _compare_with_unconfirmed(bench, build, small_source):
+    """The release of format 2 took one shared band for proof. It is taken from this repository's history."""
+    earlier = bench.empty("earlier")
+    archive = subprocess.check_output(["git", "archive", UNCONFIRMED], cwd=SCRIPTS.parents[1])
+    subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+    env = {"PYTHONPATH": str(earlier)}
+    bench.build(small_source, "--dedup", "near", tokenizer=None, env=env)  # This compiles its loops.
+    runs = in_turn(bench.repeat, confirmed=build, unconfirmed=partial(build, env=env))
+    seconds = {name: whole(each) for name, each in runs.items()}
+    table(
+        ("confirmed", "unconfirmed", "ratio of rates"),
+        (*(f"{one:.1f} s" for one in seconds.values()), verdict(seconds["unconfirmed"] / seconds["confirmed"], 0.7)),
     )
 
 

@@ -72,15 +72,36 @@ def is_near(entries: Array) -> Array:
     return bits
 
 
-def sort_entries(entries: Array) -> Array:
-    """Return the entries sorted by their first two numbers. The first alone sorts far faster, and leaves few ties."""
-    order = np.argsort(entries[:, 0])
-    firsts = entries[:, 0][order]
-    ties_with_previous = np.concatenate([[False], firsts[1:] == firsts[:-1], [False]])
-    tied = np.flatnonzero(ties_with_previous[1:] | ties_with_previous[:-1])
-    order[tied] = order[tied][np.lexsort((entries[order[tied], 1], firsts[tied]))]
-    del firsts, tied
-    return entries.take(order, axis=0)
+def sort_entries(entries: Array, *, only_tied: bool = False) -> Array:
+    """Return the entries sorted by their first two numbers.
+
+    `only_tied` allows it to leave out those whose first number no other entry has, which spares most of the work.
+    """
+    # Sorting plain numbers is several times as fast as sorting indices. So each entry's index takes the place of the
+    # lowest bits of its first number, and the few entries that tie without those bits are then put in order.
+    index_bits = len(entries).bit_length()
+    packed = entries[:, 0] >> index_bits
+    packed <<= index_bits
+    packed |= np.arange(len(entries), dtype=np.uint64)
+    packed.sort()
+    ties_with_previous = _equals_previous(packed >> index_bits)
+    is_tied = ties_with_previous | _of_next(ties_with_previous)
+    packed &= 2**index_bits - 1
+    order = packed.view(np.int64)
+
+    tied = order[is_tied]
+    _order_ties(entries, tied, groups=np.cumsum(~ties_with_previous[is_tied], dtype=np.int32))
+    order[is_tied] = tied
+    return entries.take(tied if only_tied else order, axis=0)
+
+
+def _order_ties(entries: Array, tied: Array, groups: Array) -> None:
+    """Sort the indices within each group by their entries. A scan's keys come in order, so few groups need it."""
+    firsts, seconds = entries[:, 0][tied], entries[:, 1][tied]
+    is_falling = (firsts[1:] < firsts[:-1]) | ((firsts[1:] == firsts[:-1]) & (seconds[1:] < seconds[:-1]))
+    needs_sorting = np.isin(groups, groups[1:][is_falling], kind="table")
+    firsts, seconds = firsts[needs_sorting], seconds[needs_sorting]
+    tied[needs_sorting] = tied[needs_sorting][np.lexsort((seconds, firsts))]
 
 
 class Pairs(NamedTuple):

@@ -98,7 +98,7 @@ class SortWork(ABC):
     def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
         """Read the runs, write the outcome, and commit the writer."""
 
-    def _read_sorted(self, on_progress: OnProgress, width: int = 2) -> Array:
+    def _read_sorted(self, on_progress: OnProgress, width: int = 2, *, only_tied: bool = False) -> Array:
         root, runs = self.given.root, self.given.runs
         entry_bytes = width * _NUMBER_BYTES
         stored_bytes = sum(int(piece_sizes(run.pieces).sum()) for run in runs)
@@ -111,7 +111,7 @@ class SortWork(ABC):
             entries[count : count + len(run_entries)] = run_entries
             count += len(run_entries)
             on_progress(entry_bytes * count, 0)
-        return sort_entries(entries[:count])
+        return sort_entries(entries[:count], only_tied=only_tied)
 
     def _pass_on(self, entries: Array, writer: SidecarWriter) -> Sorted:
         """Leave entries to the next round, which will have all that share their digits."""
@@ -125,7 +125,9 @@ class SortKeys(SortWork):
 
     def _sort(self, writer: SidecarWriter, on_progress: OnProgress) -> Sorted:
         shift, next_depth = self.given.shift, self.given.next_depth
-        exact, candidates, rest = find_matches(self._read_sorted(on_progress), is_complete=not next_depth)
+        exact, candidates, rest = find_matches(
+            self._read_sorted(on_progress, only_tied=not next_depth), is_complete=not next_depth
+        )
         drops = pack_drops(exact.documents, 0, exact.originals, shift)
         pairs = np.column_stack([candidates.originals << shift, candidates.documents])
         return Sorted(

@@ -13,7 +13,7 @@ import xxhash
 
 from shardmill.curate.documents import Documents
 from shardmill.dedup import matchers
-from shardmill.dedup.keys import make_keys
+from shardmill.dedup.keys import make_keys, sort_entries
 from shardmill.errors import DatasetError, ShardmillError, UsageError
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
@@ -59,7 +59,9 @@ def test_rounds_of_sorting_give_the_same_with_few_requests(tmp_path, tiny_parts)
     source, sizes, reads, read = write(tmp_path / "in.jsonl", texts), [], [], sorting.read_entries
     sort = sorting.sort_entries
     with (
-        patch.object(sorting, "sort_entries", lambda entries: sizes.append(entries.nbytes) or sort(entries)),
+        patch.object(
+            sorting, "sort_entries", lambda entries, **how: sizes.append(entries.nbytes) or sort(entries, **how)
+        ),
         patch.object(sorting, "read_entries", lambda *given: reads.append(given[1]) or read(*given)),
     ):
         built = build(source, tmp_path / "out", dedup="exact", shard_size=4000)
@@ -67,6 +69,13 @@ def test_rounds_of_sorting_give_the_same_with_few_requests(tmp_path, tiny_parts)
     assert max(sizes) <= 1500 and any(part.path.endswith(".run") for part in reads)
     assert sum(part.path.endswith(".scan") for part in reads) <= 64 * built.built
     assert not collect_garbage(Location(tmp_path / "out")).files
+
+
+@pytest.mark.parametrize("count", [0, 1, 5000])
+def test_entries_are_sorted_as_python_sorts_them(count):
+    rng = np.random.default_rng(0)
+    entries = rng.integers(0, 900, (count, 2), np.uint64) << rng.choice(np.array([0, 50], np.uint64), (count, 2))
+    assert sort_entries(entries).tolist() == sorted(entries.tolist())
 
 
 def shingles(text):
