@@ -23,6 +23,8 @@ _MOST_FIELDS = 40  # A record with more is a collection of items, and no item.
 _MOST_CHOICES = 6  # The words that a match needs have come by then.
 _CHOICES_THAT_SUFFICE = 3
 _BEFORE_CHOICES = ("", "options", "choices")
+_ONLY_A_URL = re.compile(r"\s*https?://\S+\s*")
+_LABEL = re.compile(r"^\s*\(?[A-Za-z1-9][.):]\s+")
 _ASKS = re.compile(r"[?:？：]\s*$|__")
 
 
@@ -41,7 +43,8 @@ class EvalTexts:
         while waiting:
             value = _plain(waiting.popleft())
             if isinstance(value, str):
-                self.texts.append(value)
+                if not _ONLY_A_URL.fullmatch(value):  # A page may cite an item's source without having the item.
+                    self.texts.append(value)
             elif isinstance(value, dict | list):
                 fields = [_plain(item) for item in (value.values() if isinstance(value, dict) else value)]
                 waiting.extend(fields)
@@ -110,6 +113,8 @@ def _as_texts(values: list[Any]) -> list[str]:
 
 def _spellings(question: str, choices: list[str]) -> Iterator[str]:
     """Yield the ways in which a page sets a question out: with its choices bare, lettered or numbered."""
+    if all(map(_LABEL.match, choices)):
+        choices = [_LABEL.sub("", choice) for choice in choices]
     lettered = chain.from_iterable(zip(string.ascii_uppercase, choices, strict=False))
     numbered = chain.from_iterable(zip(map(str, count(1)), choices, strict=False))
     for lines in (choices, list(lettered), list(numbered)):

@@ -119,6 +119,8 @@ def parse_condition(text: str) -> Condition:
 def _parse_value(written: str, condition: str) -> Value:
     if (text := _unquoted(written)) is not None:
         return text
+    if written == "None":
+        return None
     if written.lower() in _CONSTANTS:
         return _CONSTANTS[written.lower()]
     if (number := _as_number(written)) is not None:

@@ -46,10 +46,12 @@ def test_what_anyone_would_recite_is_no_match_but_the_item_is(tmp_path, recited)
 QUESTION = "Which mill grinds rye?"
 CHOICES = ["The old one", "Neither mill", "The one at Elm", "Both"]
 LETTERED = dict(zip("ABCD", CHOICES, strict=True))
+URL = "https://en.mills.example/wiki/List_of_mills_that_grind_rye"
 ITEMS = {
     "list": {"choices": CHOICES, "id": "q1", "question": QUESTION, "answer": 2},
     "labelled lists": {"question": QUESTION, "choices": {"label": list(LETTERED), "text": CHOICES}},
     "objects": {"question": {"stem": QUESTION, "choices": [{"label": k, "text": v} for k, v in LETTERED.items()]}},
+    "with labels": {"question": QUESTION, "choices": [f"{k}) {v}" for k, v in LETTERED.items()], "source": URL},
     "by letter": {"question": QUESTION, "options": LETTERED},
     "with scores": {"input": QUESTION, "target_scores": dict.fromkeys(CHOICES, 0)},
     "columns": {"question": QUESTION, **LETTERED, "answer": "C"},
@@ -68,7 +70,7 @@ def test_a_short_question_matches_with_its_choices(tmp_path, form):
         f"Question 7: {QUESTION} " + " ".join(f"({letter.lower()}) {choice}" for letter, choice in LETTERED.items()),
         f"{QUESTION}\nOptions:\n" + "\n".join(f"{n}. {choice}" for n, choice in enumerate(CHOICES, 1)) + "\nAnswer: 3",
     ]
-    clean = [f"{QUESTION} {CHOICES[0]}, I think.", "\n".join(["Which mill is for sale?", *CHOICES])]
+    clean = [f"See {URL}", f"{QUESTION} {CHOICES[0]}, I think.", "\n".join(["Which mill is for sale?", *CHOICES])]
     assert left_of(tmp_path, copies + clean, evals) == clean
 
 

@@ -77,6 +77,10 @@ FRENCH = "L’été, le café près du moulin coûte très cher : “déjà 3 �
         (FRENCH, "cp1252", '<meta charset="koi8-r">', 'text/html; charset="Windows-1252"'),
         (CHINESE, "gbk", '<meta charset="gb2312">', "text/html; charset=nonsense"),
         (CHINESE * 5, "gbk", "", "text/html"),
+        (CHINESE + "€", "gb18030", "", "text/html; charset=gb2312"),
+        ("これは水車です①", "cp932", '<meta charset="Shift_JIS">', "text/html"),
+        ("これは水車です", "iso2022_jp", "", "text/html; charset=ISO-2022-JP"),
+        ("물레방아 똠", "cp949", "", "text/html; charset=euc-kr"),
     ],
 )
 def test_a_page_is_decoded_by_what_it_declares(tmp_path, text, encoding, head, content_type):
@@ -88,6 +92,20 @@ def test_a_page_is_decoded_by_what_it_declares(tmp_path, text, encoding, head, c
 def test_a_page_that_is_cut_off_within_a_character_keeps_the_others(tmp_path):
     build(write(tmp_path / "a.html", f"<meta charset=utf-8><p>{FRENCH} é".encode()[:-1]), tmp_path / "out")
     assert texts_of(tmp_path / "out")[0].startswith(FRENCH)
+
+
+def test_a_damaged_page_loses_only_what_is_damaged(tmp_path):
+    write(tmp_path / "in/a.html", "<meta charset=latin1><p>café".encode("cp1252") + b"\x81")
+    write(tmp_path / "in/b.xhtml", "<html><head><title/><script src='a.js'/></head><body><p>Tea</p></body></html>")
+    build(tmp_path / "in", tmp_path / "out")
+    assert texts_of(tmp_path / "out") == ["café\ufffd", "Tea"]
+    build(write(tmp_path / "c.html", "<p>水車①".encode("cp932")), tmp_path / "named", encoding="cp932")
+    assert texts_of(tmp_path / "named") == ["水車①"]
+
+
+def test_the_text_may_be_judged_and_not_stored(tmp_path, crawl):
+    build(crawl, tmp_path / "out", keep="url", filter="gopher")
+    assert column(tmp_path / "out", "url") == ["https://a.example/1", "https://a.example/2", "https://b.example/3"]
 
 
 @pytest.mark.parametrize("is_zipped", [False, True])

@@ -17,10 +17,13 @@ MASKED = {
     "请联系josé@müller.de获取": f"请联系{EMAIL}获取",
     "a" * 200 + "@mill.org": EMAIL,
     "From 8.8.8.8:53, (1.1.1.1) and 008.8.4.4.": f"From {IPV4}:53, ({IPV4}) and {IPV4}.",
+    "?to=ada%40mill.org&x, to ada@mill.org.Thanks": f"?to={EMAIL}&x, to {EMAIL}.Thanks",
+    "conversion 8.8.8.8 > IP9.9.9.9.443: ok": f"conversion {IPV4} > IP{IPV4}.443: ok",
     "root@8.8.8.8\n9.9.9.9": f"root@{IPV4}\n{IPV4}",
     "[2606:4700:4700::1111]:443 or 2a00:1450:4001:81b:0:0:0:200e.": f"[{IPV6}]:443 or {IPV6}.",
 }
 LEFT = [
+    *("y = x@self.weight + q@k.transpose(1, 2)", "Version: 1.2.3.4, Chrome/120.0.0.0, 1.000.000.000 euros"),
     *(
         "10.0.0.1 127.0.0.1 192.168.1.1 172.16.0.9 0.0.0.0 255.255.255.0 224.0.0.1 ::1 fe80::1",
         f"{EMAIL} {IPV4} {IPV6}",
@@ -46,7 +49,7 @@ def test_texts_and_their_tokens_are_masked_and_counted(tmp_path, gpt2, shard_siz
     built = build(source, tmp_path / "out", gpt2, mask_pii=True, keep="text", shard_size=shard_size)
     build(write(tmp_path / "clean.jsonl", [*MASKED.values(), "Plain."]), tmp_path / "clean", gpt2, keep="text")
     assert rows(tmp_path / "out") == rows(tmp_path / "clean")
-    assert "e-mail addresses replaced: 6" in built.summary and "IP addresses replaced: 7" in built.summary
+    assert "e-mail addresses replaced: 8" in built.summary and "IP addresses replaced: 9" in built.summary
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

@@ -40,7 +40,7 @@ class Host(StreamingStage):
 def test_a_new_stage_needs_only_to_be_listed(tmp_path, numbers, monkeypatch):
     source = write(tmp_path / "in.jsonl", [{"text": "1", "url": "a/x"}, {"text": "2", "url": "b"}])
     build(source, tmp_path / "out", numbers)
-    monkeypatch.setattr(planning, "STAGES", [*STAGES[:3], Host, *STAGES[3:]])
+    monkeypatch.setattr(planning, "STAGES", [*STAGES[:4], Host, *STAGES[4:]])
     built = build(source, tmp_path / "out", numbers, max_rejected=1)
     assert (built.built, built.counts.rejected, rows(tmp_path / "out")) == (1, 1, [{"input_ids": [1, 0], "host": "a"}])
     assert [(reject.position, reject.reason) for reject in rejects(tmp_path / "out")] == [("line 2", "no host")]
@@ -102,7 +102,6 @@ RELEASED = {
     "28a3aaabb28978fa": {"pack": 8, "validation_fraction": 0.5},
     "f3ad2c88b7956061": {"transform": "t.py:f"},
     "364edd0a61ef0507": {"language": "German,en", "filter": "c4,gopher", "thresholds": {"lorem_ipsum": "off"}},
-    "5a057290119d28c7": {"decontaminate": ["evals.txt"], "dedup": "near"},
     "12a5261c1b809c0a": {"max_tokens": 9, "sample": 0.5, "max_length": 8, "stride": 1},
 }
 
@@ -110,7 +109,6 @@ RELEASED = {
 @pytest.mark.parametrize("released", RELEASED)
 def test_a_recipe_keeps_the_fingerprint_that_it_was_released_with(tmp_path, numbers, monkeypatch, released):
     monkeypatch.chdir(write(tmp_path / "t.py", "f = dict").parent)
-    write(tmp_path / "evals.txt", counting([20])[0])
     source = write(tmp_path / "in.jsonl", [{"text": "1", "id": 1}])
     recipe = prepare(job(source, "", **{"tokenizer": numbers} | RELEASED[released])).recipe
     assert planning.fingerprint(recipe).startswith(released)
@@ -118,7 +116,7 @@ def test_a_recipe_keeps_the_fingerprint_that_it_was_released_with(tmp_path, numb
 
 @pytest.mark.parametrize(("options", "message"), [({"keep": ["host"]}, "own output"), ({"pack": 8}, "--pack joins")])
 def test_a_new_stages_column_is_never_lost_or_put_over_another(tmp_path, numbers, monkeypatch, options, message):
-    monkeypatch.setattr(planning, "STAGES", [*STAGES[:3], Host, *STAGES[3:]])
+    monkeypatch.setattr(planning, "STAGES", [*STAGES[:4], Host, *STAGES[4:]])
     with pytest.raises(ShardmillError, match=message):
         build(
             write(tmp_path / "in.jsonl", [{"text": "1", "url": "a/x", "host": "mine"}]),

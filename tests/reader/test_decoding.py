@@ -68,6 +68,7 @@ def test_a_loaders_own_workers_are_not_left_idle_in_silence(dataset):
         StreamDataset(dataset, num_workers=2)
 
 
+@pytest.mark.slow
 def test_an_error_of_the_function_reaches_the_loop(dataset):
     with pytest.raises(ZeroDivisionError):
         list(StreamDataset(dataset, decode=lambda batch: 1 / 0, num_workers=1))
@@ -115,7 +116,7 @@ def test_the_processes_of_one_replica_get_the_same_batches(make_dataset, tmp_pat
         assert "unclear which dimensions" in found["fsdp tp"]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_function_that_raises_stop_iteration_fails_the_loop(dataset, workers):
     with pytest.raises(RuntimeError, match="decode raised StopIteration"):
         list(StreamDataset(dataset, 8, 16, decode=lambda batch: next(iter([])), num_workers=workers))

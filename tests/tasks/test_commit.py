@@ -38,7 +38,7 @@ def first_shard(place, small):
 
 
 @pytest.mark.parametrize("place", ["local", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
-@pytest.mark.parametrize("got_through", [False, True])
+@pytest.mark.parametrize("got_through", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_failure_at_each_storage_call_in_turn(place, small, monkeypatch, got_through):
     real, state, lock = Location.call, {"left": -1}, threading.Lock()
 

@@ -10,6 +10,7 @@ from shardmill.tasks.build import revisions
 from shardmill.tasks.build.shard import ShardWork
 from shardmill.tasks.verify import verify
 from tests.support.building import build, counting, write
+from tests.support.prose import page
 
 TEXTS = counting([6] * 40) * 2
 
@@ -45,3 +46,20 @@ def test_revision_3_builds_again_only_the_shards_that_it_can_change(tmp_path, nu
     mended, attempts = build_and_count_attempts([], tmp_path / "out", numbers, **options)
     assert (attempts, mended.built, mended.manifest.version) == (1, 1, 2)
     assert mended.manifest.splits["train_sft"].rows == mended.manifest.splits["train"].rows
+
+
+@pytest.mark.parametrize(
+    ("options", "fault"),
+    [
+        ({"dedup": "near"}, ("shardmill.dedup.sketches._MOST_DIFFERENCES", 128)),
+        ({"filter": "fineweb", "dedup": "exact"}, ("shardmill.curate.filters._with_line_feeds", lambda texts: texts)),
+    ],
+)
+def test_revision_4_brings_back_the_documents_that_curation_lost(tmp_path, monkeypatch, options, fault):
+    texts = [f"{page('template', 30)}\n{page(n, 20)}".replace("\n", "\r\n" if n else "\n") for n in range(200)]
+    source = write(tmp_path / "in.jsonl", texts)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(revisions, "REVISION", 3)
+        earlier.setattr(*fault)
+        assert build(source, tmp_path / "out", **options).counts.rows < 195
+    assert build(source, tmp_path / "out", **options).counts.rows == 200

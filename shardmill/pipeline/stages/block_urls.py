@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from shardmill.common.text import inert, parse_size, plural
+from shardmill.common.text import inert, parse_size
 from shardmill.curate.url_lists import entries_in, hash_entries, look_up
 from shardmill.errors import SourceError, UsageError
 from shardmill.format.arrays import Array
@@ -78,7 +78,7 @@ def _read_lists(source: str, planning: Planning) -> Array:
     hashes = np.concatenate([np.zeros(0, np.uint64), *batches])
     if not len(hashes):
         raise UsageError(f"--block-urls {source}: it lists no host and no URL. Check the path.")
-    planning.listing.notes.append(f"Blocking {plural(len(hashes), 'host')} or URLs, from {source}.")
+    planning.listing.notes.append(f"Hosts and URLs to block, from {source}: {len(hashes):,}")
     return hashes
 
 

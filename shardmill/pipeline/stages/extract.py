@@ -50,6 +50,12 @@ class Extract(CurationStage):
         if not self.recipe.shape.is_single_text and not self.recipe.read.transform:
             raise UsageError("--extract makes a single text of a page, so it can't take chat or pairs. Drop it.")
 
+    def check_columns(self) -> None:
+        """A page's text may serve only to judge it, and not be stored at all."""
+        name = self.recipe.read.text_column
+        if any(match_name(one, self.recipe.kept_names) for one in (name, name.partition(".")[0])):
+            super().check_columns()
+
     def needs(self) -> list[ColumnRequest]:
         return [ColumnRequest(PAGE_KIND, flag="", need="none")]
 

@@ -55,7 +55,7 @@ class Where(CurationStage):
             return []
         texts = {column.name: column for column in self.recipe.text_columns.values()}
         names = [self._input_of(condition) for condition in self._conditions]
-        return [texts.get(name) or ColumnRequest(name, self.flag, must_be_seen=True) for name in names]
+        return [texts.get(name) or ColumnRequest(name, flag="", must_be_seen=True) for name in names]
 
     def key(self) -> dict[str, Any]:
         return {"where": [str(condition) for condition in self._all_conditions]}
