@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from shardmill.pipeline.stages import split
@@ -51,7 +52,7 @@ def test_revision_3_builds_again_only_the_shards_that_it_can_change(tmp_path, nu
 @pytest.mark.parametrize(
     ("options", "fault"),
     [
-        ({"dedup": "near"}, ("shardmill.dedup.sketches._MOST_DIFFERENCES", 128)),
+        ({"dedup": "near"}, ("shardmill.dedup.minhash._sketch", lambda values: np.zeros((len(values), 8), np.uint64))),
         ({"filter": "fineweb", "dedup": "exact"}, ("shardmill.curate.filters._with_line_feeds", lambda texts: texts)),
     ],
 )
