@@ -76,7 +76,7 @@ def verify_dataset(
     "export-dataset",
     dataset="The dataset's folder or URL. In a deployment, a path is absolute.",
     output="The folder or URL for the exported files. In a deployment, a path is absolute.",
-    to="The trainer's format. bin is nanoGPT's.",
+    to="The trainer's format, or plain Parquet. bin is nanoGPT's.",
     version="The version to export. The latest if unset.",
     tokens_only="Leave out kept columns, and any loss mask.",
     shuffle="Shuffle the rows of the training splits. If unset, that is done for nanotron, or if there is a seed.",
@@ -87,7 +87,7 @@ def verify_dataset(
 def export_dataset(
     dataset: str,
     output: str,
-    to: Literal["megatron", "nanotron", "bin"],
+    to: Literal["megatron", "nanotron", "bin", "parquet"],
     *,
     version: int | None = None,
     tokens_only: bool = False,
@@ -98,7 +98,7 @@ def export_dataset(
     output_options: dict[str, Any] = {},  # noqa: B006
     run: RunOptions = RunOptions(),  # noqa: B008
 ) -> ExportResult:
-    """Write a version's tokens as another trainer's files, going on from any that are already there."""
+    """Write a version as another trainer's files or as plain Parquet, going on from any that are already there."""
 
     def body(reporter: PrefectReporter) -> ExportResult:
         refuse_secrets([str(dataset).strip(), str(output).strip(), source_options, output_options])
@@ -135,7 +135,7 @@ def run_verify(root: Location, version: int | None, run: RunOptions, reporter: P
 
 def run_export(plan: ExportPlan, run: RunOptions, reporter: PrefectReporter) -> ExportResult:
     result = export(plan, DaskExecutor(run, reporter), reporter)
-    reporter.logger.info(f"{result} For the trainer's settings:\n{result.settings}")
+    reporter.logger.info(f"{result} To read it:\n{result.settings}")
     return result
 
 

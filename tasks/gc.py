@@ -11,8 +11,10 @@ from shardmill.format import paths
 from shardmill.format.inventory import ALL_FOLDERS, FolderListing, paths_in_use
 from shardmill.format.lease import Lease, live_leases
 from shardmill.format.manifest import list_versions, read_manifest
+from shardmill.format.versions import refuse_version
 from shardmill.storage import Location
 from shardmill.storage.upload import abort_upload, unfinished_uploads
+from shardmill.tasks.card import refresh_card
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,15 @@ class Garbage:
 
 def collect_garbage(root: Location, keep_versions: int | None = None, *, delete: bool = False) -> Garbage:
     """Return the dataset's garbage, and remove it if `delete` is set. By default every version is kept."""
+    refuse_version(root, "Name the dataset alone, and choose what stays with --keep-versions.")
     if not _holds_dataset(root):
         raise UsageError(f"{root} holds no dataset. Check the path.")
     if not delete:
         return _find(root, keep_versions)
     with Lease(root, "gc") as lease:
         garbage = _find(root, keep_versions)
+        if garbage.versions:  # A build that was killed as it published may have left the card at one of them.
+            refresh_card(root)
         _delete(root, garbage, lease)
         return garbage
 

@@ -9,9 +9,10 @@ from shardmill.errors import DatasetError
 from shardmill.format.funnel import TRANSFORM, add_funnels
 from shardmill.format.index import REPAIR, read_receipts
 from shardmill.format.inventory import files_of_version, find_damage
-from shardmill.format.manifest import Manifest, read_manifest, summarize_splits
+from shardmill.format.manifest import Manifest, summarize_splits
 from shardmill.format.paths import manifest_path
 from shardmill.format.receipt import Counts, Receipt, StoredFile
+from shardmill.format.versions import open_version
 from shardmill.options import RunOptions
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
@@ -44,7 +45,7 @@ def verify(
 ) -> VerifyResult:
     """Read every file of a version. If any is bad, raise a DatasetError that names them all."""
     executor = executor or Executor(RunOptions())
-    manifest = executor.watch("reading the manifest", partial(read_manifest, root, version))
+    root, manifest = executor.watch("reading the manifest", partial(open_version, root.url, root.options, version))
     receipts = executor.watch("reading the index", lambda: list(read_receipts(root, manifest)))
     files = executor.watch("reading the duplicates", lambda: list(files_of_version(root, manifest, receipts)))
     problems = []

@@ -10,7 +10,8 @@ from tests.support.building import ROOT
 
 LAYERS = [
     *("errors", "common", "storage", "format", "options", "reader", "export"),
-    *("chat", "records", "sources", "tokenizer", "curate", "dedup", "report", "pipeline", "tasks", "flows"),
+    *("chat", "records", "sources", "tokenizer", "curate", "dedup", "report", "pipeline", "explore", "browse"),
+    *("tasks", "flows"),
     *("integrations", "torch", "lightning", "tensorflow", "transformers", "__init__", "cli", "__main__"),
 ]
 """Each may import only those before it."""

@@ -11,12 +11,16 @@ import sys
 import click
 
 import shardmill
+from shardmill.cli.browse import browse
 from shardmill.cli.build import build
+from shardmill.cli.diff import diff
 from shardmill.cli.export import export
+from shardmill.cli.fate import fate
 from shardmill.cli.inspect import inspect
 from shardmill.cli.maintain import gc, verify
 from shardmill.cli.operate import deploy, serve
 from shardmill.cli.preview import preview
+from shardmill.cli.search import search
 from shardmill.cli.trace import trace
 from shardmill.common.text import inert
 from shardmill.errors import ShardmillError, UsageError
@@ -29,7 +33,7 @@ _GC_THRESHOLD = 50_000
 
 
 @click.group(
-    commands=[build, preview, inspect, trace, export, verify, gc, serve, deploy],
+    commands=[build, preview, inspect, browse, search, fate, trace, diff, export, verify, gc, serve, deploy],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(shardmill.__version__, prog_name="shardmill")

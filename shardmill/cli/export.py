@@ -22,7 +22,9 @@ def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., N
 
 @click.command()
 @click.argument("url")
-@click.option("--to", required=True, type=click.Choice(["megatron", "nanotron", "bin"]), help="bin is nanoGPT's.")
+@click.option(
+    "--to", required=True, type=click.Choice(["megatron", "nanotron", "bin", "parquet"]), help="bin is nanoGPT's."
+)
 @click.option("--output", "-o", required=True, metavar="URL", help="The folder or URL for the files.")
 @version_option
 @click.option("--tokens-only", is_flag=True, help="Leave out kept columns and any loss mask.")
@@ -51,7 +53,7 @@ def export(
     output_option: tuple[str, ...],
     **run_flags: Any,
 ) -> None:
-    """Write the tokens of the dataset at URL as another trainer's files, and print its settings.
+    """Write the dataset at URL as another trainer's files or as plain Parquet, and print how to read them.
 
     Running the same command again writes only what is missing.
     """
@@ -86,7 +88,8 @@ def export(
     if as_json:
         print_json(vars(result))
     else:
-        click.echo(f"{result}\nFor the trainer's settings:\n\n{result.settings}")
+        heading = "The files of each split" if to == "parquet" else "For the trainer's settings"
+        click.echo(f"{result}\n{heading}:\n\n{result.settings}")
 
 
 def _run_options(flags: dict[str, Any]) -> RunOptions:

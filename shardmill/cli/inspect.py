@@ -1,24 +1,20 @@
 """The command `shardmill inspect`. Its imports wait until they are needed, so that --help is quick."""
 
+import textwrap
 from collections.abc import Iterator
-from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardmill.cli.options import storage_option, store_options, version_option
+from shardmill.cli.looking import open_dataset
+from shardmill.cli.options import storage_option, version_option
 from shardmill.cli.rows import print_json, print_row
-from shardmill.common.text import format_size, histogram, inert, listed, plural
+from shardmill.common.text import histogram, inert
 from shardmill.errors import UsageError
-from shardmill.format.splits import default_split
 
 if TYPE_CHECKING:
-    from shardmill.format.manifest import Manifest
-    from shardmill.storage import Location
-    from shardmill.tasks.dedup.originals import Original
-
-_CHARACTERS_SHOWN = 200
-_NAMES_SHOWN = 5
+    from shardmill.explore.breakdown import Grouping
+    from shardmill.explore.version import Version
 
 
 @click.command()
@@ -30,6 +26,10 @@ _NAMES_SHOWN = 5
 @click.option("--rows", type=click.IntRange(1), metavar="N", help="Show the first N rows.")
 @click.option("--rejects", is_flag=True, help="Show the records that were rejected.")
 @click.option("--dropped", is_flag=True, help="Show examples of what curation dropped, for each reason.")
+@click.option("--reason", metavar="NAME", help="Show what was dropped for this reason, or by this stage.")
+@click.option("--by", type=click.Choice(["source", "file", "host"]), help="Give the funnel of each of these.")
+@click.option("--all", "everything", is_flag=True, help="With --dropped or --by, list every one.")
+@click.option("--job", is_flag=True, help="Print a job file that builds this version again.")
 @storage_option
 def inspect(
     url: str,
@@ -40,134 +40,118 @@ def inspect(
     rows: int | None,
     rejects: bool,
     dropped: bool,
+    reason: str | None,
+    by: "Grouping | None",
+    everything: bool,
+    job: bool,
     storage: tuple[str, ...],
 ) -> None:
-    """Describe the dataset at URL."""
-    import msgspec
+    """Describe the dataset at URL, or its version URL@N: what it holds, how it was made, and what it dropped."""
+    from shardmill.cli.dropped import show_all, show_breakdown, show_examples
 
-    from shardmill.format.manifest import read_manifest
-    from shardmill.storage import Location
-
-    if [files, bool(rows), rejects, dropped].count(True) > 1:
-        raise UsageError("--files, --rows, --rejects and --dropped are alternatives. Give one.")
-    root = Location(url, store_options(storage))
-    manifest = read_manifest(root, version)
-    if split and split not in manifest.splits:
-        raise UsageError(f'{root} has no split "{split}". Its splits: {listed(manifest.splits)}.')
+    dropped = dropped or reason is not None
+    if [files, bool(rows), rejects, dropped, bool(by), job].count(True) > 1:
+        raise UsageError("--files, --rows, --rejects, --dropped, --by and --job are alternatives. Give one.")
+    if everything and not (dropped or by):
+        raise UsageError("--all goes with --dropped or --by. Add one of them.")
+    opened = open_dataset(url, storage, version)
+    split = opened.choose_split(split)
     if files or rows:
-        _show_split(root, manifest, split or default_split(manifest.splits), rows, as_json)
+        _show_split(opened, split, rows, as_json)
     elif rejects:
-        _show_rejects(root, manifest, as_json)
+        _show_rejects(opened, as_json)
     elif dropped:
-        _show_dropped(root, manifest, as_json)
+        show = show_all if everything else show_examples
+        show(opened, reason, as_json=as_json)
+    elif by:
+        show_breakdown(opened, by, as_json=as_json, everything=everything)
+    elif job:
+        _show_job(opened, as_json)
     elif as_json:
-        totals = {"rows": manifest.counts.rows, "tokens": manifest.counts.tokens}
-        print_json(totals | msgspec.to_builtins(manifest), indent=2)
+        print_json(_as_json(opened), indent=2)
     else:
-        _describe(root, manifest)
+        click.echo("\n\n".join(filter(None, _describe(opened))))
 
 
-def _show_split(root: "Location", manifest: "Manifest", split: str, rows: int | None, as_json: bool) -> None:
-    from shardmill import Dataset
-
-    dataset = Dataset(root.url, split, manifest.version, root.options)
+def _show_split(version: "Version", split: str, rows: int | None, as_json: bool) -> None:
+    dataset = version.dataset(split)
     if not rows:
         click.echo("\n".join(dataset.files))
         return
-    decode = dataset.decode if manifest.tokenizer else None
+    decode = dataset.decode if version.manifest.tokenizer else None
     for number in range(min(rows, len(dataset))):
         if as_json:
             print_json(dataset[number])
         else:
-            print_row(number, dataset[number], decode, has_target="target_column" in manifest.recipe)
+            print_row(number, dataset[number], decode, has_target="target_column" in version.manifest.recipe)
 
 
-def _show_rejects(root: "Location", manifest: "Manifest", as_json: bool) -> None:
+def _show_rejects(version: "Version", as_json: bool) -> None:
     import msgspec
 
-    from shardmill.format.index import read_receipts
     from shardmill.format.rejects import read_rejects
     from shardmill.report.records import describe_reject
 
-    for reject in read_rejects(root, read_receipts(root, manifest)):
+    for reject in read_rejects(version.root, (shard.receipt for shard in version.shards)):
         if as_json:
             print_json(msgspec.to_builtins(reject))
         else:
             click.echo(describe_reject(reject))
-    if not manifest.counts.all_rejected:
+    if not version.manifest.counts.all_rejected:
         click.echo("No record was rejected.", err=True)
 
 
-def _show_dropped(root: "Location", manifest: "Manifest", as_json: bool) -> None:
+def _show_job(version: "Version", as_json: bool) -> None:
+    import yaml
+
+    from shardmill.explore.job import job_file
+
+    if as_json:
+        print_json(yaml.safe_load(job_file(version)), indent=2)
+    else:
+        click.echo(job_file(version), nl=False)
+
+
+def _as_json(version: "Version") -> dict[str, Any]:
+    """Return the manifest, with its totals and with all that is known of its lineage."""
     import msgspec
 
-    from shardmill.tasks.dropped import find_examples
+    from shardmill.explore.job import job_of
+    from shardmill.explore.lineage import models_of, upstream_of
 
-    examples = find_examples(root, manifest)
-    if not examples:
-        has_drops = any(stage.dropped for stage in manifest.funnel)
-        click.echo("No example is stored." if has_drops else "Curation dropped no document.", err=True)
-    totals = {(stage.stage, loss.reason): loss.documents for stage in manifest.funnel for loss in stage.dropped}
-    for dropped, original in examples:
-        if as_json:
-            fields = msgspec.structs.asdict(dropped)
-            del fields["document"]  # That number serves only to look up the original.
-            if original:
-                fields["repeats"] = vars(original)
-            print_json(fields)
-            continue
-        if total := totals.pop((dropped.stage, dropped.reason), None):  # Each reason has one heading.
-            click.secho(f"{dropped.stage}: {inert(dropped.reason)}, {plural(total, 'document')}", bold=True)
-        click.echo(f"  {dropped.position} of {inert(dropped.file)}:")
-        click.echo(f"    {inert(dropped.content, _CHARACTERS_SHOWN)}")
-        if original:
-            _show_original(original)
+    manifest = version.manifest
+    upstream = [
+        msgspec.to_builtins(one.upstream) | {"latest": one.latest, "has_moved_on": one.has_moved_on}
+        for one in upstream_of(version)
+    ]
+    lineage = {
+        "job": job_of(version),
+        "layouts": manifest.lineage.layouts if manifest.lineage else {},
+        "models": models_of(manifest),
+        "upstream": upstream,
+    }
+    totals = {"rows": manifest.counts.rows, "tokens": manifest.counts.tokens}
+    return {**totals, **msgspec.to_builtins(manifest), "lineage": lineage}
 
 
-def _show_original(original: "Original") -> None:
-    line = f"    repeats {original.position} of {inert(original.file)}"
-    if original.content is None:
-        click.echo(line)
-        return
-    click.echo(f"{line}, which is row {original.row} of {original.split}:")
-    click.echo(f"    {inert(original.content, _CHARACTERS_SHOWN)}")
-
-
-def _describe(root: "Location", manifest: "Manifest") -> None:
+def _describe(version: "Version") -> Iterator[str]:
+    """Yield the paragraphs of the description. Some may be empty."""
+    from shardmill.explore.facts import facts_of
+    from shardmill.explore.lineage import describe_options, how_it_was_made, upstream_of
     from shardmill.report.funnel import describe_funnel
     from shardmill.report.scores import describe_scores
 
-    click.echo(root.url)
-    for name, value in _facts(root, manifest):
-        click.echo(f"  {name:<10} {inert(value)}")
-    if manifest.funnel:
-        click.echo(f"\n{describe_funnel(manifest.funnel)}")
-    if manifest.scores:
-        click.echo(f"\n{describe_scores(manifest.scores)}")
+    manifest = version.manifest
+    yield f"{inert(version.root.url)}\n{_labelled(facts_of(version))}"
+    yield f"How it was made\n{_labelled(how_it_was_made(version))}"
+    yield describe_funnel(manifest.funnel)
+    yield describe_scores(manifest.scores)
+    for one in upstream_of(version):
+        details = [*map(inert, describe_options(one.upstream.job)), describe_funnel(one.upstream.funnel)]
+        yield f"Upstream: {one}\n" + textwrap.indent("\n".join(details).rstrip(), "  ")
     if manifest.lengths:
-        click.echo(f"\nDocuments by length, in tokens:\n{histogram(manifest.lengths)}")
+        yield f"Documents by length, in tokens:\n{histogram(manifest.lengths)}"
 
 
-def _facts(root: "Location", manifest: "Manifest") -> Iterator[tuple[str, str]]:
-    from shardmill.format.manifest import list_versions
-    from shardmill.report.records import describe_counts
-
-    published = datetime.fromisoformat(manifest.created)
-    latest = list_versions(root)[-1]
-    yield "Version", f"{manifest.version} (the latest is {latest}), published {published:%Y-%m-%d %H:%M:%S} UTC"
-    tokenizer = manifest.tokenizer
-    if tokenizer:
-        special_ids = f"BOS {tokenizer.bos_id}, end {tokenizer.eos_id}, pad {tokenizer.pad_id}"
-        yield "Tokenizer", f"{tokenizer.name}, {tokenizer.vocab_size:,} ids; {special_ids}"
-    for column in manifest.schema:
-        kind = f"{column.tensor.dtype} tensor of shape {column.tensor.shape}" if column.tensor else column.type
-        yield "Column", f"{column.name}: {kind}"
-    for name, split in manifest.splits.items():
-        tokens = f"{split.tokens:,} tokens, " if tokenizer else ""
-        stored = f"{format_size(split.size)} in {plural(split.files, 'file')}"
-        yield "Split", f"{name}: {plural(split.rows, 'row')}, {tokens}{stored}"
-    yield "Records", describe_counts(manifest.counts)
-    if manifest.exclude:
-        yield "Excluded", listed(manifest.exclude, _NAMES_SHOWN)
-    if manifest.passed_over:
-        yield "Not data", listed(manifest.passed_over, _NAMES_SHOWN)
+def _labelled(lines: list[tuple[str, str]]) -> str:
+    return "\n".join(f"  {label:<10} {inert(line)}" for label, line in lines)

@@ -24,7 +24,11 @@ _TIME_KINDS = "mM"  # These are NumPy's letters for durations and dates, which `
 
 
 def print_json(value: Any, indent: int | None = None) -> None:
-    click.echo(json.dumps(_jsonable(value), indent=indent))
+    click.echo(json_text(value, indent))
+
+
+def json_text(value: Any, indent: int | None = None) -> str:
+    return json.dumps(_jsonable(value), indent=indent)
 
 
 def _jsonable(value: Any) -> Any:

@@ -16,7 +16,8 @@ _SECONDS_BETWEEN_LINES = 10.0
 class Terminal(Reporter):
     """The reporter of a command. Call `close` at the end, to remove the bar."""
 
-    def __init__(self) -> None:
+    def __init__(self, since: float | None = None) -> None:
+        self._since = since  # When the work began, if that was before it first reports.
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=24),
@@ -24,6 +25,7 @@ class Terminal(Reporter):
             rich.progress.TextColumn("{task.description}", markup=False),
             console=self._console,
             transient=True,
+            redirect_stdout=sys.stdout.isatty(),
             refresh_per_second=4,
         )
         self._bar_id: rich.progress.TaskID | None = None
@@ -60,7 +62,7 @@ class Terminal(Reporter):
 
     def _begin_step(self, step: str, now: float) -> None:
         self._step = step
-        self._started_at = now
+        self._started_at = self._since or now
         self._printed_at = now
         self._has_printed_end = False
         if sys.stderr.isatty() and self._bar_id is None:

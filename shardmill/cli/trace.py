@@ -1,32 +1,32 @@
-"""The command `shardmill trace`, which prints the samples of a training step and where they came from."""
+"""The command `shardmill trace`, which follows a row, or the samples of a training step, back to the raw files.
+
+Its imports wait until they are needed, so that --help is quick.
+"""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardmill.cli.options import storage_option, store_options
+from shardmill.cli.looking import open_dataset
+from shardmill.cli.options import storage_option
 from shardmill.cli.rows import print_json, print_under
-from shardmill.common.text import inert, listed
+from shardmill.common.text import inert
 from shardmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from shardmill.reader.io.catalog import Catalog
+    from shardmill.explore.version import Address, Version
     from shardmill.reader.state import State
-    from shardmill.reader.trace import Piece
-
-Decode = Callable[[Any], str]  # It takes a row or a list of ids.
-_FILES_SHOWN = 5
 
 
 @click.command()
 @click.argument("urls", nargs=-1, required=True, metavar="URL...")
+@click.option("--row", type=click.IntRange(0), metavar="N", help="The row to follow, from 0.")
+@click.option("--split", metavar="NAME", help="The split of --row. Default: the training split.")
 @click.option(
     "--state",
     "state_file",
-    required=True,
     type=click.Path(exists=True, path_type=Path),
     metavar="FILE",
     help="A stream's state as JSON, or a checkpoint folder of shardmill's Trainer.",
@@ -34,72 +34,87 @@ _FILES_SHOWN = 5
 @click.option(
     "--step", type=click.IntRange(0), metavar="N", help="The global batch, from 0. Default: the state's next."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print each sample as one line of JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the row or each sample as one line of JSON.")
 @storage_option
-def trace(urls: tuple[str, ...], state_file: Path, step: int | None, as_json: bool, storage: tuple[str, ...]) -> None:
-    """Print the samples of one training step, each with its source file and line or row.
+def trace(
+    urls: tuple[str, ...],
+    row: int | None,
+    split: str | None,
+    state_file: Path | None,
+    step: int | None,
+    as_json: bool,
+    storage: tuple[str, ...],
+) -> None:
+    """Print one row, or the samples of one training step, with the way of each from its raw file.
 
-    For a mix, name each dataset, in any order.
+    For a step of a mix, name each dataset, in any order.
     """
-    # These are imported here so that `shardmill --help` doesn't wait for NumPy and pyarrow.
-    from shardmill.reader.dataset import dataset_of
-    from shardmill.reader.trace import trace as trace_step
+    if row is not None and len(urls) == 1 and state_file is None and step is None:
+        _trace_row(open_dataset(urls[0], storage), split, row, as_json)
+    elif state_file and row is None and split is None:
+        state = _read_state(state_file)
+        _trace_step([open_dataset(url, storage) for url in urls], state, state.step if step is None else step, as_json)
+    else:
+        raise UsageError("give either one dataset with --row and any --split, or --state with any --step.")
 
-    state = _read_state(state_file)
-    if step is None:
-        step = state.step
-    samples = trace_step(_open_all_splits(urls, storage), state, step)
 
-    decoders: dict[Catalog, Decode | None] = {}
-    for catalog in {piece.catalog for pieces in samples for piece in pieces}:
-        dataset = dataset_of(catalog)
-        decoders[catalog] = dataset.decode if dataset.vocab_size else None
+def _trace_row(version: "Version", split: str | None, row: int, as_json: bool) -> None:
+    from shardmill.explore.texts import documents_in_row
+    from shardmill.explore.version import Address
 
+    split = version.choose_split(split)
+    values = documents_in_row(version.row(split, row), is_packed=bool(version.manifest.pack))
+    documents = [(version, Address(split, row, number), one) for number, one in enumerate(values)]
+    _Printer(as_json).print({"split": split, "row": row}, f"row {row} of {split}", documents)
+
+
+def _trace_step(versions: list["Version"], state: "State", step: int, as_json: bool) -> None:
+    from shardmill.explore.version import Address, Version
+    from shardmill.reader.trace import trace as samples_of_step
+
+    # A state knows its data only by content, so any split of any version may be the one.
+    catalogs = [version.catalog(split) for version in versions for split in version.manifest.splits]
+    samples = samples_of_step(catalogs, state, step)
+    used = {piece.catalog for pieces in samples for piece in pieces}
+    version_of = {catalog: Version(catalog.root, catalog.manifest) for catalog in used if catalog.manifest}
+    printer = _Printer(as_json)
     for number, pieces in enumerate(samples):
-        if not pieces:  # This sample only fills up an epoch's last batch.
-            continue
-        if as_json:
-            documents = [_describe(piece, decoders[piece.catalog]) for piece in pieces]
-            print_json({"step": step, "sample": number, "documents": documents})
-        else:
-            for piece in pieces:
-                _print_piece(f"step {step}, sample {number}", piece, decoders[piece.catalog])
+        documents = [
+            (version_of[piece.catalog], Address(piece.catalog.split, piece.row_in_split, piece.document), piece.values)
+            for piece in pieces
+        ]
+        if documents:  # Otherwise this sample only fills up an epoch's last batch.
+            printer.print({"step": step, "sample": number}, f"step {step}, sample {number}", documents)
 
 
-def _open_all_splits(urls: tuple[str, ...], storage: tuple[str, ...]) -> "list[Catalog]":
-    """Return every split of the datasets. A state knows its data only by content, so any of them may be the one."""
-    from shardmill.format.manifest import read_manifest
-    from shardmill.reader.io.catalog import catalog_of_version
-    from shardmill.storage import Location
+class _Printer:
+    """Prints rows or samples. It opens each dataset and tokenizer once."""
 
-    catalogs = []
-    for url in urls:
-        root = Location(url, store_options(storage))
-        manifest = read_manifest(root)
-        catalogs += [catalog_of_version(root, manifest, split) for split in manifest.splits]
-    return catalogs
+    def __init__(self, as_json: bool) -> None:
+        from shardmill.explore.upstream import Upstreams
 
+        self._as_json = as_json
+        self._upstreams = Upstreams()
 
-def _describe(piece: "Piece", decode: Decode | None) -> dict[str, Any]:
-    """Return one document of a sample as --json prints it."""
-    return {
-        "dataset": piece.catalog.root.url,
-        "files": piece.files,
-        "place": piece.place,
-        "decoded": decode(piece.values) if decode else None,
-        "values": piece.values,
-    }
-
-
-def _print_piece(sample_name: str, piece: "Piece", decode: Decode | None) -> None:
-    files = inert(listed(piece.files, _FILES_SHOWN))
-    print_under(
-        f"{sample_name}, from {files}, {piece.place}",
-        piece.values,
-        decode,
-        has_target=bool(piece.catalog.other_ids),
-        whole=True,
-    )
+    def print(
+        self, fields: dict[str, Any], name: str, documents: list[tuple["Version", "Address", dict[str, Any]]]
+    ) -> None:
+        described = []
+        for version, address, values in documents:
+            trail = self._upstreams.trail(version, address)
+            decode = version.dataset(address.split).decode if version.manifest.tokenizer else None
+            if self._as_json:
+                decoded = decode(values) if decode else None
+                described.append({"dataset": version.root.url, **trail.as_json(), "decoded": decoded, "values": values})
+                continue
+            heading = inert(f"{name}, from {trail.origin.file}, {trail.origin.position}")
+            print_under(heading, values, decode, has_target="target_column" in version.manifest.recipe, whole=True)
+            for step in trail.steps[1:]:
+                click.echo(inert(f"  through row {step.address.row} of {step.address.split} in {step.version}"))
+            if trail.problem:
+                click.echo(inert(f"  It can't be followed further: {trail.problem}."))
+        if self._as_json:
+            print_json(fields | {"documents": described})
 
 
 def _read_state(path: Path) -> "State":

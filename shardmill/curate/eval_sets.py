@@ -7,6 +7,7 @@ from shardmill.common.text import inert
 from shardmill.curate.eval_items import EvalTexts
 from shardmill.errors import SourceError, UsageError
 from shardmill.format.receipt import Reject
+from shardmill.format.versions import split_version
 from shardmill.options import Job, ReadOptions
 from shardmill.records.batch import Records, as_list
 from shardmill.sources.columns import Parsed, ReadRequest
@@ -16,6 +17,8 @@ from shardmill.sources.listing import every_file, list_sources
 from shardmill.sources.media import media_kind
 from shardmill.sources.read import FileRange, read_range
 from shardmill.sources.rejects import NotUtf8
+from shardmill.storage import Location
+from shardmill.storage.patterns import expand
 
 _WRAPPED_AT = 80
 """A paragraph whose lines all have at most this many characters is taken for one item that was wrapped."""
@@ -34,8 +37,11 @@ class EvalFiles(NamedTuple):
 
 def list_test_files(source: str, storage_options: dict[str, Any]) -> EvalFiles:
     """Return every file that may hold test items: of each config and split, and of any kind."""
-    files = every_file(source, storage_options)
-    if any(LAYOUT_MARKER.search(file.name) for file in files):  # Its logs and its earlier versions are no test items.
+    location = Location(source, storage_options)
+    names_version = split_version(location)[1] is not None and not expand(location).entries
+    files = [] if names_version else every_file(source, storage_options)
+    # A dataset's logs and its earlier versions are no test items.
+    if names_version or any(LAYOUT_MARKER.search(file.name) for file in files):
         job = Job(sources=[source], source_options=storage_options, read=ReadOptions(format="jsonl"))
         return EvalFiles(list_sources(job).files, [])
     texts = [file for file in files if not media_kind(file.name) and stem_and_suffix(file.name)[1] not in _NO_TEXT]

@@ -43,6 +43,12 @@ def language_code(given: str) -> str:
     )
 
 
+def language_name(code: str) -> str | None:
+    """Return the English name of a language that was detected, or None for `unknown`."""
+    names = [name for name, its_code in _codes_by_name().items() if its_code == code and code != _UNKNOWN]
+    return min(names, key=len).replace("_", " ").title() if names else None
+
+
 def all_codes() -> list[str]:
     """Return every code that `detect_languages` can give, in order."""
     return sorted({_UNKNOWN, *_codes_by_name().values()})

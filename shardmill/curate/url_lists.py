@@ -71,12 +71,28 @@ def look_up(urls: list[str], listed: Array) -> Array:
             entries.append(entry)
             rows.append(row)
             verdicts_if_listed.append(verdict)
-    hashes = hash_entries(entries)
-    is_listed = listed[np.minimum(listed.searchsorted(hashes), len(listed) - 1)] == hashes
+    is_listed = _are_listed(entries, listed)
     verdicts = np.zeros(len(urls), np.uint16)
     for verdict in (BY_URL, BY_HOST):
         verdicts[np.array(rows, np.int64)[is_listed & (np.array(verdicts_if_listed) == verdict)]] = verdict
     return verdicts
+
+
+def listed_entry(url: str, listed: Array) -> str:
+    """Return the entry that blocks a URL."""
+    entries = [entry for entry, _ in _entries_that_cover(url)]
+    return entries[int(_are_listed(entries, listed).argmax())]
+
+
+def site_of(url: str) -> str:
+    """Return the host of a URL in its plain form, without any "www."."""
+    return _without_www(_parse(url.lower()).host)
+
+
+def _are_listed(entries: list[str], listed: Array) -> Array:
+    hashes = hash_entries(entries)
+    is_listed: Array = listed[np.minimum(listed.searchsorted(hashes), len(listed) - 1)] == hashes
+    return is_listed
 
 
 def _entries_that_cover(url: str) -> Iterator[tuple[str, int]]:

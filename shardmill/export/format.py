@@ -1,4 +1,4 @@
-"""The base class of the export formats.
+"""The base classes of the export formats.
 
 An export writes each split as one or more *export parts*. An export part is a file of token ids, end to end, with any
 *side files* that its trainer needs, such as an index of the documents.
@@ -26,35 +26,16 @@ class SideFile(NamedTuple):
 
 @dataclass(frozen=True)
 class ExportFormat(ABC):
-    """One trainer's way of storing tokens: the names of its files, their content, and the settings that read them.
+    """The names of an export's files, and the settings that read them. A format opens no file."""
 
-    A format opens no file. To add one, subclass this and list the subclass in `FORMATS`.
-    """
-
-    tokenizer: TokenizerInfo
-
-    ids_suffix: ClassVar[str] = ".bin"
-    side_suffixes: ClassVar[tuple[str, ...]] = ()
+    suffix: ClassVar[str] = ".bin"  # That of the files of data.
     is_read_in_order: ClassVar[bool] = False  # Whether the trainer doesn't shuffle, so that the export does.
     one_file_per_split: ClassVar[bool] = False
-    reads_folders: ClassVar[bool] = False  # Whether the trainer takes every file of ids in a split's folder.
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """The type that token ids are written as."""
-        return np.dtype("<u2" if self.tokenizer.vocab_size <= _UINT16_VOCABULARY else "<u4")
+    reads_folders: ClassVar[bool] = False  # Whether the trainer takes every file of data in a split's folder.
 
     @abstractmethod
     def prefix(self, split: str, number: int) -> str:
         """Return the path of an export part within the output, without a suffix."""
-
-    def side_file(self, suffix: str, lengths: Array) -> Iterator[bytes]:
-        """Yield the content of the side file with this suffix, given the length of each document."""
-        raise NotImplementedError
-
-    def is_whole(self, suffix: str, file: SideFile, tokens: int) -> bool:
-        """Return whether a stored side file is all there, for an export part with so many tokens."""
-        raise NotImplementedError
 
     def shared_files(self) -> dict[str, bytes]:
         """Return the small files that belong to the export as a whole, by their paths."""
@@ -67,6 +48,28 @@ class ExportFormat(ABC):
     @abstractmethod
     def settings(self, splits: dict[str, ExportedSplit], chosen: ChosenSplits) -> str:
         """Return the text to paste into the trainer's settings. It must train on `chosen.training` alone."""
+
+
+@dataclass(frozen=True)
+class TokenFormat(ExportFormat):
+    """One trainer's way of storing tokens. To add one, subclass this and list the subclass in `TOKEN_FORMATS`."""
+
+    tokenizer: TokenizerInfo
+
+    side_suffixes: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type that token ids are written as."""
+        return np.dtype("<u2" if self.tokenizer.vocab_size <= _UINT16_VOCABULARY else "<u4")
+
+    def side_file(self, suffix: str, lengths: Array) -> Iterator[bytes]:
+        """Yield the content of the side file with this suffix, given the length of each document."""
+        raise NotImplementedError
+
+    def is_whole(self, suffix: str, file: SideFile, tokens: int) -> bool:
+        """Return whether a stored side file is all there, for an export part with so many tokens."""
+        raise NotImplementedError
 
 
 class DocumentBlock(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.export.format import DOCUMENTS_PER_BLOCK, ExportFormat, SideFile, document_blocks
+from shardmill.export.format import DOCUMENTS_PER_BLOCK, SideFile, TokenFormat, document_blocks
 from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment, store_comments
 from shardmill.format.arrays import Array
 
@@ -18,7 +18,7 @@ _DTYPE_CODES = {"uint16": 8, "int32": 4}
 _INT32_VOCABULARY = 65_500  # Megatron's own tools store int32 from this size of vocabulary on.
 
 
-class Megatron(ExportFormat):
+class Megatron(TokenFormat):
     """The format of `--to megatron`. It makes the .idx file, and the flags that point Megatron at the export."""
 
     side_suffixes = (".idx",)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from shardmill.export.format import ExportFormat, SideFile, document_blocks
+from shardmill.export.format import SideFile, TokenFormat, document_blocks
 from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment, store_comments
 from shardmill.format.arrays import Array
 
@@ -13,10 +13,10 @@ _METADATA_SUFFIX = ".ds.metadata"
 _METRIC_PREFIXES = ("", "k", "M", "G", "T")
 
 
-class Nanotron(ExportFormat):
+class Nanotron(TokenFormat):
     """The format of `--to nanotron`. Beside the ids, it makes an index of documents and a file of metadata."""
 
-    ids_suffix = ".ds"
+    suffix = ".ds"
     side_suffixes = (_INDEX_SUFFIX, _METADATA_SUFFIX)
     is_read_in_order = True
     reads_folders = True

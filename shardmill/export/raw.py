@@ -2,7 +2,7 @@
 
 import pickle
 
-from shardmill.export.format import ExportFormat
+from shardmill.export.format import TokenFormat
 from shardmill.export.splits import ChosenSplits, ExportedSplit, no_training_comment, store_comments
 from shardmill.format.splits import VALIDATION
 
@@ -12,7 +12,7 @@ _VALIDATION_FILE = "val.bin"
 _META_FILE = "meta.pkl"  # It takes the size of the vocabulary from this file alone.
 
 
-class Raw(ExportFormat):
+class Raw(TokenFormat):
     """The format of `--to bin`. It has no index, so nothing but the ids shows where a document ends."""
 
     one_file_per_split = True
@@ -53,7 +53,7 @@ class Raw(ExportFormat):
         return "\n".join(lines)
 
     def _files(self, splits: list[str]) -> list[str]:
-        return [self.prefix(split, 0) + self.ids_suffix for split in splits]
+        return [self.prefix(split, 0) + self.suffix for split in splits]
 
 
 def _use_in_place_of(expected: str, files: list[str]) -> str:

@@ -5,8 +5,6 @@ from collections.abc import Iterable
 
 import msgspec
 
-EXAMPLES = 3
-"""How many of the documents that were dropped for one reason a shard stores as examples."""
 EXTRACT = "extract"
 TRANSFORM = "transform"
 REMOVED = "removed"
@@ -82,14 +80,3 @@ def with_transform(funnel: list[FunnelStage], records_in: int, records_out: int)
         row.dropped = [Loss(REMOVED, documents=records_in - records_out, bytes=0)]
     place = 1 if funnel and funnel[0].stage == EXTRACT else 0
     return [*funnel[:place], row, *funnel[place:]]
-
-
-class Dropped(msgspec.Struct):
-    """An example of a dropped document. It is one line of a shard's file of examples."""
-
-    stage: str
-    reason: str
-    file: str
-    position: str
-    content: str
-    document: int  # its number among the documents of its shard that came to curation

@@ -53,6 +53,9 @@ _SCHEMA = pa.schema(
         "lines": _NUMBER,
         "funnel": pa.list_(pa.struct(_FUNNEL)),
         "dropped": pa.struct(_STORED),
+        "fates": pa.struct(_STORED),
+        "hosts": pa.struct(_STORED),
+        "all_dropped": pa.struct(_STORED),
         "scan_key": _TEXT,
     }
 )

@@ -30,7 +30,15 @@ ALL_FOLDERS = ("manifests", "receipts", "indexes", *VERSION_FOLDERS, "leases")
 
 def files_of_receipt(receipt: Receipt) -> list[StoredFile]:
     scan = receipt.scan.file if receipt.scan else None
-    optional = [receipt.rejects, receipt.origins, receipt.dropped, scan]
+    optional = [
+        receipt.rejects,
+        receipt.origins,
+        receipt.dropped,
+        receipt.fates,
+        receipt.hosts,
+        receipt.all_dropped,
+        scan,
+    ]
     return [*receipt.files, *(file for file in optional if file)]
 
 
@@ -50,7 +58,7 @@ def files_of_duplicates(duplicates: Duplicates) -> list[StoredFile]:
 
 def _files_of_manifest(manifest: Manifest) -> list[StoredFile]:
     tokenizer = manifest.tokenizer.files if manifest.tokenizer else []
-    optional = [manifest.eval_index, manifest.duplicates]
+    optional = [manifest.eval_index, manifest.matched_items, manifest.duplicates]
     return [*tokenizer, *manifest.assets, *(file for file in optional if file)]
 
 

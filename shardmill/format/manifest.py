@@ -11,6 +11,7 @@ from shardmill.common.text import listed
 from shardmill.errors import DatasetError, MissingError, UsageError
 from shardmill.format.columns import INPUT_IDS
 from shardmill.format.funnel import FunnelStage
+from shardmill.format.lineage import Lineage
 from shardmill.format.paths import manifest_path
 from shardmill.format.receipt import Counts, DataFile, StoredFile
 from shardmill.format.scores import ScoreSummary
@@ -97,10 +98,18 @@ class Manifest(msgspec.Struct, kw_only=True):
     funnel: list[FunnelStage] = []
     duplicates: StoredFile | None = None
     eval_index: StoredFile | None = None  # the test sets of --decontaminate
+    matched_items: StoredFile | None = None  # the test items that its examples of contamination match
     assets: list[StoredFile] = []  # any other files that stages used, such as a model
     draws: dict[str, int] = {}  # how often its records have been through each kind of sampling, upstream too
     source_templates: list[str] = []  # hashes of the chat templates behind the tokenized datasets that it was made from
     scores: dict[str, ScoreSummary] = {}  # by the name of each --score
+    lineage: Lineage | None = None  # The releases of formats 1 and 2 recorded none.
+
+
+def content_digest(manifest: Manifest) -> str:
+    """Return a hash that two versions share if they have the same rows."""
+    digests = {name: split.digest for name, split in manifest.splits.items()}
+    return hashlib.sha256(msgspec.json.encode(digests, order="sorted")).hexdigest()
 
 
 def summarize_splits(files: Iterable[DataFile]) -> dict[str, Split]:

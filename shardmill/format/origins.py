@@ -20,6 +20,8 @@ from shardmill.storage import Location
 
 LINE_IN_RANGE = "line in range"
 """The `unit` of lines that are counted from the start of a range, and not from the start of its file."""
+SCANNED_SPLIT = ""
+"""A scan's origins are stored under this in place of a split. Their rows are the documents' numbers in the shard."""
 
 # Origins are held in memory until there are this many documents or files.
 _GROUP_DOCUMENTS = 1 << 17
@@ -119,47 +121,72 @@ def _record_batch(split: str, batches: list[_PendingOrigins], files: list[Within
     numbers = np.concatenate([batch.numbers for batch in batches])
     sources = np.array([file.source for file in files])
     columns = [
-        _dictionary_column([split], np.zeros_like(file_indices)),
+        dictionary_column([split], np.zeros_like(file_indices)),
         from_numpy(rows),
         from_numpy(sources[file_indices]),
-        _dictionary_column([file.member for file in files], file_indices),
-        _dictionary_column([file.unit for file in files], file_indices),
+        dictionary_column([file.member for file in files], file_indices),
+        dictionary_column([file.unit for file in files], file_indices),
         from_numpy(numbers.astype(np.int64)),
     ]
     return pa.record_batch(columns, schema=_SCHEMA)
 
 
-def _dictionary_column(texts: Sequence[str], indices: Array) -> pa.Array:
+def dictionary_column(texts: Sequence[str], indices: Array) -> pa.Array:
     """Return `texts[i]` for each i of `indices`, as a dictionary array that holds each distinct text once."""
     codes = {text: code for code, text in enumerate(dict.fromkeys(texts))}
     text_codes = np.array([codes[text] for text in texts], np.int32)
     return pa.DictionaryArray.from_arrays(from_numpy(text_codes[indices]), string_array(list(codes)))
 
 
-def read_origins(root: Location, file: StoredFile, split: str, rows: Array) -> Iterator[tuple[int, Within, int]]:
-    """Yield the row, the source file and the number of each document in these rows of a split, in stored order."""
-    for batch in _read_batches(root, file):
-        is_wanted = np.isin(to_numpy(batch["row"]), rows)
-        for origin in batch.filter(from_numpy(is_wanted)).to_pylist():
-            if origin["split"] == split:
-                yield origin["row"], _within(origin), origin["number"]
+class StoredOrigin(NamedTuple):
+    """Where a shard has stored the document from some position of a file."""
+
+    within: Within
+    split: str
+    row: int  # within the shard
+    document: int  # within the row
 
 
-def find_origin(root: Location, file: StoredFile, within: Within, number: int) -> tuple[str, int, int] | None:
-    """Return the split and row that hold the document from this position, and which of the row's documents it is."""
-    for batch in _read_batches(root, file):
-        has_number = to_numpy(batch["number"]) == number
-        for origin in batch.filter(from_numpy(has_number)).to_pylist():
-            if _within(origin) == within:
-                row_origins = read_origins(root, file, origin["split"], np.array([origin["row"]]))
-                positions = [(other_file, other_number) for _, other_file, other_number in row_origins]
-                return origin["split"], origin["row"], positions.index((within, number))
-    return None
+class ShardOrigins:
+    """The origins of one shard, held in memory to be looked up in either direction."""
+
+    def __init__(self, root: Location, file: StoredFile) -> None:
+        data = pa.BufferReader(read_checked(root, file))
+        table = pq.ParquetFile(data, read_dictionary=["split", "member", "unit"]).read(use_threads=False)
+        self._table = table.unify_dictionaries().combine_chunks().to_batches()[0]
+        self._rows = to_numpy(self._table["row"])
+        self._numbers = to_numpy(self._table["number"])
+        splits = self._table["split"]
+        codes = to_numpy(splits.indices)
+        self._indices = {name: np.flatnonzero(codes == code) for code, name in enumerate(splits.dictionary.to_pylist())}
+        self._rows_of_split = {name: self._rows[indices] for name, indices in self._indices.items()}
+
+    def of_row(self, split: str, row: int) -> list[tuple[Within, int]]:
+        """Return the source file and the number of each document in a row."""
+        return [(self._within(index), int(self._numbers[index])) for index in self._indices_of(split, row)]
+
+    def with_number(self, number: int) -> Iterator[StoredOrigin]:
+        """Yield the documents that were read at this position, in any of the shard's files."""
+        for index in np.flatnonzero(self._numbers == number).tolist():
+            split, row = self._table["split"][index].as_py(), int(self._rows[index])
+            yield StoredOrigin(self._within(index), split, row, self._indices_of(split, row).index(index))
+
+    def documents_by_source(self, *, joins_pieces: bool) -> dict[int, int]:
+        """Return how many documents each source gave. With `joins_pieces`, those from one position count as one."""
+        sources = to_numpy(self._table["source"])
+        if joins_pieces:
+            members = to_numpy(self._table["member"].indices)
+            sources = np.unique(np.column_stack([sources, members, self._numbers]), axis=0)[:, 0]
+        return {source: count for source, count in enumerate(np.bincount(sources).tolist()) if count}
+
+    def _indices_of(self, split: str, row: int) -> list[int]:
+        start, stop = self._rows_of_split[split].searchsorted([row, row + 1])
+        return list(self._indices[split][start:stop].tolist())
+
+    def _within(self, index: int) -> Within:
+        return Within(*(self._table[name][index].as_py() for name in Within._fields))
 
 
-def _read_batches(root: Location, file: StoredFile) -> Iterator[pa.RecordBatch]:
-    yield from pq.ParquetFile(pa.BufferReader(read_checked(root, file))).iter_batches(use_threads=False)
-
-
-def _within(origin: dict[str, Any]) -> Within:
-    return Within(origin["source"], origin["member"], origin["unit"])
+def within_of(row: dict[str, Any]) -> Within:
+    """Return the file that a row of a shard's origins or fates names."""
+    return Within(row["source"], row["member"], row["unit"])

@@ -23,12 +23,14 @@ _OURS = re.compile(
     r"|data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet"
     r"|rejects/[0-9a-f]{32}-[0-9a-f]{12}\.jsonl"
     r"|origins/[0-9a-f]{32}-[0-9a-f]{12}\.parquet"
-    r"|curation/([0-9a-f]{32}(-[0-9a-f]{12}\.(jsonl|scan|run)|\.json)|[0-9a-f]{64}\.(json\.gz|evals))"
+    r"|curation/[0-9a-f]{32}-[0-9a-f]{12}\.(jsonl|(all\.)?jsonl\.gz|fates\.parquet|hosts\.json\.gz|scan|run)"
+    r"|curation/([0-9a-f]{32}\.json|[0-9a-f]{64}\.(json\.gz|evals))"
     r"|receipts/([0-9a-f]{32}\.json|[0-9a-f]{64}\.jsonl\.gz)"
     r"|assets/[0-9a-f]{64}"
     r"|leases/(build|gc|probe)-[0-9a-f]{12}\.json"
     rf"|tokenizers/[0-9a-f]{{32}}/({'|'.join(map(re.escape, _STORED_WITH_A_TOKENIZER))})"
 )
+_DATA_FILE = re.compile(r"(?P<root>.*)/data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet")
 _HALF_WRITTEN = re.compile(r"(.*/)?\.([^/]+)\.[0-9a-f]{8}\.tmp")
 
 
@@ -74,6 +76,12 @@ def eval_index_path(sha256: str) -> str:
 
 def asset_path(sha256: str) -> str:
     return f"assets/{sha256}"
+
+
+def dataset_of_file(url: str) -> str | None:
+    """Return the URL of the dataset that a file belongs to, if it is named as our data files are."""
+    found = _DATA_FILE.fullmatch(url) if url.endswith(".parquet") else None
+    return found["root"] if found else None
 
 
 def is_ours(path: str) -> bool:

@@ -155,6 +155,9 @@ class Receipt(msgspec.Struct, gc=False):
     lines: int | None = None  # how many the last of `sources` has, if that is read by line
     funnel: list[FunnelStage] = []  # what each stage of curation took in and let through
     dropped: StoredFile | None = None  # the examples of what curation dropped
+    fates: StoredFile | None = None  # what curation did with each document
+    hosts: StoredFile | None = None  # the funnel by host
+    all_dropped: StoredFile | None = None  # with --keep-dropped, each dropped document in full
     scan_key: str | None = None  # with --dedup, the key of the shard's scan
 
     # A version's index, which lists its receipts, leaves out the fields from here on. Only builds need them.

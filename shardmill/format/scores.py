@@ -13,6 +13,7 @@ from shardmill.format.arrays import Array
 
 PERCENTILES = (1, 5, 10, 20, 25, 30, 40, 50, 60, 70, 75, 80, 90, 95, 99)
 
+_BINS = 20
 _POINTS_OF_A_SHARD = 200
 _MOST_POINTS_HELD = 1_000_000
 _POINTS_WHEN_CONDENSED = 50_000
@@ -33,6 +34,7 @@ class ScoreSummary(msgspec.Struct):
     model: str
     documents: int
     percentiles: dict[str, float]  # "0" is the least score, and "100" the greatest.
+    histogram: list[int] = []  # about how many scores lie in each of some equal ranges from the least to the greatest
 
 
 def sample_scores(batches: list[Array]) -> ScoreSample:
@@ -66,7 +68,9 @@ def summarize_scores(model: str, samples: Iterable[ScoreSample | None]) -> Score
         return ScoreSummary(model, documents=0, percentiles={})
     values = _at_shares(points, weights, np.array(PERCENTILES) / 100).tolist()
     inner = dict(zip(map(str, PERCENTILES), values, strict=True))
-    return ScoreSummary(model, documents, percentiles={"0": least, **inner, "100": most})
+    bins = np.minimum((np.concatenate(points) - least) / ((most - least) or 1) * _BINS, _BINS - 1).astype(np.int64)
+    histogram = np.bincount(bins, np.concatenate(weights), _BINS if most > least else 1).round().astype(np.int64)
+    return ScoreSummary(model, documents, {"0": least, **inner, "100": most}, histogram.tolist())
 
 
 def _middles(count: int) -> Array:

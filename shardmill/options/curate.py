@@ -24,7 +24,7 @@ class CurateOptions(Options):
         in_key=False,
     )
     block_urls: Paths = option([], "Drop documents whose host or URL is in this list.", "FILE", in_key=False)
-    url_column: str = option("url", "The column that --block-urls looks at.", "NAME")
+    url_column: str = option("url", "The column of URLs, for --block-urls and for the funnel by host.", "NAME")
     language: Names = option([], "Keep only documents in these languages, by ISO 639-1 code.", "en,de")
     filter: Names = option([], "Rules of quality to apply, in this order: gopher, fineweb or c4.", "A,B")
     thresholds: dict[str, float | None] = option({}, "Another number for a filter's rule, or off.", "RULE=VALUE")
@@ -42,6 +42,7 @@ class CurateOptions(Options):
         [], "Keep only the records that meet this condition on a score or a column.", "'COLUMN OP VALUE'", in_key=False
     )
     mask_pii: bool = option(False, "Replace e-mail addresses and public IP addresses in the texts.")
+    keep_dropped: bool = option(False, "Store every dropped document in full, and not only examples.")
 
     @field_validator("score", mode="before")
     @classmethod
@@ -99,7 +100,7 @@ class CurateOptions(Options):
 
 def is_curated(options: CurateOptions) -> bool:
     """Return whether any option is set that has the records' texts judged or edited."""
-    given = options.model_dump(exclude_defaults=True, exclude={"where", "block_urls", "url_column"})
+    given = options.model_dump(exclude_defaults=True, exclude={"where", "block_urls", "url_column", "keep_dropped"})
     return any(item != ("extract", "none") for item in given.items())
 
 

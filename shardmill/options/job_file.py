@@ -42,6 +42,11 @@ def load_job_file(path: str | Path) -> JobFile:
     return JobFile(path=path, name=str(name), cron=cron, timezone=timezone, parameters=parameters)
 
 
+def with_absolute_paths(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Return a job's parameters with each relative path taken from the working folder."""
+    return _PathRewriter(os.path.abspath, Path.cwd()).rewrite(parameters)
+
+
 def refuse_relative_paths(parameters: dict[str, Any]) -> None:
     def refuse(path: str) -> str:
         raise UsageError(

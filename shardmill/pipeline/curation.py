@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike
 from shardmill.curate.documents import Documents
 from shardmill.errors import UsageError
 from shardmill.format.arrays import Array
+from shardmill.format.dropped import Evidence
 from shardmill.format.manifest import StoredColumn
+from shardmill.pipeline.drop_log import Case
 from shardmill.pipeline.stage import Context, Stage
 from shardmill.records.batch import Records, Values
 from shardmill.sources.columns import match_name
@@ -100,9 +102,13 @@ class CurationStage(Stage, ABC):
         """Return how many documents a preview may give the stage, if it is too slow for more."""
         return None
 
-    def excerpt(self, batch: Batch, place: int, context: Context) -> str:
-        """Return the text of a dropped document to store as an example, from the part that shows why."""
-        return str(batch.documents.bodies[place].as_py())
+    def meaning(self, reason: str) -> str:
+        """Return a sentence about a document that is dropped for this reason, with any threshold. It has no assets."""
+        return ""
+
+    def explain(self, case: Case, context: Context) -> Evidence | None:
+        """Return what shows why a document was dropped. This is called for the examples that are stored."""
+        return None
 
     def check_columns(self) -> None:
         """Make sure that no copy of a text is stored without its edits."""

@@ -13,7 +13,7 @@ from shardmill.curate.documents import Documents, read_documents
 from shardmill.errors import ShardmillError
 from shardmill.options.shape import ColumnRole
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
-from shardmill.pipeline.funnel_counter import FunnelCounter
+from shardmill.pipeline.funnel_counter import count_judgement
 from shardmill.pipeline.long_documents import check_room_to_judge
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.replay import Replay, verdicts_of
@@ -43,8 +43,7 @@ class CurationPass(StreamingStage):
         return list(self._columns.values())
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        funnel = FunnelCounter(context)
-        replay = Replay(dedup_number=self._before_dedup)
+        replay = Replay(self._stages[: self._before_dedup + 1], context.drop_log)
         if context.sampling and any(stage.most_in_sample() for stage in self._stages):
             batches = _in_small_batches(batches, context)
         first = 0
@@ -55,7 +54,8 @@ class CurationPass(StreamingStage):
             first += len(records)
             replay.start_batch(context.matcher.recall(documents, edits=len(self._editing)) if context.matcher else None)
             for number in range(len(self._stages)):
-                batch = self._apply(number, batch, replay, account, funnel, context)
+                batch = self._apply(number, batch, replay, account, context)
+            context.drop_log.note_kept(batch.records)
             yield batch.records
         if context.matcher:
             context.matcher.finish()
@@ -86,9 +86,7 @@ class CurationPass(StreamingStage):
             records.columns[name] if name and has_text else pa.nulls(len(records), pa.string())
         ), {}
 
-    def _apply(
-        self, number: int, batch: Batch, replay: Replay, account: Account, funnel: FunnelCounter, context: Context
-    ) -> Batch:
+    def _apply(self, number: int, batch: Batch, replay: Replay, account: Account, context: Context) -> Batch:
         """Take a batch through one stage, and return what is left of it."""
         stage = self._stages[number]
         is_before_dedup = number < self._before_dedup
@@ -111,7 +109,7 @@ class CurationPass(StreamingStage):
                 changed = replace(changed, documents=replace(changed.documents, sizes=sizes))
             batch.edited_sizes[rows, edit] = changed.documents.sizes
 
-        funnel.count(stage, judgement, before=batch, after=changed.documents)
+        count_judgement(stage, judgement, context, before=batch, after=changed.documents)
         records = account.drop(changed.records, reasons > 0)
         return replace(batch, records=records, documents=changed.documents.where(reasons == 0))
 

@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 from shardmill.common.watchdog import beat
 from shardmill.errors import ShardmillError
 from shardmill.format.arrays import Array
-from shardmill.format.funnel import Dropped, FunnelStage
+from shardmill.format.funnel import FunnelStage
 from shardmill.format.receipt import Counts, Reject
-from shardmill.records.batch import SHOWN_CONTENT, Batches, Records
+from shardmill.records.batch import Batches, Records
 
 LENGTH_BINS = 32
 
@@ -84,9 +84,8 @@ class Ledger:
 
         # Curation
         self.funnel: dict[str, FunnelStage] = {}
-        self.examples: list[Dropped] = []
         self.scores: dict[str, list[Array]] = {}  # by the name of each --score, those of each batch
-        self.redact: Callable[[str], str] = str  # It is applied to what is stored of dropped and rejected records.
+        self.redact: Callable[[str], str] = str  # It is applied to what is stored of rejected records.
 
         # --max-tokens
         self.is_cut_short = False
@@ -132,11 +131,6 @@ class Ledger:
     def store_reject(self, reject: Reject) -> None:
         self.tallies.rejected_bytes += reject.size
         self._on_reject(msgspec.structs.replace(reject, content=self.redact(reject.content)))
-
-    def add_example(self, example: Dropped) -> None:
-        # It is cut to its size only afterwards, since the half of an address would not be recognised.
-        content = self.redact(example.content[: 2 * SHOWN_CONTENT])[:SHOWN_CONTENT]
-        self.examples.append(msgspec.structs.replace(example, content=content))
 
 
 class ReadWatcher:

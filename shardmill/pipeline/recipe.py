@@ -44,6 +44,8 @@ class Recipe:
     """The sources' columns that the stages need."""
     schema: tuple[StoredColumn, ...] = ()
     """The columns that the stages add, and then the kept ones."""
+    lookup_columns: tuple[ColumnRequest, ...] = ()
+    """In a curated build, the columns of URLs and of ids, which the sources may lack."""
 
     @classmethod
     def of(cls, job: Job) -> "Recipe":
@@ -112,6 +114,9 @@ class Recipe:
             read_as = None if column.json or column.tensor else column.type
             requests[column.name] = ColumnRequest(column.name, "--keep", read_as)
         requests.update((request.name, request) for request in self.inputs)
+        if not self.keeps_all:
+            for request in self.lookup_columns:
+                requests.setdefault(request.name, request)
         return tuple(requests.values())
 
     @property

@@ -4,7 +4,6 @@ A document's *verdict* is 0 if the stages before deduplication kept it. Otherwis
 dropped the document, above the number of the reason.
 """
 
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,8 +11,9 @@ import pyarrow as pa
 
 from shardmill.dedup.matchers import Recalled
 from shardmill.format.arrays import Array, from_numpy
-from shardmill.format.funnel import EXAMPLES
+from shardmill.format.fates import Fate
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
+from shardmill.pipeline.drop_log import DropLog
 from shardmill.pipeline.stage import Context
 
 _REASON_BITS = 12
@@ -27,23 +27,25 @@ def verdicts_of(reasons: Array, stage_number: int) -> Array:
 class Replay:
     """Follows one shard. `recalled` is what the scan has stored of the batch in hand, or None if there was no scan."""
 
-    def __init__(self, dedup_number: int) -> None:
-        self._dedup_number = dedup_number
-        self._seen = Counter[int]()  # how many documents have been dropped with each verdict
+    def __init__(self, stages_up_to_dedup: list[CurationStage], log: DropLog) -> None:
+        self._stages = stages_up_to_dedup
+        self._log = log
         self._needs_text = np.zeros(0, np.bool_)
         self.recalled: Recalled | None = None
 
     def start_batch(self, recalled: Recalled | None) -> None:
-        """Work out whose texts are needed: those that stay, and those that will be stored as examples."""
+        """Work out whose texts are needed: those that stay, and those that may be stored as examples."""
         self.recalled = recalled
         if recalled is None:
             return
-        fates = recalled.verdicts | verdicts_of(recalled.duplicates, self._dedup_number)
-        self._needs_text = fates == 0
-        for fate in np.unique(fates[fates > 0]).tolist():
-            rows = np.flatnonzero(fates == fate)
-            self._needs_text[rows[: max(EXAMPLES - self._seen[fate], 0)]] = True
-            self._seen[fate] += len(rows)
+        verdicts = recalled.verdicts | verdicts_of(recalled.duplicates, stage_number=len(self._stages) - 1)
+        self._needs_text = verdicts == 0
+        for verdict in np.unique(verdicts[verdicts > 0]).tolist():
+            stage_number, reason_number = divmod(verdict, 1 << _REASON_BITS)
+            stage = self._stages[stage_number]
+            rows = np.flatnonzero(verdicts == verdict)
+            needed = self._log.needs_texts(Fate(stage.name, stage.reasons[reason_number - 1]), len(rows))
+            self._needs_text[rows[needed]] = True
 
     def judge(self, stage: CurationStage, number: int, batch: Batch, context: Context) -> Judgement:
         """Return a stage's judgement. Of the texts that it edits, those that aren't needed come back as null."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from shardmill.format.manifest import StoredColumn
 from shardmill.format.receipt import StoredFile
 from shardmill.options.budget import Budget
 from shardmill.pipeline.assets import Asset, CallUserCode, NewAsset, Planning
+from shardmill.pipeline.drop_log import DropLog
 from shardmill.pipeline.ledger import Account, Ledger
 from shardmill.pipeline.recipe import Recipe
 from shardmill.records.batch import Batches, Records
@@ -39,6 +40,8 @@ class Context:
     """This returns a local file with the content of an asset."""
     write: Callable[[pa.RecordBatch, Records], None]
     """This takes the rows to store, and the records that they hold."""
+    drop_log: DropLog = field(default_factory=DropLog)
+    """This is told what becomes of each document in curation."""
     matcher: Matcher | None = None
     """With --dedup, this knows which documents are duplicates."""
     token_limit: int | None = None

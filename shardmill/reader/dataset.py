@@ -14,7 +14,7 @@ from shardmill.errors import UsageError
 from shardmill.format.arrays import Array, running_total
 from shardmill.format.columns import CHOSEN, INPUT_IDS
 from shardmill.format.index import read_checked
-from shardmill.format.manifest import read_manifest
+from shardmill.format.versions import open_version
 from shardmill.reader.io.catalog import Catalog, catalog_of_version
 from shardmill.reader.io.foreign_parquet import catalog_of_parquet
 from shardmill.reader.io.groups import GroupReader
@@ -34,7 +34,7 @@ class Dataset:
     Index it to look at rows, and give it to a `Stream` to train on it.
 
     Args:
-        url: The output of a build: a folder or any fsspec URL.
+        url: The output of a build: a folder or any fsspec URL. URL@3 names version 3.
         split: The split to read.
         version: The version to read. By default, the latest.
         storage_options: fsspec settings, such as a profile or an endpoint.
@@ -49,8 +49,8 @@ class Dataset:
         version: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        root = Location(url, dict(storage_options or {}))
-        self._catalog = catalog_of_version(root, read_manifest(root, version), split)
+        root, manifest = open_version(url, dict(storage_options or {}), version)
+        self._catalog = catalog_of_version(root, manifest, split)
 
     @classmethod
     def from_parquet(

@@ -1,23 +1,17 @@
-"""What one step of a stream held, and where in the sources each of its documents was read."""
+"""What one step of a stream held: the documents, or pieces of them, of each of its samples."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.arrays import offsets
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
-from shardmill.format.index import read_receipts
-from shardmill.format.origins import LINE_IN_RANGE, read_origins
-from shardmill.format.paths import inside
-from shardmill.format.receipt import Receipt
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.io.groups import GroupReader
 from shardmill.reader.order.legs import Leg
@@ -36,8 +30,10 @@ class Piece:
     row: int  # Its number within the row group.
     document: int  # Its number within the row. It is 0 unless the row is packed.
     values: dict[str, Any]
-    files: list[str] = field(default_factory=list)  # Its source. If its shard stored no origins, all that it may be.
-    place: str = ""  # Where it is in that source, such as "line 12".
+
+    @property
+    def row_in_split(self) -> int:
+        return int(self.catalog.rows[: self.group].sum()) + self.row
 
 
 def trace(datasets: list[Catalog], state: State, step: int) -> list[list[Piece]]:
@@ -60,10 +56,6 @@ def trace(datasets: list[Catalog], state: State, step: int) -> list[list[Piece]]
     samples = []
     for spans in _spans_by_sample(catalogs, leg, state.settings, step):
         samples.append([piece for span in spans for piece in cut(span, read(span.part.catalog, span.group))])
-    for catalog in catalogs:
-        pieces = [piece for sample in samples for piece in sample if piece.catalog is catalog]
-        if pieces:
-            _add_origins(catalog, pieces)
     return samples
 
 
@@ -114,65 +106,3 @@ def _pieces_of_row(span: PartSpan, arrays: dict[str, pa.Array]) -> Iterator[Piec
 def _cut(values: dict[str, Any], start: int, stop: int) -> dict[str, Any]:
     """Return a row with only these of its tokens."""
     return values | {name: values[name][start:stop] for name in (INPUT_IDS, LOSS_MASK) if name in values}
-
-
-def _add_origins(catalog: Catalog, pieces: list[Piece]) -> None:
-    """Set the `files` and `place` of each piece, from the receipt of the shard that wrote it."""
-    assert catalog.manifest
-    by_file = defaultdict(list)
-    for piece in pieces:
-        by_file[catalog.location_of(piece.group).url].append(piece)
-
-    # A large source is read by several shards in turn, and each counts lines from its own start.
-    # This counts the lines of the earlier ones. It is None if one of them didn't record its lines.
-    lines_before: int | None = 0
-    for receipt in read_receipts(catalog.root, catalog.manifest):
-        if not receipt.sources[0].start:
-            lines_before = 0
-        by_row = _pieces_by_shard_row(catalog, receipt, by_file)
-        if by_row:
-            _add_shard_origins(catalog, receipt, by_row, lines_before)
-        if lines_before is not None:
-            lines_before = None if receipt.lines is None else lines_before + receipt.lines
-
-
-def _pieces_by_shard_row(catalog: Catalog, receipt: Receipt, by_file: dict[str, list[Piece]]) -> dict[int, list[Piece]]:
-    """Return the pieces that one shard wrote, by their row among all that it wrote to the split."""
-    by_row = defaultdict(list)
-    first_of_file = 0
-    for file in receipt.files:
-        if file.split != catalog.split:
-            continue
-        for piece in by_file.get(inside(catalog.root, file.path).url, ()):
-            _, group_in_file = catalog.locate(piece.group)
-            first_of_group = first_of_file + sum(file.group_rows[:group_in_file])
-            by_row[first_of_group + piece.row].append(piece)
-        first_of_file += sum(file.group_rows)
-    return by_row
-
-
-def _add_shard_origins(
-    catalog: Catalog, receipt: Receipt, by_row: dict[int, list[Piece]], lines_before: int | None
-) -> None:
-    first_source = receipt.sources[0]
-    if receipt.origins is None:
-        place = f"bytes {first_source.start} to {first_source.end}" if len(receipt.sources) == 1 else "one of these"
-        for pieces in by_row.values():
-            for piece in pieces:
-                piece.files = [source.url for source in receipt.sources]
-                piece.place = place
-        return
-
-    documents_seen: Counter[int] = Counter()  # A packed row has an origin for each of its documents.
-    for row, within, number in read_origins(catalog.root, receipt.origins, catalog.split, np.array(list(by_row))):
-        if within.unit != LINE_IN_RANGE:
-            place = f"{within.unit} {number}"
-        elif lines_before is None:
-            place = f"line {number} of those from byte {first_source.start} on"
-        else:
-            place = f"line {lines_before + number}"
-        for piece in by_row[row]:
-            if piece.document == documents_seen[row]:
-                piece.files = [receipt.sources[within.source].url + within.member]
-                piece.place = place
-        documents_seen[row] += 1

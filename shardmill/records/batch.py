@@ -53,6 +53,9 @@ class Origins:
     positions: Array
     sizes: Array  # in bytes
     numbers: Array  # The positions again, except that where those count bytes, these count lines within the range.
+    # In a curated build, these have each record's URL and id, or "". See `pipeline/lookup.py`.
+    urls: Array | None = None
+    ids: Array | None = None
 
     @classmethod
     def in_file(cls, file: OriginFile, positions: Array, sizes: Array, numbers: Array | None = None) -> "Origins":
@@ -61,15 +64,13 @@ class Origins:
 
     @classmethod
     def join(cls, origins: Sequence["Origins"]) -> "Origins":
+        arrays = {name: [vars(one)[name] for one in origins] for name in vars(origins[0])}
         return cls(
-            files=np.concatenate([one.files for one in origins]),
-            positions=np.concatenate([one.positions for one in origins]),
-            sizes=np.concatenate([one.sizes for one in origins]),
-            numbers=np.concatenate([one.numbers for one in origins]),
+            **{name: np.concatenate(parts) for name, parts in arrays.items() if all(p is not None for p in parts)}
         )
 
     def __getitem__(self, rows: Rows) -> "Origins":
-        return Origins(self.files[rows], self.positions[rows], self.sizes[rows], self.numbers[rows])
+        return Origins(**{name: array[rows] for name, array in vars(self).items() if array is not None})
 
     def url(self, row: int) -> str:
         return str(self.files[row].url)
@@ -162,6 +163,15 @@ def as_list(values: Values) -> list[Any]:
     if isinstance(values, pa.FixedShapeTensorArray):
         return list(values.to_numpy_ndarray())
     return values if isinstance(values, list) else to_python(values)
+
+
+def values_at(records: Records, path: tuple[str, ...]) -> Values:
+    """Return a column, or a field that is nested in it. A record that lacks the field gives None."""
+    top, *fields = path
+    values = records.columns[top]
+    for name in fields:
+        values = [value.get(name) if isinstance(value, dict) else None for value in as_list(values)]
+    return values
 
 
 def _take(values: Values, rows: Rows) -> Values:

@@ -1,11 +1,13 @@
 """What a finished build says: its result, a summary for the terminal, and a report for Prefect's UI."""
 
-import re
+import json
+import shlex
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from shardmill.common.text import format_size, histogram, inert, plural
+from shardmill.common.markdown import code_block
+from shardmill.common.text import format_size, histogram, inert, plural, wrapped
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Reject
 from shardmill.format.splits import TRAIN, default_split, training_splits
@@ -14,6 +16,7 @@ from shardmill.report.records import REJECTS_SHOWN, describe_counts, describe_re
 from shardmill.report.scores import describe_scores
 
 _WAYS_OF_READING_SHOWN = 20
+_REPORT_WIDTH = 90  # characters, which fit Prefect's page at 1280 pixels
 _EXAMPLE_BATCH_SIZE = 8
 _EXAMPLE_SEQ_LEN = 2048
 
@@ -67,6 +70,8 @@ class FinishedBuild:
     shards_scanned: int
     read_as: Counter[str]
     first_rejects: list[Reject]
+    reasons: str  # what each reason for a drop means, with an example
+    by_source: str  # the funnel of each source, if there are several
 
 
 def summarize(build: FinishedBuild) -> Summary:
@@ -88,6 +93,7 @@ def _as_text(build: FinishedBuild) -> str:
         lines.append(f"See what was dropped with: shardmill inspect {result.output} --dropped")
     if result.rejected:
         lines.append(f"See what was rejected with: shardmill inspect {result.output} --rejects")
+    lines.append(f"Look through it with: shardmill browse {result.output}")
     lines += ["", "Read it with:", "", _reading_code(build)]
     return "\n".join(lines)
 
@@ -100,15 +106,35 @@ def _as_markdown(build: FinishedBuild) -> str:
         rejects_title += f": the first {REJECTS_SHOWN} of {result.rejected:,}"
     sections = {
         "What curation dropped": describe_funnel(build.manifest.funnel),
+        "Why": build.reasons,
+        "By source": build.by_source,
+        "To see the rest": _commands_to_look(build),
         "Scores": describe_scores(build.manifest.scores),
         "How the files were read": "\n".join(_ways_of_reading(build)),
         rejects_title: "\n".join(map(describe_reject, build.first_rejects)),
         "Documents by length, in tokens": histogram(build.manifest.lengths),
         "Read it with": _reading_code(build),
     }
-    blocks = [f"## {_heading(result)}", _verbatim(result.output), "\n".join(table)]
-    blocks += [f"### {title}\n\n{_verbatim(text)}" for title, text in sections.items() if text]
+    blocks = [f"## {_heading(result)}", code_block(result.output), "\n".join(table)]
+    for title, text in sections.items():
+        is_to_be_copied = title in ("To see the rest", "Read it with")
+        if text:
+            blocks.append(f"### {title}\n\n{code_block(text if is_to_be_copied else wrapped(text, _REPORT_WIDTH))}")
     return "\n\n".join(blocks)
+
+
+def _commands_to_look(build: FinishedBuild) -> str:
+    dataset = shlex.quote(f"{build.result.output}@{build.result.version}")
+    for name, value in build.storage_options.items():
+        dataset += " --storage-option " + shlex.quote(
+            f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+        )
+    commands = ["browse {}"]
+    if any(stage.dropped for stage in build.manifest.funnel):
+        commands += ["inspect {} --dropped", "inspect {} --by source"]
+    if build.result.rejected:
+        commands.append("inspect {} --rejects")
+    return "\n".join("shardmill " + command.format(dataset) for command in commands)
 
 
 def _heading(result: BuildResult) -> str:
@@ -180,10 +206,3 @@ def _source_code(build: FinishedBuild, split: str) -> str:
 
 def _power_of_two_up_to(number: int) -> int:
     return 1 << (number.bit_length() - 1)
-
-
-def _verbatim(text: str) -> str:
-    """Return a code block that nothing within can close, so that text from records is never live Markdown."""
-    longest_run = max(map(len, re.findall("`+", text)), default=0)
-    fence = "`" * max(3, longest_run + 1)
-    return f"{fence}\n{text}\n{fence}"

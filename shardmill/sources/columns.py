@@ -41,6 +41,8 @@ class ColumnRequest:
     """Who must have the column: every record, every file with a header or a schema, or nobody."""
     must_be_seen: bool = False
     """Whether some of the first records must have it. In JSON, nothing else shows that its name is misspelt."""
+    is_for_lookup: bool = False
+    """Whether it serves only to look records up, so that it is left out wherever reading it is any trouble."""
 
 
 @dataclass(frozen=True)
@@ -115,17 +117,16 @@ def select_columns(url: str, request: ReadRequest, header: list[str]) -> dict[st
     return paths
 
 
-def _find_paths(
-    url: str, wanted: tuple[ColumnRequest, ...] | None, names: Collection[str]
-) -> dict[str, tuple[str, ...]]:
+def _find_paths(url: str, wanted: tuple[ColumnRequest, ...] | None, counts: Counter[str]) -> dict[str, tuple[str, ...]]:
     if wanted is None:
-        return {name: (name,) for name in names}
+        return {name: (name,) for name in counts}
     paths = {}
     for column in wanted:
-        if path := match_path(column.name, names):
+        path = match_path(column.name, counts)
+        if path and not (column.is_for_lookup and counts[path[0]] > 1):
             paths[column.name] = path
         elif column.need != "none":
-            raise ColumnError({url: no_column(column, names)})
+            raise ColumnError({url: no_column(column, counts)})
     return paths
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from shardmill.common.text import inert, listed, plural
 from shardmill.errors import UsageError
+from shardmill.format.manifest import Manifest
 from shardmill.format.splits import TRAIN
 from shardmill.options import ReadOptions
 from shardmill.sources.files import partition_values
@@ -41,7 +42,7 @@ class FolderChoice:
     elsewhere: dict[str, Entry] = field(default_factory=dict)  # Those outside the folder, whose names are their URLs.
     datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets that they belong to.
     column_types: dict[str, pa.DataType] = field(default_factory=dict)  # Those in the schemas of its tables.
-    layout_roots: list[str] = field(default_factory=list)  # The URL of each layout's folder.
+    layouts: dict[str, str] = field(default_factory=dict)  # The description of each layout, by its folder's URL.
     passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -62,12 +63,16 @@ class FolderChooser:
         self._is_whole = is_whole
         self._choice = FolderChoice()
 
-    def choose(self, names: list[str], wanted: list[str], unmatched: Unmatched) -> FolderChoice:
+    def choose(
+        self, names: list[str], wanted: list[str], unmatched: Unmatched, pinned: Manifest | None
+    ) -> FolderChoice:
         """Choose among the `wanted` files. `names` is all that the source matches, with the files that are excluded."""
         choice = self._choice
-        layouts = find_layouts(self._folder, names, wanted, self._options, is_whole=self._is_whole, unmatched=unmatched)
+        layouts = find_layouts(
+            self._folder, names, wanted, self._options, is_whole=self._is_whole, unmatched=unmatched, pinned=pinned
+        )
         choice.datasets = [layout for layout in layouts if layout.manifest]
-        choice.layout_roots = [layout.root.url for layout in layouts]
+        choice.layouts = {layout.root.url: layout.description for layout in layouts}
         choice.column_types = {name: kind for layout in layouts for name, kind in layout.column_types.items()}
         choice.has_subsets = any(layout.is_subset for layout in layouts)
 

@@ -15,7 +15,9 @@ import pyarrow as pa
 
 from shardmill.common.text import inert, listed, plural
 from shardmill.errors import UsageError
+from shardmill.format.manifest import Manifest
 from shardmill.format.splits import TRAIN
+from shardmill.format.versions import open_version, split_version
 from shardmill.options import SPLIT_NAME, Job
 from shardmill.sources.file_paths import keeps_path
 from shardmill.sources.files import ARCHIVES, Exclusion, SourceFile, stem_and_suffix
@@ -39,7 +41,7 @@ class Listing:
     sources: list[list[SourceFile]] = field(default_factory=list)  # The files of each source.
     datasets: list[Layout] = field(default_factory=list)  # The shardmill datasets among the sources.
     column_types: dict[str, pa.DataType] = field(default_factory=dict)  # Those in the schemas of the tables among them.
-    layout_roots: list[str] = field(default_factory=list)  # The URLs of the datasets and tables among them.
+    layouts: dict[str, str] = field(default_factory=dict)  # What each dataset or table among them is read as, by URL.
     passed_over: list[str] = field(default_factory=list)  # The URLs of files that were taken for no data.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -110,16 +112,20 @@ class _Lister:
         self._withheld |= self._listed.keys()
 
     def list_source(self, source: str, given_split: str | None) -> list[SourceFile]:
-        """Return the files of a source, which is a file, a folder or a glob."""
+        """Return the files of a source, which is a file, a folder, a glob or a version of a dataset."""
         location = Location(source, self._job.source_options)
         folder, entries, unmatched = expand(location)
+        pinned = None
+        if not entries and split_version(location)[1] is not None:
+            location, pinned = open_version(location.url, location.options)
+            folder, entries, unmatched = expand(location)
         if not entries:
             cause = "matches no file" if is_glob(source) else "doesn't exist, or is an empty folder"
             raise UsageError(f"the source {location} {cause}. Check the path.")
         entries = self._without_output(location, folder, entries)
         if "" in entries:
             return self._list_file(folder.url, entries[""], given_split)
-        return self._list_folder(location, folder, entries, unmatched, given_split)
+        return self._list_folder(location, folder, entries, unmatched, given_split, pinned)
 
     def _without_output(self, source: Location, folder: Location, entries: dict[str, Entry]) -> dict[str, Entry]:
         """Leave out the files of the job's own output, which may lie within a source."""
@@ -149,6 +155,7 @@ class _Lister:
         entries: dict[str, Entry],
         unmatched: Unmatched,
         given_split: str | None,
+        pinned: Manifest | None,
     ) -> list[SourceFile]:
         matched = [_Found(f"{folder.url}/{name}", name, entries[name]) for name in sorted(entries)]
         wanted = {found.name: found for found in self._wanted(matched, given_split)}
@@ -160,13 +167,15 @@ class _Lister:
         if choice is None:
             chooser = FolderChooser(folder, self._job.read, given_split=given_split, is_whole=folder.url == source.url)
             names = media.without_content(entries)
-            choice = chooser.choose(names=names, wanted=media.without_content(wanted), unmatched=unmatched)
+            choice = chooser.choose(
+                names=names, wanted=media.without_content(wanted), unmatched=unmatched, pinned=pinned
+            )
         if not choice.files and len(wanted) == len(entries):
             raise UsageError(f"the source {source} holds no data file, only {listed(sorted(entries)) or 'the output'}.")
 
         self._listing.datasets += choice.datasets
         self._listing.column_types |= choice.column_types
-        self._listing.layout_roots += choice.layout_roots
+        self._listing.layouts |= choice.layouts
         self._listing.passed_over += choice.passed_over
         self._listing.notes += choice.notes
         self._listing.warnings += choice.warnings

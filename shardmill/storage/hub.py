@@ -36,6 +36,12 @@ class _HubPath(NamedTuple):
     repository: dict[str, Any]  # The arguments by which huggingface_hub's functions take the repository.
 
 
+def ends_in_revision(url: str) -> bool:
+    """Return whether the URL is that of a whole repository, with one revision after it."""
+    found = _URL.fullmatch(url)
+    return found is not None and not found["file"] and "@" not in (found["revision"] or "@")
+
+
 def is_repository(url: str) -> bool:
     """Return whether the URL lies in a repository of the Hub. One in a bucket of the Hub doesn't."""
     return url.startswith("hf://") and bool(_URL.fullmatch(url))

@@ -4,25 +4,23 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import StorageError
 from shardmill.format import paths
 from shardmill.format.arrays import Array
-from shardmill.format.funnel import Dropped
-from shardmill.format.index import store
-from shardmill.format.origins import LINE_IN_RANGE, OriginsWriter, Within
+from shardmill.format.origins import OriginsWriter
 from shardmill.format.receipt import DataFile, Reject, Scan, StoredFile
 from shardmill.format.rejects import encode_reject
 from shardmill.format.writer import HashedUpload, SplitWriter
 from shardmill.pipeline.recipe import Recipe
-from shardmill.records.batch import OriginFile, Origins, Records
+from shardmill.records.batch import Origins, Records
 from shardmill.storage import Location
+from shardmill.tasks.build.origin_names import OriginNames
+from shardmill.tasks.build.stored_drops import StoredDrops
 from shardmill.tasks.plan.shards import Shard
 
 
@@ -33,14 +31,15 @@ def remove_files(root: Location, files: Iterable[StoredFile]) -> None:
 
 
 class AttemptFiles:
-    """Streams a shard's rows, rejects and origins to the output. End it with `commit` or `discard`."""
+    """Streams a shard's rows, rejects, drops and origins to the output. End it with `commit` or `discard`."""
 
-    def __init__(self, root: Location, shard: Shard, recipe: Recipe) -> None:
+    def __init__(self, root: Location, shard: Shard, recipe: Recipe, example_budget: int = 0) -> None:
         self.attempt = secrets.token_hex(6)
         self._root = root
         self._key = shard.key
         self._recipe = recipe
-        self._source_numbers = {span.file.url: number for number, span in enumerate(shard.ranges)}
+        self._names = OriginNames(shard)
+        self.drops = StoredDrops(root, shard, recipe, attempt=self.attempt, example_budget=example_budget)
         self._writers: dict[str, SplitWriter] = {}  # These two are by split.
         self._rows_written: Counter[str] = Counter()
         self._rejects_upload: HashedUpload | None = None
@@ -48,7 +47,6 @@ class AttemptFiles:
         # `commit` sets these.
         self.rejects: StoredFile | None = None
         self.origins: StoredFile | None = None
-        self.dropped: StoredFile | None = None
         self.scan: Scan | None = None
 
     @property
@@ -71,27 +69,16 @@ class AttemptFiles:
 
     def write_origins(self, split: str, rows: Array, origins: Origins) -> None:
         """Note where some documents were read, and in which row of the split each is stored."""
-        files = origins.files
-        run_starts = np.concatenate([[0], np.flatnonzero(files[1:] != files[:-1]) + 1])
-        described = {file: self._describe(file) for file in set(files[run_starts])}
-        self._origins_writer.write(
-            split,
-            rows,
-            files=[described[file] for file in files[run_starts]],
-            runs=np.diff(run_starts, append=len(files)),
-            numbers=origins.numbers,
-        )
+        self._origins_writer.write(split, rows, *self._names.runs(origins.files), numbers=origins.numbers)
 
     def reject(self, reject: Reject) -> None:
         if self._rejects_upload is None:
             self._rejects_upload = HashedUpload(self._root, paths.rejects_path(self._key, self.attempt))
         self._rejects_upload.write(encode_reject(reject))
 
-    def commit(self, examples: list[Dropped]) -> None:
-        """Finish every file, and store these examples of what curation dropped."""
-        if examples:
-            path = paths.curation_path(f"{self._key}-{self.attempt}", "jsonl")
-            self.dropped = store(self._root, path, msgspec.json.Encoder().encode_lines(examples))
+    def commit(self) -> None:
+        """Finish every file."""
+        self.drops.commit()
         for writer in self._writers.values():
             writer.commit()
         if self._rejects_upload:
@@ -105,16 +92,6 @@ class AttemptFiles:
         if self._rejects_upload:
             self._rejects_upload.discard()
         self._origins_writer.discard()
-        others = [self.rejects, self.origins, self.dropped, self.scan.file if self.scan else None]
+        self.drops.discard()
+        others = [self.rejects, self.origins, *self.drops.files, self.scan.file if self.scan else None]
         remove_files(self._root, [*self.data, *(file for file in others if file)])
-
-    def _describe(self, file: OriginFile) -> Within:
-        # An archive's members are named as if it were a folder.
-        source = file.url
-        while source and source not in self._source_numbers:
-            source = source.rpartition("/")[0]
-        member = file.url.removeprefix(source).encode(errors="backslashreplace").decode()
-        # Where a file's positions count bytes, the numbers that are stored count the lines of the range.
-        if file.unit == "byte":
-            file = replace(file, unit=LINE_IN_RANGE)
-        return Within(self._source_numbers[source], member, file.described_unit)

@@ -4,7 +4,10 @@ from collections import Counter
 from contextlib import suppress
 
 from shardmill.common.text import listed
-from shardmill.errors import StorageError
+from shardmill.errors import DatasetError, StorageError
+from shardmill.explore.breakdown import break_down
+from shardmill.explore.version import Version
+from shardmill.explore.words import describe_breakdown, describe_reasons
 from shardmill.format.columns import LABELS, TOKEN_TYPE_IDS
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Receipts, Reject
@@ -19,15 +22,29 @@ from shardmill.tasks.build.publish import Published
 from shardmill.tasks.plan.planner import Plan
 from shardmill.tasks.run.step import Stats
 
+_SOURCES_SHOWN = 20
+_LONGEST_NAME = 28
 
-def closing_summary(plan: Plan, published: Published, receipts: Receipts, stats: Stats) -> Summary:
+
+def closing_summary(
+    plan: Plan, published: Published, receipts: Receipts, stats: Stats, *, for_prefect: bool = True
+) -> Summary:
     """Return the summary of a build. `receipts` cover all of its shards, and `stats` only this run's own work."""
     read_as: Counter[str] = Counter()  # How many files were read in each way.
     for receipt in receipts.values():
         read_as.update(receipt.read_as)
     rejects: list[Reject] = []
-    with suppress(StorageError):  # The version is published, whatever becomes of its report.
+    reasons = by_source = ""
+    with suppress(StorageError, DatasetError):  # The version is published, whatever becomes of its report.
         rejects = first_rejects(read_rejects(plan.output, receipts.values()))
+        if for_prefect and any(stage.dropped for stage in published.manifest.funnel):
+            version = Version(plan.output, published.manifest, receipts.values())
+            reasons = describe_reasons(version)
+            breakdown = break_down(version, "source")
+            if len(breakdown.groups) > 1:
+                by_source = describe_breakdown(
+                    breakdown, "source", _SOURCES_SHOWN, longest_name=_LONGEST_NAME, reasons=1
+                )
     build = FinishedBuild(
         result=_result(plan, published, receipts, stats),
         manifest=published.manifest,
@@ -37,6 +54,8 @@ def closing_summary(plan: Plan, published: Published, receipts: Receipts, stats:
         shards_scanned=len(stats.scanned),
         read_as=read_as,
         first_rejects=rejects,
+        reasons=reasons,
+        by_source=by_source,
     )
     return summarize(build)
 

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from functools import partial
 
-from shardmill.errors import ShardmillError, Stalled
+from shardmill.errors import DatasetError, ShardmillError, Stalled
 from shardmill.format.sidecar import MissingSidecar
 from shardmill.options import Job
 from shardmill.report.summary import Summary
@@ -13,6 +13,7 @@ from shardmill.tasks.build.first_tokens import build_step
 from shardmill.tasks.build.leases import build_lease
 from shardmill.tasks.build.publish import PlanAgain, publish, store_assets
 from shardmill.tasks.build.steps import BuildShards, worker_requirements
+from shardmill.tasks.card import refresh_card
 from shardmill.tasks.dedup.protocol import find_duplicates, remove_spent_files
 from shardmill.tasks.plan.planner import Plan, make_plan
 from shardmill.tasks.plan.shards import Shard
@@ -56,6 +57,9 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
     with full_disk_explained(plan, unbuilt_shards), ExitStack() as leases:
         lease = leases.enter_context(build_lease(plan.output, executor, reporter))
         executor.watch("storing the tokenizer and any models", partial(store_assets, plan))
+        # A dataset from an earlier release has no card, and the files that this build adds must not show without one.
+        with suppress(DatasetError):  # The build may be about to repair its index.
+            executor.watch("writing the card", partial(refresh_card, plan.output))
         requirements = worker_requirements(plan, lease)
         spent_paths: list[str] = []
         with executor.same_workers():
@@ -68,6 +72,7 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
         if not lease.unbroken:  # A gc may have got in. Publishing will see whether it took anything.
             lease = leases.enter_context(build_lease(plan.output, executor, reporter))
         published = executor.call("publish", partial(publish, plan, receipts, lease))
+        executor.watch("writing the card", partial(refresh_card, plan.output))
         with suppress(Stalled):
             executor.watch("removing sorted keys", partial(remove_spent_files, plan.output, spent_paths))
 

@@ -14,6 +14,7 @@ import shardmill
 from shardmill.common.cache import Slot
 from shardmill.common.text import MIB, format_size
 from shardmill.errors import UsageError
+from shardmill.explore.version import Version
 from shardmill.format import paths
 from shardmill.format.funnel import FunnelStage, add_funnels, with_transform
 from shardmill.format.index import store_index
@@ -28,6 +29,7 @@ from shardmill.format.manifest import (
     read_manifest,
     summarize_splits,
 )
+from shardmill.format.matched_items import store_matched_items
 from shardmill.format.receipt import Counts, Receipt, Receipts, StoredFile
 from shardmill.format.rejects import read_rejects
 from shardmill.format.scores import summarize_scores
@@ -37,6 +39,9 @@ from shardmill.options.split_rule import parse_split_rule
 from shardmill.pipeline.draws import draws_after
 from shardmill.pipeline.planning import advice_by_stage, describe
 from shardmill.report.records import no_rows, too_many_rejects
+from shardmill.storage import Location
+from shardmill.tasks.build.lineage import lineage_of
+from shardmill.tasks.build.matched_items import find_matched_items
 from shardmill.tasks.build.receipts import write_bundle
 from shardmill.tasks.plan.planner import Plan
 
@@ -86,14 +91,17 @@ def publish(plan: Plan, receipts: Receipts, lease: Lease) -> Published:
     latest = latest_manifest(root)
     if not is_bundled(plan, receipts):
         write_bundle(root, fingerprint, chain(plan.scans.values(), receipts.values()))
-    if latest and latest.fingerprint == fingerprint and is_sound(root, latest.index):
+    if latest and latest.fingerprint == fingerprint and has_sound_own_files(root, latest):
         return Published(latest, is_new=False)
     if _version_of(latest) != _version_of(plan.latest):
         raise PlanAgain
 
     manifest = _new_manifest(plan, receipts.values(), fingerprint=fingerprint, counts=counts, funnel=funnel)
-    is_whole = FolderListing(root, VERSION_FOLDERS).has_all(files_of_version(root, manifest, receipts.values()))
-    if not is_whole or not lease.unbroken:  # Once the lease has lapsed, a gc may be deleting what was just listed.
+    if not FolderListing(root, VERSION_FOLDERS).has_all(files_of_version(root, manifest, receipts.values())):
+        raise PlanAgain
+    if items := find_matched_items(plan, Version(root, manifest, receipts.values())):
+        manifest.matched_items = store_matched_items(root, items)
+    if not lease.unbroken:  # Once the lease has lapsed, a gc may be deleting what was listed.
         raise PlanAgain
     if (root / paths.manifest_path(manifest.version)).create(encode_manifest(manifest)):
         return Published(manifest, is_new=True)
@@ -102,6 +110,11 @@ def publish(plan: Plan, receipts: Receipts, lease: Lease) -> Published:
         raise PlanAgain
     # The winner is this very manifest if a request got through although its answer was lost.
     return Published(winner, is_new=winner.created == manifest.created)
+
+
+def has_sound_own_files(root: Location, manifest: Manifest) -> bool:
+    """Return whether the files that publishing itself wrote for a version are whole."""
+    return all(is_sound(root, file) for file in (manifest.index, manifest.matched_items) if file)
 
 
 def version_fingerprint(plan: Plan, receipts: Receipts) -> str:
@@ -198,6 +211,7 @@ def _new_manifest(
             rule.name: summarize_scores(rule.model, (receipt.scores.get(rule.name) for receipt in receipts))
             for rule in score_rules(recipe.curate.score)
         },
+        lineage=lineage_of(plan),
     )
 
 

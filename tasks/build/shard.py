@@ -33,6 +33,7 @@ from shardmill.storage import Location, hub
 from shardmill.tasks.build import revisions
 from shardmill.tasks.build.attempt import AttemptFiles, remove_files
 from shardmill.tasks.build.early_stop import is_hopeless
+from shardmill.tasks.build.example_sample import example_budget
 from shardmill.tasks.build.json_sources import JsonSources
 from shardmill.tasks.build.receipts import commit_receipt, whole_receipt
 from shardmill.tasks.plan.reuse import digest_sources
@@ -58,6 +59,7 @@ class ShardWork(ABC, Generic[F]):
     source_options: dict[str, Any]
     repair: bool = False  # Whether to check the content of an existing receipt's files, and not just their sizes.
     max_rejected: float = 1.0  # If it is low, an attempt gives up when its first records are all bad.
+    share_of_build: float = 1.0  # It decides how many examples of drops the shard stores.
 
     @abstractmethod
     def open_files(self) -> F:
@@ -128,7 +130,7 @@ class ShardWork(ABC, Generic[F]):
         try:
             self.run(files, context)
             started = time.perf_counter()
-            files.commit(ledger.examples)
+            files.commit()
             ledger.accounts["write"].seconds += time.perf_counter() - started
             receipt = self._receipt(files, ledger)
             self._check_sources_unchanged()
@@ -159,7 +161,10 @@ class ShardWork(ABC, Generic[F]):
             origins=files.origins,
             lines=ledger.lines,
             funnel=list(ledger.funnel.values()),
-            dropped=files.dropped,
+            dropped=files.drops.examples,
+            fates=files.drops.fates,
+            hosts=files.drops.hosts,
+            all_dropped=files.drops.all_dropped,
             scan_key=self.shard.verdicts.scan_key if self.shard.verdicts else None,
             scan=files.scan,
             revision=revisions.REVISION,
@@ -190,11 +195,13 @@ class BuildShard(ShardWork[AttemptFiles]):
     """Takes a shard through all the stages, and stores its rows."""
 
     def open_files(self) -> AttemptFiles:
-        return AttemptFiles(self.root, self.shard, self.recipe)
+        return AttemptFiles(self.root, self.shard, self.recipe, example_budget(self.shard, self.share_of_build))
 
     def run(self, files: AttemptFiles, context: Context) -> None:
         shard = self.shard
-        context = replace(context, token_limit=shard.token_limit, may_have_held_out=shard.may_have_held_out)
+        context = replace(
+            context, drop_log=files.drops, token_limit=shard.token_limit, may_have_held_out=shard.may_have_held_out
+        )
         if shard.verdicts:  # With --dedup, an earlier scan has settled which documents to drop.
             context = replace(context, matcher=Replayer(self.root, shard.verdicts, shard.label))
         run_stages(self.recipe, context)

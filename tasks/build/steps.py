@@ -26,6 +26,7 @@ from shardmill.tasks.run.step import Step
 from shardmill.tasks.run.task import Work
 
 _SOURCES_PROBED = 8
+_LEAST_SHARE_WITH_LIMIT = 0.1
 
 
 def worker_requirements(plan: Plan, lease: Lease) -> Requirements:
@@ -95,7 +96,13 @@ class BuildShards(Step[Shard, Receipt]):
             source_options=self.plan.job.source_options,
             repair=self.plan.job.write.repair,
             max_rejected=max_rejected if would_fail_build_if_all_bad else 1,
+            share_of_build=self._share_of_build(unit),
         )
+
+    def _share_of_build(self, shard: Shard) -> float:
+        share = shard.weight / max(self._total_weight, 1)
+        # With --max-tokens, it isn't known how many of the shards will be needed.
+        return max(share, _LEAST_SHARE_WITH_LIMIT) if self.plan.job.encode.max_tokens else share
 
     def check(self, receipt: Receipt) -> None:
         self.forecast.add(receipt.counts)

@@ -1,13 +1,20 @@
-"""Ask of a plan whether the latest version is all that it calls for. This only reads, so it needs no lease or flow."""
+"""Ask of a plan whether the latest version is all that it calls for. That needs no lease and no flow."""
 
-from shardmill.format.inventory import is_sound
 from shardmill.format.receipt import Receipts
 from shardmill.report.summary import Summary
 from shardmill.tasks.build.closing import closing_summary, closing_warnings
 from shardmill.tasks.build.first_tokens import build_step
 from shardmill.tasks.build.protocol import report_plan
-from shardmill.tasks.build.publish import Published, check_counts, is_bundled, unsound_assets, version_fingerprint
+from shardmill.tasks.build.publish import (
+    Published,
+    check_counts,
+    has_sound_own_files,
+    is_bundled,
+    unsound_assets,
+    version_fingerprint,
+)
 from shardmill.tasks.build.steps import BuildShards
+from shardmill.tasks.card import refresh_card
 from shardmill.tasks.dedup.protocol import with_published_duplicates
 from shardmill.tasks.dedup.scan import ScanShards
 from shardmill.tasks.plan.planner import Plan
@@ -19,7 +26,7 @@ _NO_WORKERS = Requirements(reads=[])
 
 
 def summary_if_up_to_date(plan: Plan, reporter: Reporter) -> Summary | None:
-    """Report and return what a build would, if it would write nothing. Otherwise say nothing, and return None."""
+    """Do and return what a build would, if it would write only the card. Otherwise do nothing, and return None."""
     latest = plan.latest
     if latest is None or plan.job.write.repair:
         return None
@@ -33,15 +40,16 @@ def summary_if_up_to_date(plan: Plan, reporter: Reporter) -> Summary | None:
     receipts = _receipts_if_done(step)
     if receipts is None or version_fingerprint(plan, receipts) != latest.fingerprint:
         return None
-    if not is_bundled(plan, receipts) or not is_sound(plan.output, latest.index) or unsound_assets(plan):
+    if not is_bundled(plan, receipts) or not has_sound_own_files(plan.output, latest) or unsound_assets(plan):
         return None
 
     check_counts(plan, receipts.values())  # --max-rejected may have been lowered.
+    refresh_card(plan.output)
     report_plan(plan, reporter)
     reporter.note(step.describe_work(shards_wanted=0))
     for warning in closing_warnings(plan, latest, receipts):
         reporter.warn(warning)
-    return closing_summary(plan, Published(latest, is_new=False), receipts, Stats())
+    return closing_summary(plan, Published(latest, is_new=False), receipts, Stats(), for_prefect=False)
 
 
 def _receipts_if_done(step: BuildShards) -> Receipts | None:

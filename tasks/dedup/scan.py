@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from shardmill.dedup.matchers import Scanner
 from shardmill.format.arrays import Array
-from shardmill.format.funnel import Dropped
+from shardmill.format.origins import SCANNED_SPLIT
 from shardmill.format.paths import curation_path
 from shardmill.format.sidecar import SidecarWriter
 from shardmill.pipeline.recipe import Recipe
@@ -20,9 +20,6 @@ from shardmill.tasks.build.shard import ShardWork
 from shardmill.tasks.build.steps import BuildShards
 from shardmill.tasks.plan.shards import Shard
 
-SCANNED_SPLIT = ""
-"""A scan's origins are stored under this in place of a split. Their rows are the documents' numbers in the shard."""
-
 
 class ScanFiles(AttemptFiles):
     """The files of one attempt at a scan: its sidecar, its rejects, and the origins of its documents."""
@@ -32,9 +29,9 @@ class ScanFiles(AttemptFiles):
         self._sidecar = SidecarWriter(root, curation_path(f"{shard.key}-{self.attempt}", "scan"))
         self.scanner = Scanner(self._sidecar, self._write_scanned_origins, near=recipe.curate.dedup == "near")
 
-    def commit(self, examples: list[Dropped]) -> None:
+    def commit(self) -> None:
         self.scan = self.scanner.commit()
-        super().commit(examples=[])  # The examples are stored when the shard is built.
+        super().commit()
 
     def discard(self) -> None:
         self._sidecar.discard()

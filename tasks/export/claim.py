@@ -35,7 +35,7 @@ def files_to_remove(output: Location, ours: Claim, export_format: ExportFormat, 
         claimed.update(stored.files)
     if export_format.reads_folders:
         unclaimed = (path for path in present if path not in claimed)
-        _refuse_stray_ids(output, unclaimed, splits=ours.digests.keys(), suffix=export_format.ids_suffix)
+        _refuse_stray_ids(output, unclaimed, splits=ours.digests.keys(), suffix=export_format.suffix)
     if stored and _is_same_export(stored, ours):
         # Its own files stay. The format may have got a further one since, and only that can be in the way.
         claimed -= set(stored.files)

@@ -11,14 +11,14 @@ import pyarrow as pa
 
 from shardmill.common.threads import map_ahead
 from shardmill.errors import DatasetError
-from shardmill.export.format import ExportFormat
+from shardmill.export.format import SideFile, TokenFormat
 from shardmill.format.arrays import Array, offsets, running_total, to_numpy
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS
 from shardmill.format.token_parquet import TokenColumn
 from shardmill.options.budget import Budget
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.io.groups import GroupReader
-from shardmill.storage import Location
+from shardmill.storage import Entry, Location
 from shardmill.storage.upload import Upload, open_upload
 from shardmill.tasks.export.shuffled import ShuffledOrder, ShuffledWindow
 from shardmill.tasks.run.task import OnProgress, Outcome
@@ -52,7 +52,7 @@ class ExportPart:
 
     key: str  # The path of its files within the output, without a suffix.
     catalog: Catalog
-    format: ExportFormat
+    format: TokenFormat
     output: Location
     seed: int | None = None
     windows: tuple[ShuffledWindow, ...] = ()
@@ -60,7 +60,7 @@ class ExportPart:
     @property
     def label(self) -> str:
         """The path of the file of ids."""
-        return self.key + self.format.ids_suffix
+        return self.key + self.format.suffix
 
     @property
     def tokens(self) -> int:
@@ -83,6 +83,18 @@ class ExportPart:
         """The bytes of the rows that are shuffled together."""
         return max((window.memory(self.catalog) for window in self.windows), default=0)
 
+    def is_whole(self, present: dict[str, Entry]) -> bool:
+        """Return whether all of its files are among the output's, each to its end."""
+        if not all(path in present for path in self.paths):
+            return False
+        for suffix in self.format.side_suffixes:
+            path = self.key + suffix
+            if not self.format.is_whole(
+                suffix, SideFile(present[path].size, (self.output / path).read_range), self.tokens
+            ):
+                return False
+        return present[self.label].size == self.size
+
     def __call__(self, budget: Budget, on_progress: OnProgress) -> Outcome[None]:
         # The file of ids is removed first and committed last, so that it shows that the other files are whole.
         (self.output / self.label).delete()
@@ -93,7 +105,7 @@ class ExportPart:
                 on_failure.callback(upload.discard)
                 return upload
 
-            ids_file = start_upload(self.format.ids_suffix)
+            ids_file = start_upload(self.format.suffix)
             lengths = self._write_ids(ids_file, on_progress)
             for suffix in self.format.side_suffixes:
                 side_file = start_upload(suffix)

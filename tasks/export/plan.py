@@ -10,14 +10,17 @@ import numpy as np
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
-from shardmill.export import FORMATS, ExportFormat
+from shardmill.export import PARQUET, TOKEN_FORMATS, ExportFormat, Parquet
+from shardmill.export.format import TokenFormat
 from shardmill.format.arrays import Array
 from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASKS
-from shardmill.format.manifest import Manifest, id_columns, read_manifest
+from shardmill.format.manifest import Manifest, id_columns
 from shardmill.format.splits import is_training
+from shardmill.format.versions import open_version
 from shardmill.reader.io.catalog import Catalog, catalog_of_version
 from shardmill.storage import Location
 from shardmill.tasks.export.claim import Claim, files_to_remove
+from shardmill.tasks.export.parquet_part import ParquetPart
 from shardmill.tasks.export.part import ExportPart
 from shardmill.tasks.export.shuffled import ShuffledOrder
 
@@ -25,6 +28,8 @@ _PARTS_PER_SPLIT = 16  # This is the aim, as far as the limits below allow.
 MIN_PART_TOKENS = 1 << 24
 MAX_PART_TOKENS = 1 << 30
 _MAX_PART_DOCUMENTS = 1 << 22  # Their lengths are held in memory until the export part ends.
+
+AnyPart = ExportPart | ParquetPart
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class ExportPlan:
     to: str  # The name of the format.
     output: Location
     format: ExportFormat
-    export_parts: list[ExportPart]
+    export_parts: list[AnyPart]
     seed: int | None  # That of the training splits' order, if they are shuffled.
     replace: bool
 
@@ -44,7 +49,7 @@ class ExportPlan:
         return Claim(
             format=self.to,
             digests={name: split.digest for name, split in self.manifest.splits.items()},
-            tokenizer=self.format.tokenizer.hash,
+            tokenizer=self.manifest.tokenizer.hash if self.manifest.tokenizer else "",
             files=[*(path for part in self.export_parts for path in part.paths), *self.format.shared_files()],
             seed=self.seed,
         )
@@ -65,27 +70,20 @@ def plan_export(
 
     Unless `shuffle` says otherwise, the training splits are shuffled if there is a `seed`, or if the trainer needs it.
     """
-    if to not in FORMATS:
-        raise UsageError(f'"{to}" is no export format. Pass --to with one of {listed(FORMATS)}.')
-    manifest = read_manifest(root, version)
-    if manifest.tokenizer is None:
-        raise UsageError(f"{root} has no tokens, and that is all that {to} files hold. Build it with a tokenizer.")
-    sequences = id_columns(manifest.schema)
-    if sequences != [INPUT_IDS]:
-        raise UsageError(f"{to} files hold one sequence a row, and {root} has {listed(sequences)}. Stream it instead.")
-    export_format = FORMATS[to](manifest.tokenizer)
-    if not tokens_only:
-        _refuse_lost_columns(root, manifest, to)
-    seed = _choose_seed(export_format, shuffle=shuffle, seed=seed)
-
-    export_parts = []
-    for split in manifest.splits:
-        catalog = catalog_of_version(root, manifest, split)
-        whole = ExportPart(key="", catalog=catalog, format=export_format, output=output)
-        is_shuffled = seed is not None and is_training(split)
-        divided = _divide_shuffled(dataclasses.replace(whole, seed=seed)) if is_shuffled else _divide(whole)
-        for number, export_part in enumerate(divided):
-            export_parts.append(dataclasses.replace(export_part, key=export_format.prefix(split, number)))
+    if to not in (*TOKEN_FORMATS, PARQUET):
+        raise UsageError(f'"{to}" is no export format. Pass --to with one of {listed([*TOKEN_FORMATS, PARQUET])}.')
+    root, manifest = open_version(root.url, root.options, version)
+    export_format: ExportFormat
+    export_parts: list[AnyPart]
+    if to == PARQUET:
+        if shuffle or seed is not None:
+            raise UsageError("--to parquet keeps the rows in their order. Leave out --shuffle and --seed.")
+        export_format = Parquet()
+        export_parts = list(_parquet_parts(root, manifest, output, tokens_only=tokens_only))
+    else:
+        export_format = token_format = _token_format(root, manifest, to, tokens_only=tokens_only)
+        seed = _choose_seed(export_format, shuffle=shuffle, seed=seed)
+        export_parts = list(_token_parts(root, manifest, output, token_format, seed))
     for label, count in Counter(export_part.label for export_part in export_parts).items():
         if count > 1:
             raise UsageError(f"two splits of {root} would both be {label}. Build it with other names for them.")
@@ -102,6 +100,44 @@ def plan_export(
     )
     files_to_remove(output, plan.claim(), export_format, replace=replace)  # It raises if the output is taken.
     return plan
+
+
+def _parquet_parts(root: Location, manifest: Manifest, output: Location, *, tokens_only: bool) -> Iterator[ParquetPart]:
+    """Yield an export part for each data file."""
+    if tokens_only and manifest.tokenizer is None:
+        raise UsageError(f"{root} has no tokens, so --tokens-only would leave nothing. Leave it out.")
+    for split in manifest.splits:
+        catalog = catalog_of_version(root, manifest, split)
+        columns = [
+            name for name in catalog.columns if not tokens_only or name in (*id_columns(manifest.schema), DOC_LENGTHS)
+        ]
+        for number in range(len(catalog.files)):
+            key = Parquet().prefix(split, number)
+            yield ParquetPart(key=key, catalog=catalog.of_files(number, number + 1), columns=columns, output=output)
+
+
+def _token_format(root: Location, manifest: Manifest, to: str, *, tokens_only: bool) -> TokenFormat:
+    """Return a trainer's format, or raise if it can't hold the dataset."""
+    if manifest.tokenizer is None:
+        raise UsageError(f"{root} has no tokens, and that is all that {to} files hold. Build it with a tokenizer.")
+    sequences = id_columns(manifest.schema)
+    if sequences != [INPUT_IDS]:
+        raise UsageError(f"{to} files hold one sequence a row, and {root} has {listed(sequences)}. Stream it instead.")
+    if not tokens_only:
+        _refuse_lost_columns(root, manifest, to)
+    return TOKEN_FORMATS[to](manifest.tokenizer)
+
+
+def _token_parts(
+    root: Location, manifest: Manifest, output: Location, token_format: TokenFormat, seed: int | None
+) -> Iterator[ExportPart]:
+    for split in manifest.splits:
+        catalog = catalog_of_version(root, manifest, split)
+        whole = ExportPart(key="", catalog=catalog, format=token_format, output=output)
+        is_shuffled = seed is not None and is_training(split)
+        divided = _divide_shuffled(dataclasses.replace(whole, seed=seed)) if is_shuffled else _divide(whole)
+        for number, export_part in enumerate(divided):
+            yield dataclasses.replace(export_part, key=token_format.prefix(split, number))
 
 
 def _refuse_lost_columns(root: Location, manifest: Manifest, to: str) -> None:

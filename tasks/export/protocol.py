@@ -8,15 +8,13 @@ from functools import partial
 from shardmill.common.text import format_size, plural, size_flag
 from shardmill.common.threads import map_ahead
 from shardmill.errors import StorageError, TransientError, UsageError
-from shardmill.export.format import SideFile
 from shardmill.export.splits import ExportedSplit, choose_splits, training_warning
 from shardmill.format.paths import final_name, manifest_path
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
 from shardmill.storage.upload import abort_upload, unfinished_uploads, upload_memory
 from shardmill.tasks.export.claim import CLAIM_PATH, check_claim, mark_complete, mark_incomplete, take_claim
-from shardmill.tasks.export.part import ExportPart
-from shardmill.tasks.export.plan import ExportPlan, plan_export
+from shardmill.tasks.export.plan import AnyPart, ExportPlan, plan_export
 from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Stats, Step, run_step
@@ -38,7 +36,8 @@ class ExportResult:
 
     def __str__(self) -> str:
         work = f"{plural(self.parts_written, 'part')} written, {self.parts_reused:,} already there"
-        return f"Exported version {self.version} to {self.output}: {self.tokens:,} tokens; {work}."
+        tokens = f"{self.tokens:,} tokens; " if self.tokens else ""
+        return f"Exported version {self.version} to {self.output}: {tokens}{work}."
 
 
 def export(plan: ExportPlan, executor: Executor, reporter: Reporter) -> ExportResult:
@@ -62,11 +61,11 @@ def export(plan: ExportPlan, executor: Executor, reporter: Reporter) -> ExportRe
     )
 
 
-class _WriteExportParts(Step[ExportPart, None]):
+class _WriteExportParts(Step[AnyPart, None]):
     """The step that writes the files. It stores no receipts: an export part's own files show that it is done."""
 
     name = "export-part"
-    progress_name = "Bytes of ids written"
+    progress_name = "Bytes exported"
 
     def __init__(self, plan: ExportPlan, reporter: Reporter) -> None:
         requirements = Requirements(reads=[plan.root / manifest_path(plan.manifest.version), plan.output / CLAIM_PATH])
@@ -76,26 +75,15 @@ class _WriteExportParts(Step[ExportPart, None]):
 
     def find_receipts(self) -> MutableMapping[str, None]:
         present = self._output.walk()
-
-        def is_whole(export_part: ExportPart) -> bool:
-            if not all(path in present for path in export_part.paths):
-                return False
-            for suffix in export_part.format.side_suffixes:
-                path = export_part.key + suffix
-                file = SideFile(present[path].size, (self._output / path).read_range)
-                if not export_part.format.is_whole(suffix, file, export_part.tokens):
-                    return False
-            return present[export_part.label].size == export_part.size
-
-        findings = zip(self.units, map_ahead(is_whole, self.units), strict=True)
+        findings = zip(self.units, map_ahead(lambda unit: unit.is_whole(present), self.units), strict=True)
         return {export_part.key: None for export_part, was_whole in findings if was_whole}
 
-    def prepare(self) -> list[ExportPart]:
+    def prepare(self) -> list[AnyPart]:
         if self.missing:  # An export that was complete has lost a file.
             mark_incomplete(self._output, self._claim)
         return self.missing
 
-    def work(self, unit: ExportPart) -> Work:
+    def work(self, unit: AnyPart) -> Work:
         return unit
 
 

@@ -11,8 +11,7 @@ from shardmill.options import EncodeOptions, Job
 from shardmill.options.encode import first_chat_flag
 from shardmill.options.shape import ColumnRole, shape_of
 from shardmill.pipeline.recipe import Recipe
-from shardmill.pipeline.stages.transform import values_at
-from shardmill.records.batch import Records, as_list
+from shardmill.records.batch import Records, as_list, values_at
 from shardmill.sources.columns import ColumnRequest, match_path, no_column
 from shardmill.sources.listing import Listing
 from shardmill.tasks.plan.first_records import Sampler

@@ -21,7 +21,7 @@ def guard_latest(prepared: PreparedJob, output: Location, latest: Manifest) -> N
         raise UsageError(f"{output} was built with {earlier}, and this job's tokenizer differs. {_REMEDY}")
     sizes_now = {file.url: file.size for file in prepared.listing.files}
     try:
-        kept = _bytes_kept(_source_sizes(output, latest), sizes_now, prepared.listing.layout_roots)
+        kept = _bytes_kept(_source_sizes(output, latest), sizes_now, list(prepared.listing.layouts))
     except DatasetError:
         if not prepared.job.write.repair:
             raise

@@ -10,6 +10,7 @@ from shardmill.errors import SourceError, UsageError
 from shardmill.format.manifest import Manifest, latest_manifest
 from shardmill.format.receipt import Receipts, StoredFile
 from shardmill.format.splits import is_training
+from shardmill.format.versions import refuse_version
 from shardmill.options import Job
 from shardmill.pipeline.planning import fingerprint
 from shardmill.sources.detect import detect
@@ -17,6 +18,7 @@ from shardmill.sources.files import COMPRESSED, SourceFile
 from shardmill.sources.read import can_cut
 from shardmill.storage import Location
 from shardmill.tasks.build.receipts import read_bundle
+from shardmill.tasks.card import check_card
 from shardmill.tasks.plan.guard import guard_latest
 from shardmill.tasks.plan.prepare import PreparedJob, prepare
 from shardmill.tasks.plan.reuse import EarlierShards
@@ -27,6 +29,7 @@ from shardmill.tasks.plan.shards import Shard, plan_shards, weight, with_unique_
 class Plan(PreparedJob):
     """All that a build is to do, and the state of the dataset that this was decided on."""
 
+    given_job: Job  # without what planning has filled in
     output: Location
     latest: Manifest | None
     bundle: Receipts  # the latest version's receipts
@@ -53,7 +56,9 @@ def make_plan(job: Job) -> Plan:
     if not job.output:
         raise UsageError("there is no output. Pass --output with a folder or a URL.")
     output = Location(job.output, job.output_options)
+    refuse_version(output, "A build makes the next version, so give --output the dataset alone.")
     latest = latest_manifest(output)
+    check_card(output)
     prepared = prepare(job, latest)
     bundle = read_bundle(output, latest) if latest else Receipts()
     shard_size = parse_size(job.read.shard_size)
@@ -63,7 +68,7 @@ def make_plan(job: Job) -> Plan:
     if latest and not job.write.replace:
         guard_latest(prepared, output, latest)
 
-    plan = Plan(**vars(prepared), output=output, latest=latest, bundle=bundle, shards=shards)
+    plan = Plan(**vars(prepared), given_job=job, output=output, latest=latest, bundle=bundle, shards=shards)
     plan.notes += plan.listing.notes
     if tokenizer := plan.recipe.tokenizer:
         if note := tokenizer.slow_path_note():

@@ -31,6 +31,7 @@ from shardmill.storage.location import pin_commits
 from shardmill.tasks.plan.chat_options import with_chat_settled
 from shardmill.tasks.plan.datasets import inherit
 from shardmill.tasks.plan.job_tokenizer import JobTokenizer
+from shardmill.tasks.plan.lookup_columns import with_lookup_columns
 from shardmill.tasks.plan.pages import settle_pages
 from shardmill.tasks.plan.schema import resolve_columns
 from shardmill.tasks.plan.user_code import call_user_code, find_transform
@@ -108,7 +109,8 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     recipe = replace(recipe, kept=resolve_columns(job, listing, with_columns(recipe), inherited.columns, latest))
     check_columns(recipe)
     recipe, asset_contents = with_assets(recipe, Planning(job, listing, partial(call_user_code, job.run)))
-    prepared = PreparedJob(job, listing, with_columns(recipe), {**contents, **asset_contents})
+    recipe = with_lookup_columns(job, listing, with_columns(recipe))
+    prepared = PreparedJob(job, listing, recipe, {**contents, **asset_contents})
     _check_memory(prepared.budget)
     return prepared
 

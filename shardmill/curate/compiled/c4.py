@@ -75,23 +75,27 @@ _OPENS_BANNED_PHRASE = _opening_trigrams(_PHRASE_POINTS[_FIRST_BANNED_PHRASE:])
 
 
 @compiled
-def clean(data: Array, edges: Array, table: Array, limits: Array) -> tuple[Array, Array, Array]:
-    """Return each text's verdict, and then the data and edges of the cleaned texts. A dropped text becomes empty."""
+def clean(data: Array, edges: Array, table: Array, limits: Array) -> tuple[Array, Array, Array, Array]:
+    """Return each text's verdict, its sentences if those are too few, and the data and edges of the cleaned texts.
+
+    A dropped text becomes empty.
+    """
     verdicts = np.zeros(len(edges) - 1, np.uint16)
+    sentences = np.zeros(len(verdicts))
     new_data = np.empty(len(data), np.uint8)
     new_edges = np.zeros(len(edges), np.int64)
     for row in range(len(verdicts)):
         text, flags = decode(data[edges[row] : edges[row + 1]], table)
-        verdict, length = _keep_good_lines(text, flags, limits)
+        verdict, sentences[row], length = _keep_good_lines(text, flags, limits)
         verdicts[row] = verdict
         start, end = trimmed(flags, 0, length)
         new_edges[row + 1] = _write_utf8(text[start:end], new_data, new_edges[row])
-    return verdicts, new_data[: new_edges[-1]], new_edges
+    return verdicts, sentences, new_data[: new_edges[-1]], new_edges
 
 
 @subroutine
-def _keep_good_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int]:
-    """Move the lines that stay to the front of `text` and `flags`. Return the verdict, and their total length."""
+def _keep_good_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int, int]:
+    """Move the lines that stay to the front of `text` and `flags`. Return the verdict, their sentences and length."""
     least_sentences = limits[_TOO_FEW_SENTENCES]
     kept_length = 0
     kept_lines = 0
@@ -114,11 +118,11 @@ def _keep_good_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int
         # The order matters: a curly bracket in a line that speaks of JavaScript costs only that line.
         phrases = _find_banned_phrases(text[new_start:new_end])
         if limits[_LOREM_IPSUM] > 0 and phrases & _HAS_LOREM_IPSUM:
-            return dropped_by(_LOREM_IPSUM), 0
+            return dropped_by(_LOREM_IPSUM), 0, 0
         if phrases & _HAS_JAVASCRIPT:
             continue
         if limits[_CURLY_BRACKET] > 0 and phrases & _HAS_CURLY_BRACKET:
-            return dropped_by(_CURLY_BRACKET), 0
+            return dropped_by(_CURLY_BRACKET), 0, 0
         if phrases & _HAS_POLICY:
             continue
 
@@ -131,8 +135,8 @@ def _keep_good_lines(text: Array, flags: Array, limits: Array) -> tuple[int, int
             sentences += _count_sentences(text[new_start:new_end], flags[new_start:new_end])
 
     if sentences < least_sentences or kept_length == 0:
-        return dropped_by(_TOO_FEW_SENTENCES), 0
-    return KEEP, kept_length
+        return dropped_by(_TOO_FEW_SENTENCES), sentences, 0
+    return KEEP, sentences, kept_length
 
 
 @leaf

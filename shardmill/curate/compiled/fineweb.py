@@ -18,20 +18,21 @@ _SHORT_LINE_LENGTH = 5
 
 
 @compiled
-def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
-    """Return each text's verdict, which names the first rule that it breaks."""
+def judge(data: Array, edges: Array, table: Array, limits: Array) -> tuple[Array, Array]:
+    """Return each text's verdict, which names the first rule that it breaks, and what that rule measured."""
     verdicts = np.zeros(len(edges) - 1, np.uint16)
+    values = np.zeros(len(verdicts))
     for row in range(len(verdicts)):
         text, flags = decode(data[edges[row] : edges[row + 1]], table)
-        verdicts[row] = _judge_text(text, flags, limits)
-    return verdicts
+        verdicts[row], values[row] = _judge_text(text, flags, limits)
+    return verdicts, values
 
 
 @subroutine
-def _judge_text(text: Array, flags: Array, limits: Array) -> int:
+def _judge_text(text: Array, flags: Array, limits: Array) -> tuple[int, float]:
     starts, ends = _find_nonblank_lines(text, flags)
     if len(starts) < limits[_EMPTY]:
-        return dropped_by(_EMPTY)
+        return dropped_by(_EMPTY), float(len(starts))
 
     punctuated_lines = 0
     short_lines = 0
@@ -42,21 +43,23 @@ def _judge_text(text: Array, flags: Array, limits: Array) -> int:
             short_lines += 1
     lines = max(len(starts), 1)
     if punctuated_lines / lines < limits[_LINE_PUNCT_RATIO]:
-        return dropped_by(_LINE_PUNCT_RATIO)
+        return dropped_by(_LINE_PUNCT_RATIO), punctuated_lines / lines
     if short_lines / lines > limits[_SHORT_LINE_RATIO]:
-        return dropped_by(_SHORT_LINE_RATIO)
+        return dropped_by(_SHORT_LINE_RATIO), short_lines / lines
 
     line_feeds = _count_line_feeds(text)
     _, repeated_length = count_repeats(text, starts, ends)
-    if repeated_length / max(len(text) - line_feeds, 1) > limits[_CHAR_DUP_RATIO]:
-        return dropped_by(_CHAR_DUP_RATIO)
+    repeated_share = repeated_length / max(len(text) - line_feeds, 1)
+    if repeated_share > limits[_CHAR_DUP_RATIO]:
+        return dropped_by(_CHAR_DUP_RATIO), repeated_share
 
     # A word starts after each run of spaces. So that count lets most texts pass without their words being found.
     if line_feeds / max(_count_ends_of_spaces(flags), 1) > limits[_LIST_RATIO]:
         word_starts, _ = find_words(text, flags)
-        if line_feeds / max(len(word_starts), 1) > limits[_LIST_RATIO]:
-            return dropped_by(_LIST_RATIO)
-    return KEEP
+        line_feeds_per_word = line_feeds / max(len(word_starts), 1)
+        if line_feeds_per_word > limits[_LIST_RATIO]:
+            return dropped_by(_LIST_RATIO), line_feeds_per_word
+    return KEEP, 0.0
 
 
 @subroutine

@@ -55,13 +55,14 @@ _BULLET = ord("•")
 
 
 @compiled
-def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
-    """Return each text's verdict, which names the first rule that it breaks.
+def judge(data: Array, edges: Array, table: Array, limits: Array) -> tuple[Array, Array]:
+    """Return each text's verdict, which names the first rule that it breaks, and what that rule measured.
 
     Text `row` is the UTF-8 in `data[edges[row] : edges[row + 1]]`. `table` holds each code point's flags, such as
     LETTER. Once decoded, `text` holds code points and `flags` their flags, and `starts` and `ends` bound the words.
     """
     verdicts = np.zeros(len(edges) - 1, np.uint16)
+    values = np.zeros(len(verdicts))
     measures = np.empty(len(limits))
     for row in range(len(verdicts)):
         text, flags = decode(data[edges[row] : edges[row + 1]], table)
@@ -79,7 +80,9 @@ def judge(data: Array, edges: Array, table: Array, limits: Array) -> Array:
             _measure_repeated_ngrams(text, starts, ends, measures)
             verdict = _first_broken_rule(measures, limits)
         verdicts[row] = verdict
-    return verdicts
+        if verdict != KEEP:
+            values[row] = measures[verdict - 1]
+    return verdicts, values
 
 
 @leaf

@@ -13,8 +13,8 @@ from accelerate.utils import gather, pad_across_processes, recursively_apply
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.columns import SAMPLE_MASK
-from shardmill.format.manifest import read_manifest
 from shardmill.format.splits import default_split, evaluation_splits
+from shardmill.format.versions import open_version
 from shardmill.integrations.torch import StreamDataset, source_of
 from shardmill.integrations.trainer.inputs import Batch, MakeInputs, choose_columns
 from shardmill.integrations.trainer.sources import (
@@ -150,7 +150,8 @@ def _data_to_evaluate(source: Any) -> Mix:
     if isinstance(source, Dataset | Mix | StreamDataset):
         return mix_of(source)
     root = Location(source)
-    splits = read_manifest(root).splits
+    _, manifest = open_version(source, {})
+    splits = manifest.splits
     choices = evaluation_splits(splits)
     if len(choices) == 1:
         return as_mix(Dataset(source, choices[0]))

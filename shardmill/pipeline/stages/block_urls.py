@@ -7,14 +7,16 @@ from functools import partial
 import numpy as np
 
 from shardmill.common.text import inert, parse_size
-from shardmill.curate.url_lists import entries_in, hash_entries, look_up
+from shardmill.curate.url_lists import entries_in, hash_entries, listed_entry, look_up
 from shardmill.errors import SourceError, UsageError
 from shardmill.format.arrays import Array
+from shardmill.format.dropped import Evidence
 from shardmill.format.receipt import Reject
 from shardmill.options import ReadOptions
 from shardmill.options.budget import Budget
 from shardmill.pipeline.assets import NewAsset, Planning
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
+from shardmill.pipeline.drop_log import Case
 from shardmill.pipeline.stage import Context
 from shardmill.records.batch import Records, as_list
 from shardmill.sources.columns import ColumnRequest, ReadRequest
@@ -51,12 +53,19 @@ class BlockUrls(CurationStage):
         return {_HASHES: NewAsset(content, memory=2 * len(content))}  # A worker copies it as it fetches it.
 
     def judge(self, batch: Batch, context: Context) -> Judgement:
-        listed = self.load_asset(_HASHES, partial(np.frombuffer, dtype="<u8"), context)
-        return Judgement(look_up(self._urls(batch.records), listed))
+        return Judgement(look_up(self._urls(batch.records), self._listed(context)))
 
-    def excerpt(self, batch: Batch, place: int, context: Context) -> str:
-        (url,) = self._urls(batch.records[place : place + 1])
-        return f"{url}\n{super().excerpt(batch, place, context)}".rstrip()
+    def meaning(self, reason: str) -> str:
+        what = "host, or a domain above that," if reason == self.reasons[0] else "URL, or the start of it,"
+        return f"Its {what} is in a list of --block-urls."
+
+    def explain(self, case: Case, context: Context) -> Evidence:
+        url = case.inputs[self.recipe.curate.url_column]
+        entry = listed_entry(url, self._listed(context))
+        return Evidence(f"the lists have {entry}", value=entry)
+
+    def _listed(self, context: Context) -> Array:
+        return self.load_asset(_HASHES, partial(np.frombuffer, dtype="<u8"), context)
 
     def _urls(self, records: Records) -> list[str]:
         """Return each record's URL, or "" if it has none."""

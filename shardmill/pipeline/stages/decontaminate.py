@@ -1,5 +1,6 @@
 """Drop the documents that share a run of words with an item of the test sets that --decontaminate names."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,15 +11,17 @@ from typing import Any
 import numpy as np
 
 from shardmill.common.text import format_size, listed, parse_size, plural, size_flag
-from shardmill.curate.contamination import LEAST_WORDS, EvalIndex, EvalIndexBuilder
+from shardmill.curate.contamination import LEAST_WORDS, RUN_WORDS, EvalIndex, EvalIndexBuilder
 from shardmill.curate.eval_sets import list_test_files, read_test_texts
 from shardmill.errors import SourceError, UsageError
-from shardmill.format.arrays import Array, byte_values, string_array
+from shardmill.format.arrays import Array, string_array
+from shardmill.format.dropped import Evidence
 from shardmill.format.paths import eval_index_path
 from shardmill.format.splits import is_training
 from shardmill.options.budget import COMPILER_MEMORY, Budget
 from shardmill.pipeline.assets import NewAsset, Planning
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
+from shardmill.pipeline.drop_log import Case
 from shardmill.pipeline.replay import MOST_REASONS
 from shardmill.pipeline.stage import Context
 from shardmill.records.batch import Records
@@ -27,6 +30,7 @@ from shardmill.sources.files import SourceFile
 
 INDEX = "index"
 _NAMES_SHOWN = 5
+_FIRST_WORDS = re.compile(r".{0,300}\S{0,100}", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -76,11 +80,14 @@ class Decontaminate(CurationStage):
         test_files[self._are_test_items(batch.records)] = 0
         return Judgement(test_files)
 
-    def excerpt(self, batch: Batch, place: int, context: Context) -> str:
-        text = batch.documents.wholes[place : place + 1]
-        start = self._index(context).find(text).starts[0]
-        from_the_match = byte_values(text)[start:].tobytes().decode()
-        return f"…{from_the_match}" if start else from_the_match
+    def meaning(self, reason: str) -> str:
+        return f"It shares {RUN_WORDS} words in a row with an item of this test file, or has all of a shorter item."
+
+    def explain(self, case: Case, context: Context) -> Evidence:
+        """The passage starts with the shared words. `tasks/build/matched_items.py` finds the item by them."""
+        start = self._index(context).find(string_array([case.whole_text])).starts[0]
+        from_the_match = case.whole_text.encode()[start:].decode()
+        return Evidence(passage=_FIRST_WORDS.match(from_the_match)[0])  # type: ignore[index]
 
     @property
     def _details(self) -> _IndexDetails:

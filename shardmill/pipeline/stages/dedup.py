@@ -39,6 +39,11 @@ class Dedup(CurationStage):
         )
         return Judgement(context.matcher.match(candidates))
 
+    def meaning(self, reason: str) -> str:
+        if reason == KINDS[0]:
+            return "An earlier document has the same text."
+        return "An earlier document shares about 77% or more of its runs of 5 words."
+
     def _ranks(self, records: Records) -> Array:
         if not is_training(records.split):
             return np.full(len(records), Rank.HELD_OUT)

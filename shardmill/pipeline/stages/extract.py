@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.common.packages import installed_version
+from shardmill.common.text import format_size
 from shardmill.common.watchdog import beat
 from shardmill.curate.documents import Documents
 from shardmill.curate.main_text import LARGEST_PAGE, TooDeep, has_markup, load_extractor
@@ -15,8 +16,9 @@ from shardmill.format.arrays import string_array
 from shardmill.format.funnel import EXTRACT
 from shardmill.options.budget import Budget
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
-from shardmill.pipeline.funnel_counter import FunnelCounter
+from shardmill.pipeline.funnel_counter import count_judgement
 from shardmill.pipeline.long_documents import check_room_to_judge
+from shardmill.pipeline.lookup import with_urls_and_ids
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Records, as_list
@@ -26,13 +28,20 @@ from shardmill.sources.formats.html import BODY, PAGE_KIND, PageKind
 _NO_TEXT = "no_text"
 _TOO_LARGE = "too_large"
 _TOO_DEEP = "too_deep"
+_MEANINGS = {
+    PageKind.ERROR.value: "The server answered with an error or a redirect.",
+    PageKind.NOT_HTML.value: "The response is no web page.",
+    _NO_TEXT: "The page has no main text.",
+    _TOO_LARGE: f"The page is over {format_size(LARGEST_PAGE)}.",
+    _TOO_DEEP: "The page nests its tags too deeply to be parsed in good time.",
+}
 
 
 class Extract(CurationStage):
     """The stage of --extract. It takes crawled responses and HTML files, and if it is named, any text with markup."""
 
     flag = "--extract"
-    reasons = (PageKind.ERROR.value, PageKind.NOT_HTML.value, _NO_TEXT, _TOO_LARGE, _TOO_DEEP)
+    reasons = tuple(_MEANINGS)
     advice = "Check that the sources are web pages. To read them as they are, pass --extract none."
     edits = True
 
@@ -65,6 +74,9 @@ class Extract(CurationStage):
 
     def judge(self, batch: Batch, context: Context) -> Judgement:
         return self.extract(batch, context.budget)
+
+    def meaning(self, reason: str) -> str:
+        return _MEANINGS[reason]
 
     def extract(self, batch: Batch, budget: Budget) -> Judgement:
         sizes = batch.documents.sizes
@@ -114,11 +126,10 @@ class ExtractFirst(StreamingStage):
         return self.stage.key()
 
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
-        funnel = FunnelCounter(context)
         for records in batches:
-            batch = self._as_batch(records)
+            batch = self._as_batch(with_urls_and_ids(records, self.recipe))
             judgement = self.stage.judge(batch, context)
-            funnel.count(self.stage, judgement, before=batch, after=Documents.of_texts(judgement.texts))
+            count_judgement(self.stage, judgement, context, before=batch, after=Documents.of_texts(judgement.texts))
             yield account.drop(self._with_texts(records, judgement.texts), np.asarray(judgement.reasons) > 0)
 
     def sample(self, batches: Batches, budget: Budget) -> Batches:

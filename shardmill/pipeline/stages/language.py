@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.curate.language import all_codes, detect_languages, language_code
+from shardmill.curate.language import all_codes, detect_languages, language_code, language_name
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
 from shardmill.pipeline.stage import Context
 
@@ -32,6 +32,11 @@ class Language(CurationStage):
     def judge(self, batch: Batch, context: Context) -> Judgement:
         numbers = [self._reason_numbers[code] for code in detect_languages(batch.documents.bodies)]
         return Judgement(np.array(numbers, np.uint16))
+
+    def meaning(self, reason: str) -> str:
+        name = language_name(reason)
+        found = f"It is mainly in {name}" if name else "Its language can't be told"
+        return f"{found}, and --language keeps only {', '.join(self._wanted_codes())}."
 
     @cached_property
     def _reason_numbers(self) -> dict[str, int]:

@@ -3,8 +3,12 @@
 from typing import Self
 
 from shardmill.curate.filters import apply_filter
-from shardmill.options.thresholds import THRESHOLDS
+from shardmill.curate.rule_meanings import rule_evidence, rule_meaning
+from shardmill.format.arrays import string_array
+from shardmill.format.dropped import Evidence
+from shardmill.options.thresholds import THRESHOLDS, limits_of
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
+from shardmill.pipeline.drop_log import Case
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Context
 
@@ -24,6 +28,7 @@ class QualityFilter(CurationStage):
         self.flag = f"--filter {name}"
         self.reasons = list(THRESHOLDS[name])
         self.edits = name == "c4"
+        self._limits = dict(zip(THRESHOLDS[name], limits_of(name, recipe.curate.thresholds), strict=True))
 
     @classmethod
     def for_recipe(cls, recipe: Recipe) -> list[Self]:
@@ -34,5 +39,12 @@ class QualityFilter(CurationStage):
         return self._name
 
     def judge(self, batch: Batch, context: Context) -> Judgement:
-        reasons, edited = apply_filter(self.name, self.recipe.curate.thresholds, batch.documents.bodies)
-        return Judgement(reasons, texts=edited)
+        verdicts = apply_filter(self.name, self.recipe.curate.thresholds, batch.documents.bodies)
+        return Judgement(verdicts.reasons, texts=verdicts.edited)
+
+    def meaning(self, reason: str) -> str:
+        return rule_meaning(reason, self._limits)
+
+    def explain(self, case: Case, context: Context) -> Evidence:
+        (value,) = apply_filter(self.name, self.recipe.curate.thresholds, string_array([case.text])).values.tolist()
+        return rule_evidence(case.reason, case.text, value=value, limit=self._limits[case.reason])

@@ -1,5 +1,6 @@
 """Run the user's function on each batch."""
 
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -7,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.curate.documents import Documents
 from shardmill.errors import UsageError
-from shardmill.format.arrays import from_numpy
+from shardmill.format.arrays import from_numpy, string_array
 from shardmill.format.columns import DOC_LENGTHS
-from shardmill.format.funnel import EXAMPLES, REMOVED, TRANSFORM, Dropped
-from shardmill.pipeline.ledger import Ledger
+from shardmill.format.fates import Fate
+from shardmill.format.funnel import REMOVED, TRANSFORM
+from shardmill.pipeline.drop_log import DropLog, Drops
+from shardmill.pipeline.lookup import with_urls_and_ids
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.pipeline.user_function import UserFunction
-from shardmill.records.batch import Origins, Records, Values, as_list
+from shardmill.records.batch import Origins, Records, Values, as_list, values_at
 from shardmill.sources.columns import ColumnRequest, match_name, match_path, no_column, unexpected_columns
 from shardmill.sources.even_batches import BATCH_ROWS
 
@@ -37,23 +41,30 @@ class Transform(StreamingStage):
             for records in self._unpacked(rows):
                 work = partial(transformed, self.recipe.transform, records, wanted, closed=self.recipe.keeps_all)
                 result = context.call_user_code(work, self.recipe.transform.title)
-                self._note_removed(records, result, context.ledger)
+                self._note_removed(records, result, context.drop_log)
                 account.added += len(result)
                 yield result
 
-    def _note_removed(self, given: Records, result: Records, ledger: Ledger) -> None:
-        """Store examples of the records that the function removed. Only a text that it leaves as it is can tell."""
+    def _note_removed(self, given: Records, result: Records, log: DropLog) -> None:
+        """Tell of the records that the function removed. That shows only if it leaves the other texts as they are."""
         if len(result) >= len(given):
             return
-        wanted = EXAMPLES - sum(example.stage == TRANSFORM for example in ledger.examples)
         before, after = (self._texts_of(records) for records in (given, result))
-        if wanted <= 0 or len(after) != len(result) or not set(before).issuperset(after):
+        if not before or len(after) != len(result) or not set(before).issuperset(after):
             return
-        left = set(after)
-        removed = [row for row, text in enumerate(before) if text not in left]
-        for row in removed[:wanted]:
-            file, position = given.origins.url(row), given.origins.place(row)
-            ledger.add_example(Dropped(TRANSFORM, REMOVED, file, position, content=before[row], document=0))
+        left = Counter(after)
+        removed = []
+        for row, text in enumerate(before):
+            left[text] -= 1
+            if left[text] < 0:
+                removed.append(row)
+        drops = Drops(
+            fate=Fate(TRANSFORM, REMOVED),
+            records=with_urls_and_ids(given, self.recipe),
+            documents=Documents.of_texts(string_array(before)),
+            places=np.array(removed),
+        )
+        log.note_dropped(drops)
 
     def _texts_of(self, records: Records) -> list[str]:
         name = match_name(self.recipe.read.text_column, records.columns)
@@ -148,12 +159,3 @@ def _pick_columns(records: Records, wanted: tuple[ColumnRequest, ...], *, closed
         if extra:
             raise UsageError(f"{where} {unexpected_columns(extra)}.")
     return replace(records, columns=columns)
-
-
-def values_at(records: Records, path: tuple[str, ...]) -> Values:
-    """Return a column, or a field that is nested in it. A record that lacks the field gives None."""
-    top, *fields = path
-    values = records.columns[top]
-    for field in fields:
-        values = [value.get(field) if isinstance(value, dict) else None for value in as_list(values)]
-    return values

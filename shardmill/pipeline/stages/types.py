@@ -6,6 +6,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from shardmill.errors import SourceError
+from shardmill.pipeline.lookup import with_urls_and_ids
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import Records, Values, as_list
 from shardmill.sources.features import class_names, feature_of, other_classes
@@ -24,6 +25,8 @@ class Types(StreamingStage):
         untyped_inputs = [request.name for request in self.recipe.inputs if not request.type]
         with_classes = [column for column in self.recipe.kept if class_names(column.feature)]
         for records in batches:
+            if self.recipe.lookup_columns:
+                records = with_urls_and_ids(records, self.recipe)
             for column in with_classes:
                 _check_classes(records, column)
             # A column with a value that doesn't fit gives no array. It is tried again once that record is gone.

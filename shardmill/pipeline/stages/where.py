@@ -7,9 +7,11 @@ import numpy as np
 
 from shardmill.common.text import inert
 from shardmill.errors import SourceError, UsageError
+from shardmill.format.dropped import Evidence
 from shardmill.options.condition import Condition, Incomparable, parse_condition
 from shardmill.options.score_rule import score_rules
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
+from shardmill.pipeline.drop_log import Case
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Context, Stage
 from shardmill.records.batch import as_list
@@ -76,10 +78,15 @@ class Where(CurationStage):
                     raise SourceError({origins.url(row): cause}) from None
         return Judgement(reasons)
 
-    def excerpt(self, batch: Batch, place: int, context: Context) -> str:
-        names = dict.fromkeys(map(self._input_of, self._conditions))
-        values = [f"{name}: {_shown(as_list(batch.records.inputs[name][place : place + 1])[0])}" for name in names]
-        return "\n".join([", ".join(values), super().excerpt(batch, place, context)]).rstrip()
+    def meaning(self, reason: str) -> str:
+        return f"It doesn't meet the condition {reason.removeprefix('not ')}."
+
+    def explain(self, case: Case, context: Context) -> Evidence:
+        condition = self._conditions[self.reasons.index(case.reason)]
+        value = case.inputs[self._input_of(condition)]
+        is_number = isinstance(value, int | float)
+        summary = f"{condition.column} is {'missing' if value is None else _shown(value)}"
+        return Evidence(summary, value=value if is_number else None, threshold=condition.value)
 
     def _input_of(self, condition: Condition) -> str:
         """Return the name under which a condition's column is among the records' inputs."""

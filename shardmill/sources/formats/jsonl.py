@@ -23,7 +23,7 @@ from shardmill.options import comma_separated
 from shardmill.options.budget import BYTES_PER_VALUE
 from shardmill.records.batch import Records
 from shardmill.sources.blocks import CR, Block
-from shardmill.sources.columns import Parsed, ReadRequest, match_path, unexpected_columns
+from shardmill.sources.columns import ColumnRequest, Parsed, ReadRequest, match_path, unexpected_columns
 from shardmill.sources.content import Dialect, SourceBytes
 from shardmill.sources.formats.line_cutter import read_lines
 
@@ -101,7 +101,8 @@ def _parse_with_arrow(block: Block, request: ReadRequest) -> Records | None:
         table.validate(full=not _arrow_refuses_bad_text())
     except (msgspec.DecodeError, pa.ArrowException, UnicodeError):
         return None
-    if table.num_rows != len(block) or any(map(_is_doubtful, table.columns)):
+    essential = [table[field_names[column.name]] for column in wanted if not column.is_for_lookup]
+    if table.num_rows != len(block) or any(map(_is_doubtful, essential)):
         return None
     return block.records({name: one_array(table[field_name]) for name, field_name in field_names.items()})
 
@@ -222,7 +223,7 @@ class _LineParser:
             value = ABSENT
             if path:
                 used.add(path[0])
-                value = self._parsed(fields[path[0]])
+                value = self._parsed_for(column, fields[path[0]])
                 for name in path[1:]:
                     value = nested_field(value, name)
             if value is ABSENT and column.need == "record":
@@ -232,6 +233,14 @@ class _LineParser:
         if request.closed and len(used) < len(fields):  # A closed request allows no field but the wanted ones.
             raise _BadRecord(unexpected_columns(name for name in fields if name not in used))
         return record
+
+    def _parsed_for(self, column: ColumnRequest, value: Any) -> Any:
+        try:
+            return self._parsed(value)
+        except UnicodeDecodeError:
+            if column.is_for_lookup:
+                return None
+            raise
 
     def _parsed(self, value: Any) -> Any:
         if not isinstance(value, msgspec.Raw):

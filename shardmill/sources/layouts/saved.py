@@ -1,6 +1,5 @@
 """Datasets that a program has saved: shardmill's own, and those of Hugging Face's `save_to_disk`."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,20 +8,18 @@ import msgspec
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.index import read_receipts
-from shardmill.format.manifest import latest_manifest
+from shardmill.format.manifest import Manifest, latest_manifest
+from shardmill.format.paths import dataset_of_file
 from shardmill.format.splits import TRAIN
 from shardmill.sources.layouts.layout import Layout
 from shardmill.storage import Location
 
-_OWN_DATA_FILE = re.compile(r"(?P<root>.*)/data/[^/]+/[0-9a-f]{32}-[0-9a-f]{12}-\d+\.parquet")
 
-
-def find_own_datasets(urls: list[str], storage_options: dict[str, Any]) -> Iterator[Layout]:
-    """Yield the latest version of each shardmill dataset that any of these files belongs to."""
-    matches = (_OWN_DATA_FILE.fullmatch(url) for url in urls if url.endswith(".parquet"))
-    for root_url in sorted({found["root"] for found in matches if found}):
+def find_own_datasets(urls: list[str], storage_options: dict[str, Any], pinned: Manifest | None) -> Iterator[Layout]:
+    """Yield each shardmill dataset that any of these files belongs to, at its latest version unless one is `pinned`."""
+    for root_url in sorted({root for root in map(dataset_of_file, urls) if root}):
         root = Location(root_url, storage_options)
-        manifest = latest_manifest(root)
+        manifest = pinned or latest_manifest(root)
         if manifest:
             yield Layout(
                 root=root,

@@ -1,0 +1,82 @@
+"""Put our part into a README.md, and leave all that a user has written there as it is.
+
+Our part is the config `default` in the YAML at its top, and one section between two comments. The first comment has a
+hash of the section, which shows whether anyone has edited it.
+"""
+
+import hashlib
+import re
+from typing import Any
+
+import yaml
+
+README = "README.md"
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(?P<yaml>.*?)^---[ \t]*(\n|\Z)", re.DOTALL | re.MULTILINE)
+_SECTION = re.compile(
+    r"^<!-- shardmill (?P<hash>[0-9a-f]{12}):[^\n]*-->\n(?P<text>.*?)^<!-- end of shardmill's section -->$\n?",
+    re.DOTALL | re.MULTILINE,
+)
+_CONFIG = "default"
+
+
+class BadFrontMatter(Exception):
+    """The YAML at the top of a README can't be added to. The message says why."""
+
+
+def with_our_part(readme: str, files_by_split: dict[str, list[str]], text: str) -> str:
+    """Return a README with these files as its default config, and this text as our section."""
+    line_end = "\r\n" if "\r\n" in readme else "\n"
+    readme = readme.replace("\r\n", "\n")
+    found = _FRONT_MATTER.match(readme)
+    front_matter, body = (found["yaml"], readme[found.end() :]) if found else ("", f"\n{readme}")
+    data_files = [{"split": split, "path": paths} for split, paths in files_by_split.items()]
+    front_matter = _with_config(front_matter, {"config_name": _CONFIG, "data_files": data_files})
+    return f"---\n{front_matter}---\n{_with_section(body, text)}".replace("\n", line_end)
+
+
+def _with_config(front_matter: str, ours: dict[str, Any]) -> str:
+    """Write the key `configs` anew, and leave the other lines, with their comments."""
+    try:
+        fields = yaml.load(front_matter, _LOADER) or {}
+        tree: Any = yaml.compose(front_matter, _LOADER)
+    except yaml.YAMLError as error:
+        raise BadFrontMatter(f"it is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(fields, dict) or (fields and tree.flow_style):
+        raise BadFrontMatter("it must have one key on each line")
+    given = fields.get("configs")
+    theirs = [one for one in (given if isinstance(given, list) else []) if isinstance(one, dict)]
+    others = [config for config in theirs if config.get("config_name") != _CONFIG]
+    if given == [ours, *others]:
+        return front_matter
+    lines = front_matter.split("\n")[:-1]
+    start = end = len(lines)
+    for key, value in tree.value if fields else ():
+        if key.value == "configs":
+            start = key.start_mark.line
+            end = value.end_mark.line + (value.end_mark.column > 0)
+    while end > start and lines[end - 1].lstrip().startswith("#"):  # These comments belong to the next key.
+        end -= 1
+    configs = yaml.dump({"configs": [ours, *others]}, Dumper=_DUMPER, sort_keys=False, allow_unicode=True)
+    return "\n".join([*lines[:start], *configs.splitlines(), *lines[end:]]) + "\n"
+
+
+def _with_section(body: str, text: str) -> str:
+    notice = "each build writes this section anew. Your own words can go above or below it."
+    section = f"<!-- shardmill {_hash(text)}: {notice} -->\n\n{text}\n\n<!-- end of shardmill's section -->\n"
+    found = _SECTION.search(body)
+    if found is None:
+        return f"{body.rstrip()}\n\n{section}" if body.strip() else f"\n{section}"
+    if found["hash"] == _hash(text):  # It is current, even if it has been edited.
+        return body
+    # A section that was edited becomes the user's own words, and the new one follows it.
+    is_edited = found["hash"] != _hash(found["text"])
+    kept = found["text"].strip() + "\n\n" if is_edited else ""
+    return body[: found.start()] + kept + section + body[found.end() :]
+
+
+def _hash(text: str) -> str:
+    """Editors change white space unasked, so that doesn't count."""
+    return hashlib.sha256("".join(text.split()).encode()).hexdigest()[:12]
