@@ -30,23 +30,25 @@ def describe_evidence(example: Example, characters: int | None = _CHARACTERS_SHO
         yield inert(", ".join(shown), 2 * _CHARACTERS_SHOWN)
     if evidence.summary:
         yield f"why: {inert(evidence.summary)}"
-    for line in evidence.passage.splitlines() if example.test_item is None else [evidence.passage]:
+    for line in evidence.passage.splitlines():
         yield f"> {inert(line, _CHARACTERS_SHOWN)}"
     if example.test_item:
         yield f"test item: {inert(example.test_item, 2 * _CHARACTERS_SHOWN)}"
     if dropped.content:
         yield inert(dropped.content, characters)
     if example.original:
-        yield from _describe_original(example.original)
+        yield from _describe_original(example.original, is_near=dropped.reason == "near")
 
 
-def _describe_original(original: Original) -> Iterator[str]:
+def _describe_original(original: Original, *, is_near: bool) -> Iterator[str]:
     line = f"repeats {inert(str(original.place))}"
     if original.address is None or original.content is None:
         yield line
         return
     yield f"{line}, which is row {original.address.row} of {original.address.split}:"
-    if not original.differences:
+    if is_near and not original.differences:
+        yield "As far as they were compared, the two differ only in white space."
+    elif not is_near:
         yield inert(original.content, _CHARACTERS_SHOWN)
     for before, in_duplicate, in_original, after in original.differences:
         yield inert(f"differs: {before} [dropped: {in_duplicate}] [kept: {in_original}] {after}")

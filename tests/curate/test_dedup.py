@@ -19,10 +19,10 @@ from shardmill.options.budget import Budget
 from shardmill.storage import Location
 from shardmill.tasks.build.shard import ShardWork
 from shardmill.tasks.dedup import sort as sorting
-from shardmill.tasks.dropped import find_examples
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
 from tests.support.building import build, cli, column, counting, number_ids, rows, write
+from tests.support.looking import examples
 from tests.support.prose import edited, han, page, sentence, words
 
 
@@ -187,9 +187,9 @@ def test_only_what_a_change_touches_is_done_again(tmp_path):
     assert (done, again.is_new) == (["", ""], False)
 
     (folder / "a.jsonl").unlink()
-    *done, built = scans_and_builds(folder, out, **options)
+    *done, _ = scans_and_builds(folder, out, **options)
     assert done == ["", "bc"] and texts_of(out) == list(map(page, (0, 2, 1, 3, 4)))
-    assert [original.content for _, original in find_examples(Location(out), built.manifest)] == [page(0), page(2)]
+    assert [one["repeats"]["content"] for one in examples(out)] == [page(0), page(2)]
 
 
 @pytest.mark.parametrize("calls", [2, 5, 9])

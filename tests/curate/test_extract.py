@@ -12,10 +12,10 @@ import pytest
 from shardmill.curate import main_text
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.storage import Location
-from shardmill.tasks.dropped import find_examples
 from shardmill.tasks.verify import verify
 from tests.support.building import build, cli, column, rows, write
 from tests.support.crawls import funnel_of, html, lines_of, response
+from tests.support.looking import examples
 from tests.support.prose import CHINESE, edited, page
 
 
@@ -46,8 +46,7 @@ def test_responses_become_their_main_text(tmp_path, crawl, library):
     assert texts_of(tmp_path / "out") == [page(1), page(2), page(3)]
     assert list(rows(tmp_path / "out")[0]) == ["text", "url", "date", "id", "language", "status", "content_type"]
     assert funnel_of(built) == {"extract": EXTRACTED}
-    examples = find_examples(Location(tmp_path / "out"), built.manifest)
-    assert examples[0].dropped.content == "https://example.org/: status 404, text/html"
+    assert "https://example.org/: status 404, text/html" in [one["content"] for one in examples(tmp_path / "out")]
     assert not build(crawl, tmp_path / "out", extract=library).is_new
 
 
@@ -176,28 +175,29 @@ def test_what_a_transform_removes_is_a_row_of_the_funnel(tmp_path, crawl, dedup)
     only_a = "{k: [v for v, url in zip(batch[k], batch['url']) if '//a.' in url] for k in batch}"
     built = build(crawl, tmp_path / "out", transform=transform(tmp_path, only_a), dedup=dedup)
     assert list(funnel_of(built).items())[:2] == [("extract", EXTRACTED), ("transform", (3, 2, {"removed": 1}))]
-    removed = find_examples(Location(tmp_path / "out"), built.manifest)[-1].dropped
-    assert (removed.reason, removed.position, lines_of(removed.content)) == ("removed", "record 7", page(3))
+    removed = examples(tmp_path / "out")[-1]
+    assert (removed["reason"], removed["position"], lines_of(removed["content"])) == ("removed", "record 7", page(3))
     assert verify(Location(tmp_path / "out"))
 
 
-def test_the_second_pass_extracts_only_what_it_stores(tmp_path):
+def test_the_second_pass_extracts_only_what_it_stores(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardmill.tasks.build.example_sample.EXAMPLES", 3)
     texts = [page(n % 5) + "\nMenu" for n in range(30)] + [f"Too short {n}." for n in range(20)] + [edited(page(1))]
     texts += [page(n) + "\nA { brace is here." for n in range(50, 60)]
     source = write(tmp_path / "a.warc.gz", b"".join(response(html(text)) for text in texts))
     options = {"filter": "c4,fineweb", "thresholds": {"too_few_sentences": 0}}
     with patch.object(main_text, "_by_resiliparse", wraps=main_text._by_resiliparse) as extractor:
         built = build(source, tmp_path / "out", dedup="near", **options)
-    examples = find_examples(Location(tmp_path / "out"), built.manifest)
-    assert extractor.call_count == len(texts) + 5 + len(examples) == len(texts) + 15
+    stored = examples(tmp_path / "out")
+    assert extractor.call_count == len(texts) + 5 + len(stored) == len(texts) + 15
     assert texts_of(tmp_path / "out") == [page(n) for n in range(5)]
 
     # The funnel and the examples are those of builds that skip nothing.
     alone = build(source, tmp_path / "alone", **options)
     deduplicated = build(tmp_path / "alone", tmp_path / "then", dedup="near")
     assert built.manifest.funnel == alone.manifest.funnel + deduplicated.manifest.funnel
-    assert examples[:6] == find_examples(Location(tmp_path / "alone"), alone.manifest)
-    assert examples[6].dropped.content == page(0)
+    assert stored[:6] == examples(tmp_path / "alone")
+    assert stored[6]["content"] == stored[6]["repeats"]["content"]
 
 
 def test_conversations_are_no_pages(tmp_path, crawl):

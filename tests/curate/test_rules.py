@@ -24,7 +24,7 @@ LINES = PAGE.split("\n")
 def judge(name, text, **thresholds):
     """Return the rule that a text fails, or else the text as the filter leaves it."""
     options = CurateOptions(filter=name, thresholds=thresholds)
-    (reason,), edited = apply_filter(name, options.thresholds, pa.array(["before", text, "after"])[1:2])
+    (reason,), _, edited = apply_filter(name, options.thresholds, pa.array(["before", text, "after"])[1:2])
     if reason:
         return list(THRESHOLDS[name])[reason - 1]
     return text if edited is None else edited[0].as_py()

@@ -187,6 +187,7 @@ OPTIONS = [
     Option("score", 0.2, _one_of("score", [f"digits={Path(__file__).with_name('transform.py')}:count_digits"])),
     Option("where", 0.2, _draw_where),
     Option("mask_pii", 0.2, _one_of("mask_pii", True), _stores_its_texts),
+    Option("keep_dropped", 0.3, _one_of("keep_dropped", True)),
     Option("split_by", 0.25, _one_of("split_by", "grade", "grade:2")),
     Option("shard_size", 0.5, _one_of("shard_size", 500, 1200, 3000)),
 ]

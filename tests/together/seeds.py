@@ -48,6 +48,7 @@ COMBINATIONS = [
     {"transform", "dedup"},
     {"extract", "dedup"},
     {"extract", "transform"},
+    {"keep_dropped", "extract", "dedup"},
     {"score", "where", "dedup"},
     {"score", "pack"},
     {"mask_pii", "no_tokenize", "chat"},

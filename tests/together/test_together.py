@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
@@ -10,14 +11,18 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import yaml
 
 import shardmill
+from shardmill.options import make_job
 from shardmill.storage import Location
+from shardmill.tasks.plan.planner import make_plan
 from shardmill.tasks.verify import verify
-from tests.support.building import column
+from tests.support.building import build, column, rows
 from tests.support.exporting import export
+from tests.support.looking import asked, examples
 from tests.together import cases, containers, oracle, seeds
 from tests.together.cases import HELD_OUT_SPLITS
 from tests.together.trial import Trial
@@ -158,8 +163,8 @@ def test_a_repaired_dataset_equals_a_first_build(trial):
     split = chance.choice(sorted(trial.first_build.manifest.splits))
     output = shutil.copytree(trial.first_output, trial.folder / "damaged")
     damage(Path(chance.choice(shardmill.Dataset(str(output), split).files)), chance)
-    for pattern in ("origins/*", "rejects/*", "curation/*.scan"):
-        paths = sorted(output.glob(pattern))
+    for pattern in ("origins/*", "rejects/*", "curation/*.scan", "curation/*.fates.parquet"):
+        paths = sorted(path for path in output.glob(pattern) if path.stat().st_size)  # A scan of no document is empty.
         if paths and chance.random() < 0.5:
             damage(chance.choice(paths), chance)
 
@@ -221,6 +226,47 @@ def test_no_export_trains_on_a_held_out_split(trial):
         assert any(ids == np.concatenate(column(trial.first_output, split=split)).tolist() for split in training)
 
 
+# What users are shown
+
+
+def test_the_drops_that_are_listed_and_counted_by_source_are_the_funnels(trial):
+    manifest, output = trial.first_build.manifest, trial.first_output
+    funnel = Counter({(row.stage, loss.reason): loss.documents for row in manifest.funnel for loss in row.dropped})
+    funnel.pop(("transform", "removed"), None)  # That is a net count.
+    for flags in ([], ["--all"]):  # No case drops so many for one reason that its sample leaves any out.
+        listed = [one for one in examples(output, *flags) if one["stage"] != "transform"]
+        assert Counter((one["stage"], one["reason"]) for one in listed) == funnel
+        has_texts = not flags or "keep_dropped" in trial.case.options
+        assert all("id" in one for one in listed) == has_texts or not listed or "transform" in trial.case.options
+    by_file = Counter()
+    for group in asked("inspect", output, "--by", "file"):
+        by_file.update({(loss["stage"], loss["reason"]): loss["documents"] for loss in group["dropped"]})
+    assert {fate: by_file[fate] for fate in funnel} == funnel
+
+
+def test_the_fate_of_a_traced_row_leads_back_to_it(trial):
+    output = trial.first_output
+    for split, totals in trial.first_build.manifest.splits.items():
+        row = trial.case.generator("traced").randrange(totals.rows)
+        document = asked("trace", output, "--split", split, "--row", row)[0]["documents"][0]
+        if document["place"].startswith("transformed"):
+            continue
+        findings = asked("fate", output, "--line", f"{document['files'][0]}:{document['place'].split()[-1]}")
+        assert {"split": split, "row": row} in findings[-1]["rows"]
+
+
+def test_the_printed_job_and_an_export_give_the_same_rows(trial):
+    first, again = trial.first_output, trial.folder / "again"
+    splits = trial.first_build.manifest.splits
+    (parameters,) = asked("inspect", first, "--job")
+    assert build(plan=make_plan(make_job(parameters | {"output": str(again)}))).manifest.splits == splits
+    (diff,) = asked("diff", first, again)
+    assert (diff["options"], diff["added"], diff["removed"], diff["changed"]) == ({}, 0, 0, 0)
+    export(first, trial.folder / "plain", "parquet")
+    for split in splits:
+        assert pq.read_table(trial.folder / "plain" / split).to_pylist() == rows(first, split)
+
+
 # The draw itself
 
 
@@ -228,7 +274,9 @@ def test_the_default_seeds_cover_every_combination():
     assert seeds.uncovered(seeds.default_seeds()) == []
 
 
-@pytest.mark.parametrize("name", [option.name for option in cases.OPTIONS if option.name != "shard_size"])
+@pytest.mark.parametrize(
+    "name", [option.name for option in cases.OPTIONS if option.name not in ("shard_size", "keep_dropped")]
+)
 def test_each_option_changes_the_rows_of_some_default_case(name):
     def expected_rows(case):
         records = [record for file in case.files for record in file.records if record != cases.BROKEN]

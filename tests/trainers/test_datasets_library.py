@@ -3,13 +3,16 @@
 import json
 import os
 import random
+from unittest.mock import patch
 
 import datasets
 import pytest
 
 from shardmill.errors import UsageError
+from shardmill.tasks.build import protocol
 from tests.support import hub_folders
 from tests.support.building import build, column, rows, write
+from tests.support.exporting import export
 
 FIRST_SEED, LAST_SEED = map(int, os.environ.get("SHARDMILL_SEEDS", "0-5").split("-"))
 SEEDS = range(FIRST_SEED, LAST_SEED + 1)
@@ -148,3 +151,22 @@ def test_json_that_datasets_leaves_undecoded_stays_text(tmp_path):
     source, read_back = save(data, "parquet", tmp_path)
     build(source, tmp_path / "out")
     assert rows(tmp_path / "out") == list(read_back)
+
+
+def test_it_loads_the_latest_version_of_our_dataset_and_an_export_of_any(tmp_path, numbers):
+    output = tmp_path / "out"
+    held_out = {name: str(write(tmp_path / f"{name}.jsonl", ["9"])) for name in ("my-test", "all")}
+    write(output / "README.md", "---\nlicense: mit\n---\n# Ours\n")
+    for texts in (["1", "2"], ["1", "3", "4"]):
+        build(write(tmp_path / "a.jsonl", texts), output, numbers, splits=held_out)
+        assert loaded(output) == {
+            "train": rows(output),
+            "my_test": rows(output, "my-test"),
+            "all_": rows(output, "all"),
+        }
+
+    with patch.object(protocol, "publish", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        build(write(tmp_path / "a.jsonl", ["5", "6", "7"]), output, numbers, splits=held_out)
+    assert loaded(output)["train"] == rows(output, version=2)
+    export(f"{output}@1", tmp_path / "plain", "parquet")
+    assert loaded(tmp_path / "plain")["train"] == rows(output, version=1)

@@ -1,6 +1,5 @@
 """Drop the documents that share a run of words with an item of the test sets that --decontaminate names."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,7 +29,7 @@ from shardmill.sources.files import SourceFile
 
 INDEX = "index"
 _NAMES_SHOWN = 5
-_FIRST_WORDS = re.compile(r".{0,300}\S{0,100}", re.DOTALL)
+_PASSAGE = 400  # characters
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,9 @@ class Decontaminate(CurationStage):
         """The passage starts with the shared words. `tasks/build/matched_items.py` finds the item by them."""
         start = self._index(context).find(string_array([case.whole_text])).starts[0]
         from_the_match = case.whole_text.encode()[start:].decode()
-        return Evidence(passage=_FIRST_WORDS.match(from_the_match)[0])  # type: ignore[index]
+        words = from_the_match[:_PASSAGE].split()
+        is_cut = len(from_the_match) > _PASSAGE and len(words) > LEAST_WORDS  # Half a word may be half an address.
+        return Evidence(passage=" ".join(words[:-1] if is_cut else words))
 
     @property
     def _details(self) -> _IndexDetails:
