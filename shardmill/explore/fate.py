@@ -1,7 +1,7 @@
 """Find out what became of the record with a given URL, id or line, in a version and in those upstream of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from shardmill.explore.reasons import reasons_of
 from shardmill.explore.upstream import Upstreams
 from shardmill.explore.version import Address, Place, StoredShard, Version
 from shardmill.format.arrays import Array, from_numpy, running_total, to_numpy, to_python
+from shardmill.format.dropped import read_examples
 from shardmill.format.fates import KEPT, Fate, read_fates, short_hashes
 from shardmill.format.origins import within_of
 from shardmill.format.rejects import read_rejects
@@ -27,6 +28,7 @@ from shardmill.storage import Location
 
 _SHARDS_AT_ONCE = 4
 _ROWS_SHOWN = 5
+_UNITS = ("line", "row", "record", "sample")
 
 
 class Named(NamedTuple):
@@ -116,11 +118,24 @@ class Inquiry:
                 continue
             found += self.findings(upstream)
             for address in [address for one in found if one.version is upstream for address in one.addresses]:
-                own += _Lookup(version).at_line(_line_of(upstream, address))
+                own += self._followed_down(version, upstream, address)
         lookup = _Lookup(version, self._on_progress)
         own += lookup.at_line(self._question) if isinstance(self._question, Line) else lookup.named(self._question)
         self.gaps += dict.fromkeys(lookup.gaps)
-        return found + list({(one.place, one.fate): one for one in own}.values())
+        return found + list({(one.place, one.fate, *one.addresses): one for one in own}.values())
+
+    def _followed_down(self, version: Version, upstream: Version, address: Address) -> Iterator[Finding]:
+        """Yield what a version did with one document of an upstream version."""
+
+        def may_be_it(own: Address) -> bool:
+            steps = self._upstreams.trail(version, own).steps
+            return len(steps) == 1 or steps[1].address == address
+
+        for finding in _Lookup(version).at_line(_line_of(upstream, address)):
+            if not upstream.manifest.pack or not finding.addresses:
+                yield finding
+            elif addresses := list(filter(may_be_it, finding.addresses)):  # The other documents share its line.
+                yield replace(finding, addresses=addresses)
 
 
 def _line_of(version: Version, address: Address) -> Line:
@@ -183,8 +198,14 @@ class _Lookup:
                 if line.is_in(shard.place(within, number).file):
                     addresses = self._version.addresses_of(shard, within, number)
                     yield Finding(self._version, shard.place(within, number), "kept", addresses)
+        if receipt.dropped and not receipt.fates:  # An earlier release stored only examples.
+            for dropped in read_examples(self._version.root, receipt.dropped):
+                unit, _, number = dropped.position.rpartition(" ")
+                if unit in _UNITS:
+                    place = Place((dropped.file,), dropped.position, int(number))
+                    yield self._dropped(shard, place, Fate(dropped.stage, dropped.reason))
         for reject in read_rejects(self._version.root, [receipt]):
-            if reject.position.rpartition(" ")[0] in ("line", "row", "record"):
+            if reject.position.rpartition(" ")[0] in _UNITS:
                 place = Place((reject.file,), reject.position, reject.number)
                 yield Finding(self._version, place, "rejected", explanation=reject.reason)
 
@@ -197,16 +218,19 @@ class _Lookup:
         version = self._version
         fate = Fate(row["stage"], row["reason"])
         place = shard.place(within_of(row), row["number"])
-        is_own_place = place.number is not None
         if fate != KEPT:
-            example = DroppedFinder(version).stored_at(shard, place) if is_own_place else None
-            return Finding(version, place, "dropped", [], fate, self._meanings.get(fate, ""), example)
-        if not is_own_place:
+            return self._dropped(shard, place, fate)
+        if place.number is None:
             return Finding(version, place, "kept", explanation="A transform made it, so its row is not recorded.")
         if addresses := version.addresses_of(shard, within_of(row), row["number"]):
             return Finding(version, place, "kept", addresses)
         explanation = "It came through curation, and was then rejected, had no tokens, or lay past --max-tokens."
         return Finding(version, place, "not stored", explanation=explanation)
+
+    def _dropped(self, shard: StoredShard, place: Place, fate: Fate) -> Finding:
+        example = None if place.number is None else DroppedFinder(self._version).stored_at(shard, place)
+        explanation = self._meanings.get(fate, "")
+        return Finding(self._version, place, "dropped", fate=fate, explanation=explanation, example=example)
 
     def _in_kept_column(self, question: Named) -> Iterator[Finding]:
         """Look through the data itself, for the shards that have recorded no URLs or ids."""

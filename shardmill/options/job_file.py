@@ -44,7 +44,9 @@ def load_job_file(path: str | Path) -> JobFile:
 
 def with_absolute_paths(parameters: dict[str, Any]) -> dict[str, Any]:
     """Return a job's parameters with each relative path taken from the working folder."""
-    return _PathRewriter(os.path.abspath, Path.cwd()).rewrite(parameters)
+    rewritten = _PathRewriter(os.path.abspath, Path.cwd()).rewrite(parameters)
+    _resolve_exclusions(rewritten, Path.cwd())
+    return rewritten
 
 
 def refuse_relative_paths(parameters: dict[str, Any]) -> None:
@@ -147,7 +149,8 @@ def _resolve_exclusions(parameters: dict[str, Any], folder: Path) -> None:
     if isinstance(patterns, str):
         patterns = [patterns]
     if isinstance(patterns, list):
-        read["exclude"] = [meaning for pattern in patterns for meaning in _meanings_of_exclusion(pattern, folder)]
+        meanings = [meaning for pattern in patterns for meaning in _meanings_of_exclusion(pattern, folder)]
+        read["exclude"] = [meaning for number, meaning in enumerate(meanings) if meaning not in meanings[:number]]
 
 
 def _meanings_of_exclusion(pattern: Any, folder: Path) -> list[Any]:

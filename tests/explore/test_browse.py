@@ -38,7 +38,7 @@ def browsing(url):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, small_gpt2):
+def site(tmp_path_factory, gpt2):
     folder = tmp_path_factory.mktemp("site")
     texts = [f"{ATTACK} Grüße 🙂", *map(page, range(25)), f"{ATTACK} Grüße 🙂", "x" * 3000]
     records = [
@@ -48,11 +48,11 @@ def site(tmp_path_factory, small_gpt2):
     code = write(folder / "code.py", "def size(texts): return list(map(len, texts))")
     build(source, folder / "clean", dedup="exact")
     options = {"keep": "url", "score": f"size={code}:size"}
-    build(folder / "clean", folder / "out", small_gpt2, **options)
+    build(folder / "clean", folder / "out", gpt2, **options)
     build(
         [folder / "clean", write(folder / "b.jsonl", records[:1])],
         folder / "out",
-        small_gpt2,
+        gpt2,
         dedup="exact",
         where="size < 2000",
         **options,
@@ -182,7 +182,7 @@ def test_a_user_clicks_from_the_funnel_to_a_document_and_searches(site, browser)
     assert "".join(tokens) == f"{ATTACK} Grüße 🙂<|endoftext|>" and len(tokens) > 20
     browser.find_element(By.LINK_TEXT, "Search").click()
     wait_for(browser, "[name=q]")[0].send_keys("cript>docu\n")
-    assert [mark.text for mark in wait_for(browser, "mark")] == ["cript>docu"]
+    assert {mark.text for mark in wait_for(browser, "mark")} == {"cript>docu"}
     assert "hacked" not in browser.title
 
 

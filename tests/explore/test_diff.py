@@ -42,7 +42,7 @@ def test_files_that_both_have_are_not_read(tmp_path):
     assert "train: 1 added, 0 removed, 0 changed" in text and "Skipped 1 file" in text
 
 
-def test_a_document_is_known_by_its_text(tmp_path, small_gpt2, small_smol):
+def test_a_document_is_known_by_its_text(tmp_path, gpt2, small_smol):
     def built(name, labels, tokenizer=None, **options):
         records = [{"text": f"The text {n}.", "label": label, "extra": 1} for n, label in enumerate(labels)]
         build(write(tmp_path / "a.jsonl", records), tmp_path / name, tokenizer, **options)
@@ -51,9 +51,9 @@ def test_a_document_is_known_by_its_text(tmp_path, small_gpt2, small_smol):
     first = built("first", "aab", keep="text,label")
     assert counts(first, built("more columns", "aab")) == (0, 0, 0)
     assert counts(first, built("relabelled", "abba")) == (1, 0, 1)
-    gpt2 = built("gpt2", "aa", small_gpt2)
-    assert counts(first, gpt2) == (0, 1, 0)
-    assert counts(gpt2, built("smol", "aab", small_smol)) == (1, 0, 0)
+    tokens = built("gpt2", "aa", gpt2)
+    assert counts(first, tokens) == (0, 1, 0)
+    assert counts(tokens, built("smol", "aab", small_smol)) == (1, 0, 0)
     moved = asked("diff", first, built("held out", "aab", validation_fraction=0.999))[0]["splits"]
     assert (moved["train"]["removed"], moved["validation"]["added"]) == (3, 3)
 

@@ -12,9 +12,9 @@ TEXTS = [*(page(n, 2) for n in range(30)), f"Grüße 🙂 {GERMAN}", CHINESE, 'a
 
 
 @pytest.mark.parametrize("options", [None, {}, {"pack": 512}, {"keep": "text"}], ids=str)
-def test_it_finds_what_python_finds_also_within_tokens(tmp_path, small_gpt2, options):
+def test_it_finds_what_python_finds_also_within_tokens(tmp_path, gpt2, options):
     source = write(tmp_path / "a.jsonl", TEXTS)
-    build(source, tmp_path / "out", None if options is None else small_gpt2, shard_size=1500, **options or {})
+    build(source, tmp_path / "out", None if options is None else gpt2, shard_size=1500, **options or {})
     chance = random.Random(0)
     starts = [(text, chance.randrange(len(text) - 4)) for text in chance.sample(TEXTS, 6)]
     phrases = [text[start : start + chance.choice([2, 4, 30])] for text, start in starts]

@@ -237,7 +237,7 @@ class _LineParser:
     def _parsed_for(self, column: ColumnRequest, value: Any) -> Any:
         try:
             return self._parsed(value)
-        except UnicodeDecodeError:
+        except (UnicodeDecodeError, msgspec.DecodeError, RecursionError, _BadRecord):
             if column.is_for_lookup:
                 return None
             raise
