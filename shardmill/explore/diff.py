@@ -120,7 +120,8 @@ def changed_documents(
             side = sides[OLD if kind == "removed" else NEW]
             for packed in surplus.addresses[: examples - len(diff.examples[kind])]:
                 address = Address(split, *divmod(packed, 1 << _DOCUMENT_BITS))
-                text = side.texts.of_document(side.texts.document(address))[:_SHOWN_TEXT]
+                text = side.texts.of_document(side.texts.document(address))
+                text = text if len(text) <= _SHOWN_TEXT else f"{text[:_SHOWN_TEXT]}…"
                 diff.examples[kind].append(DocumentShown(address, upstreams.trail(side.version, address).origin, text))
     return diff
 
