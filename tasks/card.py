@@ -31,7 +31,8 @@ def refresh_card(root: Location) -> None:
 
 def check_card(root: Location) -> None:
     """Raise now if the card couldn't be written once a version is published."""
-    _old_and_new(root / README, {}, "")
+    if (root / README).stat():
+        _old_and_new(root / README, {}, "")
 
 
 def _old_and_new(location: Location, files: dict[str, list[str]], text: str) -> tuple[str, str]:

@@ -22,7 +22,7 @@ from shardmill.explore.examples import DroppedFinder
 from shardmill.explore.facts import facts_of
 from shardmill.explore.fate import Inquiry, Line, Named
 from shardmill.explore.job import job_file
-from shardmill.explore.lineage import how_it_was_made, upstream_of
+from shardmill.explore.lineage import how_it_was_made, rebuilding_warnings, upstream_of
 from shardmill.explore.reasons import reasons_of
 from shardmill.explore.search import Hit, Search
 from shardmill.explore.texts import Texts
@@ -74,7 +74,7 @@ class Pages:
             "facts": facts_of(version),
             "how": how_it_was_made(version),
             "upstream": upstream_of(version),
-            "job": job_file(version),
+            "job": job_file(version, rebuilding_warnings(version)),
             "histograms": histograms_of(version, texts),
             "manifests": list(map_ahead(partial(read_manifest, self._root), numbers[:_VERSIONS_LISTED])),
             "numbers": numbers,
@@ -144,7 +144,8 @@ class Pages:
 
         def find(on_progress: OnProgress) -> tuple[Any, list[str]]:
             inquiry = Inquiry(Line.parse(q) if kind == "line" else Named(kind, q), on_progress)
-            return inquiry.findings(version), inquiry.gaps
+            findings = inquiry.findings(version)
+            return findings, inquiry.unreachable if findings else inquiry.unreachable + inquiry.gaps
 
         work = self._background.ask(("fate", str(version), kind, q), find) if q.strip() else {}
         return render("fate.html", {"version": version, "kind": kind, "q": q, "result": None, "progress": None} | work)

@@ -65,6 +65,8 @@ def _print_documents(documents: "DocumentsDiff") -> None:
     for kind, examples in documents.examples.items():
         if examples:
             click.secho(f"\n{kind.capitalize()}, {len(examples):,} of {documents.counts[kind]:,}", bold=True)
-        for address, origin, text in examples:
+        for address, origin, text, changes in examples:
             click.echo(inert(f"  row {address.row} of {address.split}, from {origin}:"))
             click.echo(f"    {inert(text, _CHARACTERS_SHOWN)}")
+            for change in changes:
+                click.echo(inert(f"    {change.name}: {change.old} -> {change.new}"))

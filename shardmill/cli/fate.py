@@ -41,6 +41,8 @@ def fate(
             print_json(finding.as_json())
         else:
             _print_finding(finding)
+    for sentence in inquiry.unreachable:
+        click.echo(f"warning: {inert(sentence)}", err=True)
     if not findings:
         click.echo("\n  ".join(["No such record was found.", *map(inert, inquiry.gaps)]), err=True)
 

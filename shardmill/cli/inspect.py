@@ -89,10 +89,9 @@ def _show_split(version: "Version", split: str, rows: int | None, as_json: bool)
 def _show_rejects(version: "Version", as_json: bool) -> None:
     import msgspec
 
-    from shardmill.format.rejects import read_rejects
     from shardmill.report.records import describe_reject
 
-    for reject in read_rejects(version.root, (shard.receipt for shard in version.shards)):
+    for reject in (reject for shard in version.shards for reject in version.rejects(shard)):
         if as_json:
             print_json(msgspec.to_builtins(reject))
         else:
@@ -105,11 +104,15 @@ def _show_job(version: "Version", as_json: bool) -> None:
     import yaml
 
     from shardmill.explore.job import job_file
+    from shardmill.explore.lineage import rebuilding_warnings
 
+    warnings = rebuilding_warnings(version)
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
     if as_json:
-        print_json(yaml.safe_load(job_file(version)), indent=2)
+        print_json(yaml.safe_load(job_file(version, warnings)), indent=2)
     else:
-        click.echo(job_file(version), nl=False)
+        click.echo(job_file(version, warnings), nl=False)
 
 
 def _as_json(version: "Version") -> dict[str, Any]:

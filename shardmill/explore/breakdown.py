@@ -16,6 +16,7 @@ from shardmill.explore.version import StoredShard, Version
 from shardmill.format.fates import KEPT, Fate, read_fates
 from shardmill.format.hosts import HOSTS_OF_A_SHARD, HostCounts, read_hosts
 from shardmill.format.paths import dataset_of_file
+from shardmill.options.declare import flag_of
 from shardmill.storage.patterns import compile_glob, is_glob
 
 Grouping = Literal["source", "file", "host"]
@@ -78,7 +79,9 @@ def break_down(version: Version, by: Grouping, on_progress: OnProgress = no_prog
     for counts in _with_progress(version, counted, on_progress):
         for name, fate, count in counts:
             totals[name][fate] += count
-    return Breakdown(_largest_first(totals))
+    flags = [flag_of(name) for name in ("sample", "max_tokens") if name in version.manifest.recipe]
+    caveat = f"The records that {' and '.join(flags)} left out are not counted." if flags else ""
+    return Breakdown([group for group in _largest_first(totals) if group.documents], caveat)
 
 
 def has_hosts(version: Version) -> bool:
@@ -105,10 +108,12 @@ def _count_shard(
     names = [name_of(source.url) for source in receipt.sources]
     is_one_group = len(set(names)) == 1
     whole = names[0] if is_one_group else _UNRECORDED
-    if is_one_group or (receipt.origins is None and receipt.files):
+    has_passages = "stride" in version.manifest.recipe
+    if receipt.origins is None or (is_one_group and not has_passages):
         yield whole, KEPT, receipt.counts.documents
-    elif receipt.origins:
-        by_source = version.origins(receipt.origins).documents_by_source(joins_pieces=receipt.counts.divided > 0)
+    else:
+        is_cut = has_passages or receipt.counts.divided > 0
+        by_source = version.origins(receipt.origins).documents_by_source(joins_pieces=is_cut)
         yield from ((names[source], KEPT, count) for source, count in by_source.items())
     unattributed = drop_counts(receipt)
     if receipt.fates and not is_one_group:

@@ -57,9 +57,12 @@ class DocumentShown(NamedTuple):
     address: Address  # in the new version, unless it was removed
     origin: Place
     text: str
+    changes: list[Change]  # if it was changed, the columns that differ
 
     def as_json(self) -> dict[str, Any]:
-        return {**self.address._asdict(), "file": self.origin.file, "position": self.origin.position, "text": self.text}
+        fields = {**self.address._asdict(), "file": self.origin.file, "position": self.origin.position}
+        changes = {change.name: {"old": change.old, "new": change.new} for change in self.changes}
+        return fields | {"text": self.text} | ({"changes": changes} if changes else {})
 
 
 @dataclass
@@ -93,7 +96,9 @@ def _settings(version: Version) -> dict[str, Any]:
     job = job_of(version)
     settings = {"sources": job.get("sources"), "splits": job.get("splits")} | flat_options(job)
     if lineage := version.manifest.lineage:
-        settings |= lineage.layouts
+        upstream_urls = {upstream.url for upstream in lineage.upstream}  # The sources have their versions.
+        settings |= {url: what for url, what in lineage.layouts.items() if url not in upstream_urls}
+    settings.pop("tokenizer", None)  # It is among the models, also if it came with a source dataset.
     return settings | {f"{name} used": model for name, model in models_of(version.manifest).items()}
 
 
@@ -117,13 +122,27 @@ def changed_documents(
         diff.by_split[split] = {kind: surplus.documents for kind, surplus in surpluses.items()}
         diff.counts.update(diff.by_split[split])
         for kind, surplus in surpluses.items():
-            side = sides[OLD if kind == "removed" else NEW]
-            for packed in surplus.addresses[: examples - len(diff.examples[kind])]:
-                address = Address(split, *divmod(packed, 1 << _DOCUMENT_BITS))
-                text = side.texts.of_document(side.texts.document(address))
-                text = text if len(text) <= _SHOWN_TEXT else f"{text[:_SHOWN_TEXT]}…"
-                diff.examples[kind].append(DocumentShown(address, upstreams.trail(side.version, address).origin, text))
+            for addresses in surplus.examples[: examples - len(diff.examples[kind])]:
+                diff.examples[kind].append(_show(sides, split, addresses, upstreams))
     return diff
+
+
+def _show(sides: dict[int, "_Side"], split: str, packed: dict[int, int], upstreams: Upstreams) -> DocumentShown:
+    """Describe a document, given its address on each side that has it."""
+    addresses = {which: Address(split, *divmod(number, 1 << _DOCUMENT_BITS)) for which, number in packed.items()}
+    values = {which: sides[which].texts.document(address) for which, address in addresses.items()}
+    changes = []
+    if len(values) == 2:
+        pairs = {name: (str(values[OLD][name]), str(values[NEW][name])) for name in sides[NEW].other_columns}
+        changes = [Change(name, _cut(old), _cut(new)) for name, (old, new) in pairs.items() if old != new]
+    shown = NEW if NEW in values else OLD
+    side = sides[shown]
+    origin = upstreams.trail(side.version, addresses[shown]).origin
+    return DocumentShown(addresses[shown], origin, _cut(side.texts.of_document(values[shown])), changes)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _SHOWN_TEXT else f"{text[:_SHOWN_TEXT]}…"
 
 
 class _Side:
@@ -182,11 +201,11 @@ class _Side:
             raise UsageError(
                 f"{self.version} and {other} have no text and no column in common, so they can't be compared."
             )
-        self._others = sorted(shared - set(self._identity))
+        self.other_columns = sorted(shared - set(self._identity))
 
     def _hash_group(self, reader: GroupReader, first_rows: Array, group: int) -> Array:
         is_packed = bool(self.version.manifest.pack)
-        names = [*self._identity, *self._others, *([DOC_LENGTHS] if is_packed else [])]
+        names = [*self._identity, *self.other_columns, *([DOC_LENGTHS] if is_packed else [])]
         documents = documents_of(reader.read(group, names), is_packed=is_packed)
         hashes = [0] * len(documents.rows)
         for name in self._identity:
@@ -197,7 +216,7 @@ class _Side:
                 )
             hashes = _hashed_on(hashes, values)
         identities = hashes
-        for name in self._others:
+        for name in self.other_columns:
             hashes = _hashed_on(hashes, documents.columns[name])
         addresses = ((first_rows[group] + documents.rows) << _DOCUMENT_BITS) | documents.numbers
         return np.column_stack(

@@ -13,6 +13,7 @@ import msgspec
 from shardmill.common.threads import map_ahead
 from shardmill.explore import OnProgress, no_progress
 from shardmill.explore.originals import Original, OriginalFinder
+from shardmill.explore.upstream import Upstreams
 from shardmill.explore.version import Place, StoredShard, Version
 from shardmill.format.dropped import EXAMPLES, Dropped, Evidence, read_all_dropped, read_examples
 from shardmill.format.fates import KEPT, Fate, read_fates
@@ -63,7 +64,8 @@ class DroppedFinder:
 
     def __init__(self, version: Version) -> None:
         self._version = version
-        self._originals = OriginalFinder(version)
+        self._upstreams = Upstreams()
+        self._originals = OriginalFinder(version, self._upstreams)
 
     def sample(self, fates: list[Fate], most: int = EXAMPLES) -> list[Sampled]:
         """Return up to `most` examples of each fate. Each shard gives its share, so few shards are read."""
@@ -89,7 +91,7 @@ class DroppedFinder:
         passage = dropped.evidence.passage if dropped.evidence else ""
         return Example(
             dropped,
-            _place_of(shard, dropped),
+            self._upstreams.raw_place(self._version, _place_of(shard, dropped)),
             original=self._originals.find(shard, dropped),
             test_item=self._matched_items.get(passage),
         )
@@ -113,8 +115,12 @@ class DroppedFinder:
             assert file
             documents = read_all_dropped(root, file) if shard.receipt.all_dropped else self._without_texts(shard)
             for dropped in documents:
-                if (dropped.stage, dropped.reason) in wanted:
-                    yield Example(dropped, _place_of(shard, dropped))
+                if (dropped.stage, dropped.reason) not in wanted:
+                    continue
+                if shard.receipt.all_dropped:
+                    yield self.explain(shard, dropped)
+                else:
+                    yield Example(dropped, self._upstreams.raw_place(self._version, _place_of(shard, dropped)))
             on_progress(done, sum(sizes))
 
     def _without_texts(self, shard: StoredShard) -> Iterator[Dropped]:

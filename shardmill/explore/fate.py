@@ -18,8 +18,9 @@ from shardmill.explore.version import Address, Place, StoredShard, Version
 from shardmill.format.arrays import Array, from_numpy, running_total, to_numpy, to_python
 from shardmill.format.dropped import read_examples
 from shardmill.format.fates import KEPT, Fate, read_fates, short_hashes
+from shardmill.format.funnel import EXTRACT
 from shardmill.format.origins import within_of
-from shardmill.format.rejects import read_rejects
+from shardmill.format.receipt import Receipt
 from shardmill.pipeline.lookup import ID_COLUMN
 from shardmill.reader.io.groups import GroupReader
 from shardmill.sources.columns import match_name
@@ -69,7 +70,7 @@ class Finding:
 
     version: Version
     place: Place
-    outcome: Literal["kept", "dropped", "rejected", "not stored"]
+    outcome: Literal["kept", "dropped", "rejected", "not stored", "not found"]
     addresses: list[Address] = field(default_factory=list)  # if it was kept
     fate: Fate = KEPT
     explanation: str = ""
@@ -100,12 +101,13 @@ class Finding:
 
 
 class Inquiry:
-    """One question. After `findings`, `gaps` says what could not be looked into."""
+    """One question. After `findings`, `gaps` says why a record may have been missed."""
 
     def __init__(self, question: Named | Line, on_progress: OnProgress = no_progress) -> None:
         self._question = question
         self._on_progress = on_progress
         self._upstreams = Upstreams()
+        self.unreachable: list[str] = []  # a sentence for each upstream dataset that can't be read
         self.gaps: list[str] = []
 
     def findings(self, version: Version) -> list[Finding]:
@@ -114,15 +116,21 @@ class Inquiry:
         own: list[Finding] = []
         for upstream in self._upstreams.direct(version):
             if isinstance(upstream, str):
-                self.gaps.append(f"{upstream}.")
+                self.unreachable.append(f"{upstream}, so it wasn't asked.")
                 continue
             found += self.findings(upstream)
-            for address in [address for one in found if one.version is upstream for address in one.addresses]:
-                own += self._followed_down(version, upstream, address)
+            for finding in [one for one in found if one.version is upstream and one.addresses]:
+                followed = [one for row in finding.addresses for one in self._followed_down(version, upstream, row)]
+                own += [replace(one, place=finding.place) for one in followed or [_left_out(version, finding)]]
         lookup = _Lookup(version, self._on_progress)
-        own += lookup.at_line(self._question) if isinstance(self._question, Line) else lookup.named(self._question)
+        asked = lookup.at_line(self._question) if isinstance(self._question, Line) else lookup.named(self._question)
+        # A record that was followed down is found here too, if this version knows its URL or id.
+        known = {address for one in own for address in one.addresses}
+        for finding in asked:
+            if not known.intersection(finding.addresses):
+                own.append(replace(finding, place=self._upstreams.raw_place(version, finding.place)))
         self.gaps += dict.fromkeys(lookup.gaps)
-        return found + list({(one.place, one.fate, *one.addresses): one for one in own}.values())
+        return found + _joined(own)
 
     def _followed_down(self, version: Version, upstream: Version, address: Address) -> Iterator[Finding]:
         """Yield what a version did with one document of an upstream version."""
@@ -136,6 +144,22 @@ class Inquiry:
                 yield finding
             elif addresses := list(filter(may_be_it, finding.addresses)):  # The other documents share its line.
                 yield replace(finding, addresses=addresses)
+
+
+def _left_out(version: Version, upstream_finding: Finding) -> Finding:
+    """Return the finding for a record that an upstream version has, and of which this one has no trace."""
+    causes = " ".join(dict.fromkeys(_unrecorded(version, version.shards)))
+    explanation = causes or f"{version} didn't read that part of {upstream_finding.version}."
+    return Finding(version, upstream_finding.place, "not found", explanation=explanation)
+
+
+def _joined(findings: list[Finding]) -> list[Finding]:
+    """Return one finding for all the rows that one record was cut into."""
+    joined: dict[tuple[Any, ...], Finding] = {}
+    for finding in findings:
+        first = joined.setdefault((finding.place, finding.outcome, finding.fate), finding)
+        first.addresses.extend([address for address in finding.addresses if address not in first.addresses])
+    return list(joined.values())
 
 
 def _line_of(version: Version, address: Address) -> Line:
@@ -159,7 +183,7 @@ class _Lookup:
         version = self._version
         hashes = short_hashes(question.spellings())
         hashes = hashes[hashes != 0]
-        if not all(shard.receipt.hosts or (shard.receipt.fates and question.kind == "id") for shard in version.shards):
+        if not all(_lists_kept_records(shard.receipt) for shard in version.shards):
             yield from self._in_kept_column(question)
         matches = map_ahead(
             lambda shard: self._fates_with(shard, f"{question.kind}_hash", hashes), version.shards, _SHARDS_AT_ONCE
@@ -169,7 +193,7 @@ class _Lookup:
             yield from (self._finding(shard, row) for row in rows)
             done += sum(source.end - source.start for source in shard.receipt.sources)
             self._on_progress(done, version.manifest.source_bytes)
-        self._note_unrecorded(version.shards)
+        self.gaps += _unrecorded(version, version.shards)
 
     def at_line(self, line: Line) -> list[Finding]:
         shards = [shard for shard in self._version.shards if _may_have_read(shard, line)]
@@ -180,7 +204,9 @@ class _Lookup:
             if finding.place.number == line.number and line.is_in(finding.place.file)
         ]
         if not findings:
-            self._note_unrecorded(shards)
+            self.gaps += _unrecorded(self._version, shards)
+        if not shards:
+            self.gaps.append(f"{self._version} has read no file whose path ends in {line.file}.")
         return findings
 
     def _near_line(self, shard: StoredShard, line: Line) -> Iterator[Finding]:
@@ -204,7 +230,7 @@ class _Lookup:
                 if unit in _UNITS:
                     place = Place((dropped.file,), dropped.position, int(number))
                     yield self._dropped(shard, place, Fate(dropped.stage, dropped.reason))
-        for reject in read_rejects(self._version.root, [receipt]):
+        for reject in self._version.rejects(shard):
             if reject.position.rpartition(" ")[0] in _UNITS:
                 place = Place((reject.file,), reject.position, reject.number)
                 yield Finding(self._version, place, "rejected", explanation=reject.reason)
@@ -255,25 +281,31 @@ class _Lookup:
                         yield Finding(version, version.place_of(Address(split, row)), "kept", [Address(split, row)])
                 self._on_progress(bytes_before[group + 1], bytes_before[-1])
 
-    def _note_unrecorded(self, shards: list[StoredShard]) -> None:
-        """Say which kinds of record these shards have left out with no note of each."""
-        version = self._version
-        for receipt in (shard.receipt for shard in shards):
-            has_losses = any(row.dropped for row in receipt.funnel)
-            kinds = {
-                "is from a release that recorded only a few of its drops": has_losses and not receipt.fates,
-                "is from a release that recorded no origins": receipt.files and not receipt.origins,
-                "has a transform that changed the number of records, which hides their lines": (
-                    receipt.counts.transform_in != receipt.counts.transform_out
-                ),
-                "skipped blank records, which it doesn't list": receipt.counts.all_skipped,
-                "rejected records, which inspect --rejects lists": receipt.rejects,
-                "doesn't list what --sample left out": "sample" in version.manifest.recipe,
-                "doesn't list what --max-tokens left out": "max_tokens" in version.manifest.recipe,
-            }
-            self.gaps += [f"{version} {kind}." for kind, applies in kinds.items() if applies]
+
+def _unrecorded(version: Version, shards: list[StoredShard]) -> Iterator[str]:
+    """Yield a sentence for each kind of record that these shards have left out with no note of each."""
+    recipe = version.manifest.recipe
+    for receipt in (shard.receipt for shard in shards):
+        has_losses = any(row.dropped for row in receipt.funnel)
+        has_new_records = receipt.counts.transform_in != receipt.counts.transform_out
+        kinds = {
+            "is from a release that recorded only a few of its drops": has_losses and not receipt.fates,
+            "is from a release that recorded no origins": receipt.files and not receipt.origins,
+            "has a transform, whose results can't always be matched to what it was given": has_new_records,
+            "skipped blank records, which it doesn't list": receipt.counts.all_skipped,
+            "rejected records, which inspect --rejects lists": receipt.rejects,
+            "doesn't list what --sample left out": "sample" in recipe,
+            "doesn't list what --max-tokens left out": "max_tokens" in recipe,
+        }
+        yield from (f"{version} {kind}." for kind, applies in kinds.items() if applies)
 
 
 def _may_have_read(shard: StoredShard, line: Line) -> bool:
     urls = [source.url for source in shard.receipt.sources]
     return any(line.is_in(url) or stem_and_suffix(url)[1] in ARCHIVES for url in urls)
+
+
+def _lists_kept_records(receipt: Receipt) -> bool:
+    """Return whether a shard's fates have the records that it kept, which takes a stage after any transform."""
+    later_stages = [row for row in receipt.funnel if row.stage != EXTRACT or not receipt.counts.transform_in]
+    return bool(receipt.fates and later_stages)

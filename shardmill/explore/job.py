@@ -1,5 +1,6 @@
 """The job that built a version. An older version has no lineage, so its job is worked out from what it does have."""
 
+import math
 from typing import Any
 
 import yaml
@@ -31,6 +32,8 @@ def options_of(manifest: Manifest) -> dict[str, Any]:
         del recipe["max_record_size"]
     if recipe.get("parquet_encoding") == WriteOptions().parquet_encoding:
         del recipe["parquet_encoding"]
+    if manifest.counts.rejected_share > WriteOptions().max_rejected:
+        recipe["max_rejected"] = math.ceil(manifest.counts.rejected_share * 100) / 100
     if manifest.exclude:
         recipe["exclude"] = manifest.exclude
     if not recipe.get("keeps_all"):
@@ -87,16 +90,17 @@ def job_of(version: Version) -> dict[str, Any]:
     return job | options_of(version.manifest)
 
 
-def job_file(version: Version) -> str:
+def job_file(version: Version, warnings: list[str]) -> str:
     """Return a job file that builds the version again, into the same dataset."""
     manifest = version.manifest
     job: dict[str, Any] = {"output": version.root.url} | job_of(version)
     if version.root.options:
         job["output_options"] = version.root.options
-    comments = [f"This job built {inert(str(version))}. Run it with: shardmill build --config FILE"]
+    comments = [f"This job built {inert(str(version))}. Run it with: shardmill build --config FILE", *warnings]
     if manifest.lineage is None:
         missing = [what for key, what in _UNRECORDED.items() if key in manifest.recipe]
         comments.append("That version recorded no job, so this one is worked out from its recipe and its files.")
+        comments.append("It lacks any read.subset and read.shard_size. The second changes rows only with encode.pack.")
         comments += [f"Fill in {what}." for what in missing]
     elif str(job.get("read", {}).get("transform")).startswith("<function"):
         comments.append("The transform was passed as a Python function. Fill in read.transform as FILE.py:FN.")

@@ -9,7 +9,7 @@ from shardmill.explore.job import flat_options, job_of, options_of
 from shardmill.explore.upstream import Upstreams
 from shardmill.explore.version import Version
 from shardmill.format.lineage import Upstream
-from shardmill.format.manifest import Manifest, content_digest, latest_manifest
+from shardmill.format.manifest import Manifest, content_digest, list_versions, read_manifest
 from shardmill.options.score_rule import score_rules
 from shardmill.storage import Location, hub
 
@@ -24,14 +24,18 @@ class UpstreamNow:
     upstream: Upstream
     latest: int | None  # None if the dataset can't be read
     has_moved_on: bool | None  # whether its latest version has other content
+    is_gone: bool = False  # whether the dataset is there, but without the version that was read
 
     def __str__(self) -> str:
-        name = inert(f"{self.upstream.url}@{self.upstream.version}")
         if self.latest is None:
-            return f"{name}, which can't be reached from here"
-        return (
-            f"{name}, which has moved on to version {self.latest}" if self.has_moved_on else f"{name}, which is current"
-        )
+            state = "can't be reached from here"
+        elif self.is_gone:
+            state = "has been removed, or replaced by other data"
+        elif self.has_moved_on:
+            state = f"has moved on to version {self.latest}"
+        else:
+            state = "is current"
+        return f"{inert(self.upstream.url)}@{self.upstream.version}, which {state}"
 
 
 def how_it_was_made(version: Version) -> list[tuple[str, str]]:
@@ -117,11 +121,21 @@ def upstream_of(version: Version) -> list[UpstreamNow]:
     return [_as_it_stands(one, version.root.options) for one in upstream]
 
 
+def rebuilding_warnings(version: Version) -> list[str]:
+    """Return a warning for each source dataset that would not give what it gave."""
+    lost = [one for one in upstream_of(version) if one.upstream.is_direct and (one.is_gone or one.latest is None)]
+    return [f"This job can't build the same rows, since it reads {one}." for one in lost]
+
+
 def _as_it_stands(upstream: Upstream, options: dict[str, Any]) -> UpstreamNow:
+    root = Location(upstream.url, options)
     try:
-        latest = latest_manifest(Location(upstream.url, options))
+        numbers = list_versions(root)
+        wanted = {*numbers[-1:], upstream.version}.intersection(numbers)
+        digests = {number: content_digest(read_manifest(root, number)) for number in wanted}
     except ShardmillError:
-        latest = None
-    if latest is None:
+        numbers = []
+    if not numbers:
         return UpstreamNow(upstream, latest=None, has_moved_on=None)
-    return UpstreamNow(upstream, latest.version, has_moved_on=content_digest(latest) != upstream.digest)
+    has_moved_on = digests[numbers[-1]] != upstream.digest
+    return UpstreamNow(upstream, numbers[-1], has_moved_on, is_gone=digests.get(upstream.version) != upstream.digest)

@@ -7,13 +7,14 @@ the example, and is looked up in the version's drops.
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardmill.dedup.drops import SHIFT_IN_SHARD, dropped_documents, originals_of
 from shardmill.dedup.keys import KINDS
 from shardmill.explore.texts import Texts
+from shardmill.explore.upstream import Upstreams
 from shardmill.explore.version import Address, Place, StoredShard, Version
 from shardmill.format.dropped import SHOWN_OF_NEAR_DUPLICATE, Dropped
 from shardmill.format.origins import SCANNED_SPLIT
@@ -21,6 +22,7 @@ from shardmill.format.sidecar import ScannedShard, read_duplicates, read_entries
 from shardmill.records.batch import SHOWN_CONTENT
 
 _STAGE = "dedup"
+_DROP_LISTS_HELD = 64
 _WORDS_COMPARED = 2000
 _WORDS_AROUND = 5
 _WORDS_SHOWN = 30
@@ -55,7 +57,9 @@ class Original:
 class OriginalFinder:
     """Looks up originals in one version."""
 
-    def __init__(self, version: Version) -> None:
+    def __init__(self, version: Version, upstreams: Upstreams) -> None:
+        self._upstreams = upstreams
+        self._drops_of = lru_cache(_DROP_LISTS_HELD)(partial(read_entries, version.root))
         self._version = version
         self._texts = Texts(version)
 
@@ -72,6 +76,7 @@ class OriginalFinder:
         place = holder.place(within, number)
         # The records that a transform made of one batch share a position, so they can't be told apart.
         addresses = self._version.addresses_of(holder, within, number) if place.number is not None else []
+        place = self._upstreams.raw_place(self._version, place)
         if not addresses:  # The original may have been dropped in its turn.
             return Original(place)
         text = self._texts.of_document(self._texts.document(addresses[0]))
@@ -87,7 +92,7 @@ class OriginalFinder:
         """Return the original's number among the documents of all shards."""
         scanned = next(one for one in self._scanned if one.key == shard.receipt.scan_key)
         for pieces in scanned.drops:
-            drops = read_entries(self._version.root, pieces)
+            drops = self._drops_of(pieces)
             for number in originals_of(drops[dropped_documents(drops, SHIFT_IN_SHARD) == dropped.document]):
                 return int(number)
         raise AssertionError("a shard's key covers its drops, so each example is among them")

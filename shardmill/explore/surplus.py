@@ -21,7 +21,7 @@ _ENTRIES_HELD = 1 << 20
 
 class Surplus(NamedTuple):
     documents: int
-    addresses: list[int]  # of a few of the documents, chosen by their hashes
+    examples: list[dict[int, int]]  # For a few, chosen by their hashes, the address on each side that has the document.
 
 
 class SurplusFinder:
@@ -44,12 +44,15 @@ class SurplusFinder:
         """Return the documents that were added, removed, and changed in another column than their identity."""
         self._spill()
         counts = [0, 0, 0]
-        addresses: list[list[int]] = [[], [], []]
+        examples: list[list[dict[int, int]]] = [[], [], []]
         for bucket in range(self._buckets):
-            for kind, entries in enumerate(_compare(self._load(OLD, bucket), self._load(NEW, bucket))):
-                counts[kind] += len(entries)
-                addresses[kind] += entries[: self._examples - len(addresses[kind]), _ADDRESS].tolist()
-        added, removed, changed = (Surplus(count, sorted(some)) for count, some in zip(counts, addresses, strict=True))
+            for kind, addresses in enumerate(_compare(self._load(OLD, bucket), self._load(NEW, bucket))):
+                count = len(next(iter(addresses.values())))
+                counts[kind] += count
+                for index in range(min(count, self._examples - len(examples[kind]))):
+                    examples[kind].append({side: int(of_side[index]) for side, of_side in addresses.items()})
+        in_row_order = (sorted(some, key=lambda addresses: list(addresses.values())) for some in examples)
+        added, removed, changed = map(Surplus, counts, in_row_order)
         return added, removed, changed
 
     def close(self) -> None:
@@ -82,12 +85,15 @@ class SurplusFinder:
         return (np.fromfile(path, np.uint64) if path.exists() else np.zeros(0, np.uint64)).reshape(-1, 3)
 
 
-def _compare(old: Array, new: Array) -> tuple[Array, Array, Array]:
+def _compare(old: Array, new: Array) -> list[dict[int, Array]]:
+    """Return the addresses of the added, the removed and the changed documents, on each side that has them."""
     # Documents that are equal in every column are paired off first. Of the rest, those with one identity are changed.
     old, new = old[_is_surplus(old, new, _WHOLE)], new[_is_surplus(new, old, _WHOLE)]
     old, new = (entries[np.argsort(entries[:, _IDENTITY], kind="stable")] for entries in (old, new))
     is_added = _is_surplus(new, old, _IDENTITY)
-    return new[is_added], old[_is_surplus(old, new, _IDENTITY)], new[~is_added]
+    is_removed = _is_surplus(old, new, _IDENTITY)
+    old, new = old[:, _ADDRESS], new[:, _ADDRESS]
+    return [{NEW: new[is_added]}, {OLD: old[is_removed]}, {NEW: new[~is_added], OLD: old[~is_removed]}]
 
 
 def _is_surplus(ours: Array, theirs: Array, column: int) -> Array:

@@ -68,6 +68,17 @@ class Upstreams:
                 return Trail(steps, f"which document of {upstream} it was is not recorded")
             version, address = upstream, upstream_address
 
+    def raw_place(self, version: Version, place: Place) -> Place:
+        """Return where a record that a version has read was first read, as far as that can be followed."""
+        url = place.files[0]
+        upstream = self.holder_of(url, version) if dataset_of_file(url) else None
+        if not isinstance(upstream, Version) or place.number is None:
+            return place
+        address = _row_at(upstream, place)
+        if upstream.manifest.pack:  # The place doesn't say which of the row's documents it was.
+            return Place((str(upstream),), f"row {address.row} of {address.split}")
+        return self.trail(upstream, address).origin
+
     def direct(self, version: Version) -> list[Version | str]:
         """Return each version that is a source of this one, or why it can't be opened."""
         urls = (source.url for shard in version.shards for source in shard.receipt.sources)
@@ -87,7 +98,9 @@ class Upstreams:
                 if version_found := _search(Location(root_url, downstream.root.options), path, downstream):
                     opened.append(version_found)
                     return version_found
-                self._problems[root_url] = f"{root_url} no longer has the version that was read"
+                is_there = list_versions(Location(root_url, downstream.root.options))
+                problem = "no longer has the version that was read" if is_there else "can't be reached from here"
+                self._problems[root_url] = f"{root_url} {problem}"
             except ShardmillError as error:
                 self._problems[root_url] = f"{root_url} can't be read: {error}"
         return self._problems[root_url]
@@ -104,20 +117,26 @@ def _search(root: Location, path: str, downstream: Version) -> Version | None:
     return None
 
 
+def _row_at(version: Version, place: Place) -> Address:
+    """Return the row that stands at a place in one of a version's own files."""
+    assert place.number
+    file = version.data_files[place.files[0].removeprefix(f"{version.root.url}/")]
+    return Address(file.split, file.rows[place.number - 1])
+
+
 def _address_in(upstream: Version, step: Step) -> Address | None:
     if step.place.number is None:
         return None
-    file = upstream.data_files[step.place.files[0].removeprefix(f"{upstream.root.url}/")]
-    row = file.rows[step.place.number - 1]
+    split, row, _ = _row_at(upstream, step.place)
     if not upstream.manifest.pack:
-        return Address(file.split, row)
+        return Address(split, row)
     # An origin names only the packed row, so the tokens must tell which of its documents it was.
     ids = Texts(step.version).document(step.address).get(INPUT_IDS, [])
-    documents = documents_in_row(upstream.row(file.split, row), is_packed=True)
+    documents = documents_in_row(upstream.row(split, row), is_packed=True)
     candidates = [np.array(document[INPUT_IDS], "<i4").tobytes() for document in documents]
     whole = np.array(ids, "<i4").tobytes()
     if whole in candidates:
-        return Address(file.split, row, candidates.index(whole))
+        return Address(split, row, candidates.index(whole))
     start = np.array(ids[:-1], "<i4").tobytes()  # It has been cut, and may have got a new end token.
     holders = [number for number, candidate in enumerate(candidates) if start in candidate]
-    return Address(file.split, row, holders[0]) if len(holders) == 1 else None
+    return Address(split, row, holders[0]) if len(holders) == 1 else None

@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,8 @@ from shardmill.errors import UsageError
 from shardmill.format.index import read_index, read_receipts
 from shardmill.format.manifest import Manifest
 from shardmill.format.origins import LINE_IN_RANGE, ShardOrigins, Within
-from shardmill.format.receipt import Receipt, StoredFile
+from shardmill.format.receipt import Receipt, Reject, StoredFile
+from shardmill.format.rejects import read_rejects
 from shardmill.format.splits import default_split
 from shardmill.format.versions import open_version
 from shardmill.reader.dataset import Dataset, dataset_of
@@ -174,6 +175,14 @@ class Version:
                     split, range(first_row, rows[split]), range(first_group, groups[split]), digest
                 )
         return files
+
+    def rejects(self, shard: StoredShard) -> Iterator[Reject]:
+        """Yield a shard's rejects, each at its line if that is known."""
+        for reject in read_rejects(self.root, [shard.receipt]):
+            if reject.line_in_range is not None and shard.lines_before is not None:
+                reject.position = f"line {shard.lines_before + reject.line_in_range}"
+            reject.line_in_range = None
+            yield reject
 
     def origins(self, file: StoredFile) -> ShardOrigins:
         return self._read_origins(file.path, file.size, file.sha256)

@@ -47,7 +47,7 @@ def _describe_original(original: Original, *, is_near: bool) -> Iterator[str]:
         return
     yield f"{line}, which is row {original.address.row} of {original.address.split}:"
     if is_near and not original.differences:
-        yield "As far as they were compared, the two differ only in white space."
+        yield "As far as they are stored, with any addresses masked, the two have the same words."
     elif not is_near:
         yield inert(original.content, _CHARACTERS_SHOWN)
     for before, in_duplicate, in_original, after in original.differences:

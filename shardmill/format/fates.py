@@ -6,7 +6,6 @@ short hash, since in full the two would take a tenth as much room as the data.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +15,9 @@ import xxhash
 
 from shardmill.format.arrays import Array, from_numpy
 from shardmill.format.index import read_checked
-from shardmill.format.origins import Within, dictionary_column
+from shardmill.format.origins import Within
 from shardmill.format.receipt import StoredFile
-from shardmill.format.writer import HashedUpload
+from shardmill.format.side_table import ASCENDING, HASHES, TEXT, SideTableWriter, dictionary_column
 from shardmill.storage import Location
 
 _HASH_MASK = np.uint64((1 << 40) - 1)
@@ -26,9 +25,9 @@ _GROUP_DOCUMENTS = 1 << 17
 _GROUP_FILES = 1 << 14
 
 _TEXTS = ("stage", "reason", "member", "unit")
-_NUMBERS = ("source", "number", "url_hash", "id_hash")
+_NUMBERS = {"source": ASCENDING, "number": ASCENDING, "url_hash": HASHES, "id_hash": HASHES}
 _SCHEMA = pa.schema(
-    [pa.field(name, pa.dictionary(pa.int32(), pa.string()), nullable=False) for name in _TEXTS]
+    [pa.field(name, TEXT, nullable=False) for name in _TEXTS]
     + [pa.field(name, pa.int64(), nullable=False) for name in _NUMBERS]
 )
 
@@ -54,10 +53,7 @@ class FatesWriter:
     """Writes the fates of one attempt. Call `write` for each batch, and then `commit` or `discard`."""
 
     def __init__(self, root: Location, path: str) -> None:
-        self._root = root
-        self._path = path
-        self._upload: HashedUpload | None = None
-        self._writer: pq.ParquetWriter | None = None
+        self._table = SideTableWriter(root, path, _SCHEMA, _NUMBERS)
         # These wait to be written. Each array has five rows, and a column for each document.
         self._pending: list[Array] = []
         self._pending_documents = 0
@@ -79,17 +75,10 @@ class FatesWriter:
     def commit(self) -> StoredFile | None:
         """Finish the file and return it, or None if nothing was written."""
         self._write_pending()
-        if self._upload is None or self._writer is None:
-            return None
-        self._writer.close()
-        return self._upload.commit()
+        return self._table.commit()
 
     def discard(self) -> None:
-        if self._upload is not None:
-            self._upload.discard()
-        if self._writer is not None:
-            with suppress(Exception):
-                self._writer.close()
+        self._table.discard()
 
     def _write_pending(self) -> None:
         if not self._pending:
@@ -107,26 +96,10 @@ class FatesWriter:
             from_numpy(np.array([file.source for file in files], np.int64)[file_indices]),
             *map(from_numpy, (numbers, url_hashes, id_hashes)),
         ]
-        self._open_writer().write_batch(pa.record_batch(columns, schema=_SCHEMA))
+        self._table.write(columns)
         self._pending = []
         self._pending_documents = 0
         self._file_indices = {}
-
-    def _open_writer(self) -> pq.ParquetWriter:
-        if self._writer is None:
-            self._upload = HashedUpload(self._root, self._path)
-            encodings = dict.fromkeys(("source", "number"), "DELTA_BINARY_PACKED")
-            encodings |= dict.fromkeys(("url_hash", "id_hash"), "BYTE_STREAM_SPLIT")
-            self._writer = pq.ParquetWriter(
-                self._upload,
-                _SCHEMA,
-                compression="zstd",
-                use_dictionary=list(_TEXTS),
-                column_encoding=encodings,
-                write_statistics=False,
-                store_schema=False,
-            )
-        return self._writer
 
 
 def read_fates(root: Location, file: StoredFile) -> Iterator[pa.RecordBatch]:

@@ -4,18 +4,17 @@ The table has a line for each document. `split` and `row` say where the document
 shard. `source`, `member` and `unit` are the fields of `Within`, and `number` is the document's position there.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.format.arrays import Array, from_numpy, string_array, to_numpy
+from shardmill.format.arrays import Array, from_numpy, to_numpy
 from shardmill.format.index import read_checked
 from shardmill.format.receipt import StoredFile
-from shardmill.format.writer import HashedUpload
+from shardmill.format.side_table import ASCENDING, TEXT, SideTableWriter, dictionary_column
 from shardmill.storage import Location
 
 LINE_IN_RANGE = "line in range"
@@ -27,9 +26,8 @@ SCANNED_SPLIT = ""
 _GROUP_DOCUMENTS = 1 << 17
 _GROUP_FILES = 1 << 14
 
-_TEXT = pa.dictionary(pa.int32(), pa.string())
 _NUMBER = pa.int64()
-_COLUMNS = {"split": _TEXT, "row": _NUMBER, "source": _NUMBER, "member": _TEXT, "unit": _TEXT, "number": _NUMBER}
+_COLUMNS = {"split": TEXT, "row": _NUMBER, "source": _NUMBER, "member": TEXT, "unit": TEXT, "number": _NUMBER}
 _SCHEMA = pa.schema(pa.field(name, kind, nullable=False) for name, kind in _COLUMNS.items())
 
 
@@ -53,10 +51,7 @@ class OriginsWriter:
     """Writes the origins of one attempt. Call `write` for each batch, and then `commit` or `discard`."""
 
     def __init__(self, root: Location, path: str) -> None:
-        self._root = root
-        self._path = path
-        self._upload: HashedUpload | None = None
-        self._writer: pq.ParquetWriter | None = None
+        self._table = SideTableWriter(root, path, _SCHEMA, dict.fromkeys(("row", "source", "number"), ASCENDING))
         self._pending: dict[str, list[_PendingOrigins]] = {}  # The keys are splits.
         self._pending_documents = 0
         self._file_indices: dict[Within, int] = {}
@@ -76,17 +71,10 @@ class OriginsWriter:
     def commit(self) -> StoredFile | None:
         """Finish the file and return it. A shard with no documents has none."""
         self._write_pending()
-        if self._upload is None or self._writer is None:
-            return None
-        self._writer.close()
-        return self._upload.commit()
+        return self._table.commit()
 
     def discard(self) -> None:
-        if self._upload is not None:
-            self._upload.discard()
-        if self._writer is not None:
-            with suppress(Exception):
-                self._writer.close()
+        self._table.discard()
 
     def _index_of(self, file: Within) -> int:
         return self._file_indices.setdefault(file, len(self._file_indices))
@@ -95,32 +83,18 @@ class OriginsWriter:
         """Write a row group for each split that has origins waiting."""
         files = list(self._file_indices)
         for split, batches in self._pending.items():
-            self._open_writer().write_batch(_record_batch(split, batches, files))
+            self._table.write(_columns(split, batches, files))
         self._pending = {}
         self._pending_documents = 0
         self._file_indices = {}
 
-    def _open_writer(self) -> pq.ParquetWriter:
-        if self._writer is None:
-            self._upload = HashedUpload(self._root, self._path)
-            self._writer = pq.ParquetWriter(
-                self._upload,
-                _SCHEMA,
-                compression="zstd",
-                use_dictionary=["split", "member", "unit"],
-                column_encoding=dict.fromkeys(("row", "source", "number"), "DELTA_BINARY_PACKED"),
-                write_statistics=False,
-                store_schema=False,
-            )
-        return self._writer
 
-
-def _record_batch(split: str, batches: list[_PendingOrigins], files: list[Within]) -> pa.RecordBatch:
+def _columns(split: str, batches: list[_PendingOrigins], files: list[Within]) -> list[pa.Array]:
     rows = np.concatenate([batch.rows for batch in batches])
     file_indices = np.concatenate([batch.file_indices for batch in batches])
     numbers = np.concatenate([batch.numbers for batch in batches])
     sources = np.array([file.source for file in files])
-    columns = [
+    return [
         dictionary_column([split], np.zeros_like(file_indices)),
         from_numpy(rows),
         from_numpy(sources[file_indices]),
@@ -128,14 +102,6 @@ def _record_batch(split: str, batches: list[_PendingOrigins], files: list[Within
         dictionary_column([file.unit for file in files], file_indices),
         from_numpy(numbers.astype(np.int64)),
     ]
-    return pa.record_batch(columns, schema=_SCHEMA)
-
-
-def dictionary_column(texts: Sequence[str], indices: Array) -> pa.Array:
-    """Return `texts[i]` for each i of `indices`, as a dictionary array that holds each distinct text once."""
-    codes = {text: code for code, text in enumerate(dict.fromkeys(texts))}
-    text_codes = np.array([codes[text] for text in texts], np.int32)
-    return pa.DictionaryArray.from_arrays(from_numpy(text_codes[indices]), string_array(list(codes)))
 
 
 class StoredOrigin(NamedTuple):

@@ -99,7 +99,7 @@ class Counts(msgspec.Struct, gc=False):
         return Counts(*(a + b for a, b in pairs))
 
 
-class Reject(msgspec.Struct):
+class Reject(msgspec.Struct, omit_defaults=True):
     """A bad record. It is one line of a rejects file."""
 
     file: str
@@ -107,6 +107,7 @@ class Reject(msgspec.Struct):
     reason: str
     size: int
     content: str
+    line_in_range: int | None = None  # if its position counts bytes; see `origins.py`
 
     @property
     def number(self) -> int:

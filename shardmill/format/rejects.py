@@ -12,7 +12,7 @@ from shardmill.storage import Location
 def encode_reject(reject: Reject) -> bytes:
     """Return a reject's line. Any further fields of a reader's subclass are not stored."""
     fields = {name: getattr(reject, name) for name in Reject.__struct_fields__}
-    return msgspec.json.encode(fields) + b"\n"
+    return msgspec.json.encode(Reject(**fields)) + b"\n"
 
 
 def read_rejects(root: Location, receipts: Iterable[Receipt]) -> Iterator[Reject]:

@@ -152,6 +152,7 @@ class Records:
             reason=reason,
             size=int(self.origins.sizes[row]),
             content=content[:SHOWN_CONTENT],
+            line_in_range=int(self.origins.numbers[row]) if self.origins.files[row].described_unit == "byte" else None,
         )
 
 

@@ -112,7 +112,10 @@ class Block:
         start = int(self.edges[row])
         size = int(self.edges[row + 1]) - start
         content = self.data[start : start + min(size, SHOWN_CONTENT)]
-        return raw_reject(self.url, self.place(row), reason, content=content, size=size)
+        reject = raw_reject(self.url, self.place(row), reason, content=content, size=size)
+        if self.unit == "byte":
+            reject.line_in_range = int(self.numbers[row])
+        return reject
 
     def reject_not_utf8(self, row: int) -> NotUtf8:
         return NotUtf8(**asdict(self.reject(row, _NOT_UTF8)))

@@ -3,7 +3,7 @@
 from shardmill.format.receipt import Reject
 
 
-class MissingField(Reject):
+class MissingField(Reject, kw_only=True):
     """A record lacks a field that every record must have."""
 
     column: str  # the name that was asked for

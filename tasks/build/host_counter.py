@@ -1,6 +1,7 @@
 """Count a shard's documents by host and fate."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 from shardmill.curate.url_lists import site_of
 from shardmill.format.fates import Fate
@@ -25,10 +26,10 @@ class HostCounter:
         if len(self._totals) > _MOST_HELD:
             self._keep_commonest(_HELD_AFTER_PRUNING)
 
-    def finish(self) -> HostCounts | None:
+    def finish(self, redact: Callable[[str], str]) -> HostCounts | None:
         """Return the counts, or None if no document had a URL."""
         self._keep_commonest(HOSTS_OF_A_SHARD)
-        plain_form = {host: site_of(host) for host in self._totals}
+        plain_form = {host: redact(site_of(host)) for host in self._totals}
         fates = []
         for fate, counts in sorted(self._by_fate.items()):
             documents = Counter[str]()

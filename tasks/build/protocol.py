@@ -72,7 +72,8 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
         if not lease.unbroken:  # A gc may have got in. Publishing will see whether it took anything.
             lease = leases.enter_context(build_lease(plan.output, executor, reporter))
         published = executor.call("publish", partial(publish, plan, receipts, lease))
-        executor.watch("writing the card", partial(refresh_card, plan.output))
+        if plan.latest is None or published.manifest.version != plan.latest.version:
+            executor.watch("writing the card", partial(refresh_card, plan.output))
         with suppress(Stalled):
             executor.watch("removing sorted keys", partial(remove_spent_files, plan.output, spent_paths))
 

@@ -73,7 +73,7 @@ class StoredDrops(DropLog):
     def commit(self) -> None:
         if examples := self._finished_examples():
             self.examples = store(self._root, self._path("jsonl.gz"), encode_dropped(examples))
-        if counts := self._host_counter.finish():
+        if counts := self._host_counter.finish(self._redact):
             self.hosts = store(self._root, self._path("hosts.json.gz"), encode_hosts(counts))
         self.fates = self._fates_writer.commit()
         if self._all_upload:

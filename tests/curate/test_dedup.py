@@ -137,7 +137,7 @@ def test_conversations_are_compared_without_what_they_share(tmp_path):
     records = [*different, *copies, {"messages": "no conversation"}]
     assert deduplicated(tmp_path, records, messages_column="messages", max_rejected=0.5) == list(range(len(different)))
     shown = [json.loads(line) for line in cli("inspect", tmp_path / "out", "--dropped", "--json").stdout.splitlines()]
-    assert shown[0]["repeats"]["content"] == f"{sentence(1)}\n\n{sentence(-1)}"
+    assert f"{sentence(1)}\n\n{sentence(-1)}" in [one["repeats"]["content"] for one in shown]
 
 
 @pytest.mark.parametrize("dedup", ["exact", "near"])
@@ -217,7 +217,7 @@ def test_a_build_that_is_cut_off_goes_on_from_there(tmp_path, calls, monkeypatch
     assert texts_of(tmp_path / "out") == texts[:450] and len(done) == len(set(done))
 
 
-@pytest.mark.parametrize("suffix", ["scan", "run", "json.gz", "jsonl"])
+@pytest.mark.parametrize("suffix", ["scan", "run", "json.gz", "jsonl.gz"])
 def test_a_damaged_sidecar_is_found_and_repaired(tmp_path, suffix):
     source, out = write(tmp_path / "in.jsonl", ["a", "b", "a"]), tmp_path / "out"
     build(source, out, dedup="exact")

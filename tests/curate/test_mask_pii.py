@@ -1,5 +1,6 @@
 """--mask-pii."""
 
+import gzip
 import json
 from collections import Counter
 
@@ -9,6 +10,7 @@ import pytest
 
 from shardmill.curate.addresses import mask_addresses, may_have_addresses
 from tests.support.building import build, column, rows, write
+from tests.support.prose import page
 
 EMAIL, IPV4, IPV6 = "email@example.com", "192.0.2.1", "2001:db8::1"
 MASKED = {
@@ -74,4 +76,15 @@ def test_no_address_is_left_in_the_examples_or_the_rejects(tmp_path):
     build(source, tmp_path / "out", mask_pii=True, dedup="exact", max_rejected=1)
     assert column(tmp_path / "out", "text") == [EMAIL]
     stored = [path.read_bytes() for path in (tmp_path / "out").rglob("*.jsonl")]
+    stored += [gzip.decompress(path.read_bytes()) for path in (tmp_path / "out").glob("curation/*.jsonl.gz")]
     assert len(stored) == 3 and all(EMAIL.encode() in content and b"ada@" not in content for content in stored)
+
+
+def test_of_two_near_duplicates_the_one_stays_that_is_first_as_they_are_stored(tmp_path):
+    """Once masked, each two are the same text, and so belong to one split."""
+    texts = [f"{page(n)} Write to {name}@mill.org." for name in ("ada", "bo") for n in range(20)]
+    source = write(tmp_path / "in.jsonl", [{"text": text, "n": n} for n, text in enumerate(texts)])
+    build(source, tmp_path / "out", mask_pii=True, dedup="near", validation_fraction=0.5)
+    assert sorted(n for split in ("train", "validation") for n in column(tmp_path / "out", "n", split=split)) == [
+        *range(20)
+    ]

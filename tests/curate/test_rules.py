@@ -141,7 +141,7 @@ def test_the_funnel_accounts_for_every_document_and_byte(tmp_path, gpt2, dedup):
         ("curly_bracket", "line 3"),
         ("evals.txt", "line 4"),
     ]
-    assert shown[2]["content"].startswith("…" + sentence("2 3"))
+    assert shown[2]["evidence"]["passage"].startswith(sentence("2 3"))
 
 
 def test_clean_text_is_stored_as_edited_or_the_job_is_refused(tmp_path):

@@ -51,6 +51,8 @@ def test_a_document_is_known_by_its_text(tmp_path, gpt2, small_smol):
     first = built("first", "aab", keep="text,label")
     assert counts(first, built("more columns", "aab")) == (0, 0, 0)
     assert counts(first, built("relabelled", "abba")) == (1, 0, 1)
+    (changed,) = asked("diff", first, tmp_path / "relabelled")[0]["examples"]["changed"]
+    assert (changed["row"], changed["changes"]) == (1, {"label": {"old": "a", "new": "b"}})
     tokens = built("gpt2", "aa", gpt2)
     assert counts(first, tokens) == (0, 1, 0)
     assert counts(tokens, built("smol", "aab", small_smol)) == (1, 0, 0)

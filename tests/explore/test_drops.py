@@ -51,9 +51,7 @@ def web(tmp_path_factory, gpt2):
         "decontaminate": str(folder / "evals.jsonl"),
         "thresholds": {"gopher_short_doc": 20},
     }
-    built = build(
-        folder / "in", folder / "out", gpt2, filter="gopher,fineweb", dedup="near", max_rejected=1, **options
-    )
+    built = build(folder / "in", folder / "out", gpt2, filter="gopher,fineweb", dedup="near", max_rejected=1, **options)
     write(folder / "report.md", built.report)
     shutil.rmtree(folder / "in")  # A colleague has only the dataset.
     (folder / "evals.jsonl").unlink()
@@ -270,3 +268,23 @@ def test_a_released_dataset_shows_what_it_has():
         "dropped",
     ]
     assert json.dumps(asked("inspect", url)[0]["lineage"]["job"]["curate"]) == '{"dedup": "near"}'
+
+
+def test_a_reject_in_a_later_range_has_its_line(tmp_path, numbers):
+    lines = as_jsonl(["1 2"] * 500) + b"{broken\n" + as_jsonl([{"text": [1]}, "3"])
+    build(write(tmp_path / "a.jsonl", lines), tmp_path / "out", numbers, shard_size=2000, max_rejected=1)
+    assert sorted(one["position"] for one in asked("inspect", tmp_path / "out", "--rejects")) == [
+        "line 501",
+        "line 502",
+    ]
+    assert [one["outcome"] for one in asked("fate", tmp_path / "out", "--line", "a.jsonl:502")] == ["rejected"]
+
+
+def test_passages_count_as_their_document(tmp_path, numbers):
+    source = write(tmp_path / "a.jsonl", [{"text": "1 2 3 4 5 6 7 8 9", "id": n} for n in range(3)])
+    build(source, tmp_path / "out", numbers, max_length=4, stride=1, keep="id")
+    assert [one["documents"] for one in asked("inspect", tmp_path / "out", "--by", "file")] == [3]
+    (finding,) = asked("fate", tmp_path / "out", "--id", 1)
+    assert [one["row"] for one in finding["rows"]] == [
+        n for n, id in enumerate(column(tmp_path / "out", "id")) if id == 1
+    ]

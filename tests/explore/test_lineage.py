@@ -165,3 +165,50 @@ def test_released_datasets_open_in_every_command(manifests, tmp_path):
     assert asked("diff", url, url)[0]["added"] == 0
     assert asked("fate", url, "--id", "none") == []
     assert export(url, tmp_path, "parquet").tokens
+
+
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        ("{k: [v for v, n in zip(batch[k], batch['n']) if n] for k in batch}", "bc"),
+        ("{k: values[::-1] for k, values in batch.items()}", "cba"),
+        ("{'id': batch['id'][1:], 'text': [text.upper() for text in batch['text'][1:]]}", "bc"),
+        ("pyarrow.table(batch).take([2, 1]).to_pydict()", "cb"),
+    ],
+)
+def test_a_transform_that_filters_or_sorts_keeps_each_line(tmp_path, body, kept):
+    records = [
+        {"id": f"doc {name}", "n": n, "text": "other" if name == "c" else "same"} for n, name in enumerate("abc")
+    ]
+    code = write(tmp_path / "code.py", f"import pyarrow\ndef edit(batch): return {body}")
+    build(write(tmp_path / "a.jsonl", records), tmp_path / "out", transform=f"{code}:edit")
+    for line, name in enumerate("abc", start=1):
+        (finding,) = asked("fate", tmp_path / "out", "--line", f"a.jsonl:{line}")
+        assert finding.get("rows") == ([{"split": "train", "row": kept.index(name)}] if name in kept else None)
+        assert asked("fate", tmp_path / "out", "--id", f"doc {name}") == [finding]
+
+
+def test_a_transform_that_cuts_records_up_claims_no_line(tmp_path):
+    code = write(tmp_path / "code.py", "def edit(batch): return {k: values * 2 for k, values in batch.items()}")
+    build(write(tmp_path / "a.jsonl", ["one", "two"]), tmp_path / "out", transform=f"{code}:edit")
+    assert asked("trace", tmp_path / "out", "--row", 1)[0]["documents"][0]["place"] == "transformed batch from line 1"
+    assert asked("fate", tmp_path / "out", "--line", "a.jsonl:1") == []
+
+
+def test_a_record_that_a_later_build_left_out_does_not_end_as_kept(chain):
+    build(chain / "clean", chain / "some", sample=0.5, where="id != 7")
+    kept = set(column(chain / "some", "id"))
+    for record_id in range(2, 12):
+        first, last = asked("fate", chain / "some", "--id", record_id)
+        assert (last["outcome"] == "kept") == (record_id in kept)
+        assert (last["dataset"], last["position"]) == (f"{chain}/some", first["position"])
+        if last["outcome"] == "not found":
+            assert "--sample" in last["explanation"]
+
+
+def test_the_printed_job_warns_of_an_upstream_that_was_made_anew(chain):
+    assert "warning" not in shown("inspect", chain / "tokens", "--job")
+    shutil.rmtree(chain / "clean")
+    build(write(chain / "raw.jsonl", ["1"]), chain / "clean")
+    assert "# This job can't build the same rows" in shown("inspect", chain / "tokens", "--job")
+    assert "replaced by other data" in shown("inspect", chain / "tokens")

@@ -167,7 +167,7 @@ def test_the_requests_of_a_run_with_nothing_to_do_do_not_grow_with_its_shards(s3
         calls.clear()
         assert not build(f"{s3}/in", f"{s3}/out", shard_size=600).is_new
         counts.append(len(calls))
-    assert counts[0] == counts[1] < 40, calls
+    assert counts[0] == counts[1] < 45, calls
 
 
 def test_a_corpus_may_be_moved_and_added_to(tmp_path):

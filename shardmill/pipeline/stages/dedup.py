@@ -1,5 +1,7 @@
 """Drop the documents that repeat an earlier one. The context's matcher knows which those are: see `dedup/`."""
 
+from collections import Counter
+
 import numpy as np
 
 from shardmill.dedup.keys import KINDS, Rank
@@ -10,6 +12,7 @@ from shardmill.pipeline.curation import Batch, CurationStage, Judgement
 from shardmill.pipeline.identify import is_for_validation
 from shardmill.pipeline.recipe import Recipe
 from shardmill.pipeline.stage import Context
+from shardmill.pipeline.stages.mask_pii import MaskPii
 from shardmill.records.batch import Records
 
 
@@ -48,5 +51,7 @@ class Dedup(CurationStage):
         if not is_training(records.split):
             return np.full(len(records), Rank.HELD_OUT)
         if self.recipe.read.validation_fraction:
+            if self.recipe.curate.mask_pii:  # A record's split follows from its text as it is stored.
+                records = MaskPii(self.recipe).masked(records, Counter())
             return np.where(is_for_validation(self.recipe, records), Rank.MOVED_TO_VALIDATION, Rank.TRAINING)
         return np.full(len(records), Rank.TRAINING)

@@ -11,7 +11,7 @@ from shardmill.curate.addresses import EMAILS, IP_ADDRESSES, mask_addresses, may
 from shardmill.format.arrays import from_numpy, string_array
 from shardmill.pipeline.curation import Batch, CurationStage, Judgement
 from shardmill.pipeline.stage import Context
-from shardmill.records.batch import Values, as_list
+from shardmill.records.batch import Records, Values, as_list
 from shardmill.sources.columns import match_name
 
 
@@ -32,16 +32,18 @@ class MaskPii(CurationStage):
         return mask_addresses(text, Counter())
 
     def judge(self, batch: Batch, context: Context) -> Judgement:
-        records = batch.records
-        inputs, columns = dict(records.inputs), dict(records.columns)
         counts = Counter({EMAILS: 0, IP_ADDRESSES: 0})
+        masked = self.masked(batch.records, counts)
+        return Judgement(np.zeros(len(masked), np.uint16), records=masked, replaced=counts)
+
+    def masked(self, records: Records, counts: Counter[str]) -> Records:
+        inputs, columns = dict(records.inputs), dict(records.columns)
         for name in inputs.keys() & self.recipe.shape.columns.values():
             inputs[name] = _masked_column(inputs[name], counts)
             if stored_name := match_name(name, columns):
                 is_same_text = self.recipe.shape.is_single_text
                 columns[stored_name] = inputs[name] if is_same_text else _masked_column(columns[stored_name], Counter())
-        masked = replace(records, inputs=inputs, columns=columns)
-        return Judgement(np.zeros(len(records), np.uint16), records=masked, replaced=counts)
+        return replace(records, inputs=inputs, columns=columns)
 
 
 def _masked_column(values: Values, counts: Counter[str]) -> Values:

@@ -1,6 +1,5 @@
 """Run the user's function on each batch."""
 
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -16,6 +15,7 @@ from shardmill.format.fates import Fate
 from shardmill.format.funnel import REMOVED, TRANSFORM
 from shardmill.pipeline.drop_log import DropLog, Drops
 from shardmill.pipeline.lookup import with_urls_and_ids
+from shardmill.pipeline.row_matching import match_rows
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.pipeline.user_function import UserFunction
 from shardmill.records.batch import Origins, Records, Values, as_list, values_at
@@ -46,29 +46,22 @@ class Transform(StreamingStage):
                 yield result
 
     def _note_removed(self, given: Records, result: Records, log: DropLog) -> None:
-        """Tell of the records that the function removed. That shows only if it leaves the other texts as they are."""
-        if len(result) >= len(given):
+        """Tell of the records that the function removed, if its results could be matched to them."""
+        if len(result) >= len(given) or any(file.is_transformed for file in result.origins.files[:1]):
             return
-        before, after = (self._texts_of(records) for records in (given, result))
-        if not before or len(after) != len(result) or not set(before).issuperset(after):
-            return
-        left = Counter(after)
-        removed = []
-        for row, text in enumerate(before):
-            left[text] -= 1
-            if left[text] < 0:
-                removed.append(row)
         drops = Drops(
             fate=Fate(TRANSFORM, REMOVED),
             records=with_urls_and_ids(given, self.recipe),
-            documents=Documents.of_texts(string_array(before)),
-            places=np.array(removed),
+            documents=Documents.of_texts(string_array(self._texts_of(given))),
+            places=np.flatnonzero(~np.isin(given.origins.positions, result.origins.positions)),
         )
-        log.note_dropped(drops)
+        if len(drops.places):  # The documents of one packed row share a position.
+            log.note_dropped(drops)
 
     def _texts_of(self, records: Records) -> list[str]:
         name = match_name(self.recipe.read.text_column, records.columns)
-        return [value if isinstance(value, str) else "" for value in as_list(records.columns[name])] if name else []
+        values = as_list(records.columns[name]) if name else [""] * len(records)
+        return [value if isinstance(value, str) else "" for value in values]
 
     def _unpacked(self, rows: Records) -> list[Records]:
         """Return the batches to give the function. It gets the documents of a packed dataset, and not its rows."""
@@ -105,8 +98,8 @@ def transformed(
 def _apply(function: UserFunction, records: Records) -> Records:
     """Return the records that the function makes of these.
 
-    As with `datasets.map`, a result with as many rows as the input keeps the input's other columns. Any other result
-    can't be matched to the input row by row, so the origin of its records is the start of the batch.
+    As with `datasets.map`, a result with as many rows as the input keeps the input's other columns. If any other
+    result can't be matched to the input row by row, the origin of its records is the start of the batch.
     """
     origins = records.origins
     given = {name: as_list(values) for name, values in records.columns.items()}
@@ -118,9 +111,11 @@ def _apply(function: UserFunction, records: Records) -> Records:
         if name in given and values:
             columns[name] = _restore_untouched(records.columns[name], given[name], values)
     rows = max(map(len, returned.values()), default=0)
-    if rows == len(records):
-        return replace(records, columns=records.columns | columns)
-    return replace(records, origins=_start_of_batch(origins, rows), columns=columns)
+    if matched := match_rows(given, returned):
+        origins = origins[np.array(matched)]
+    elif rows != len(records):
+        origins = _start_of_batch(origins, rows)
+    return replace(records, origins=origins, columns=records.columns | columns if rows == len(records) else columns)
 
 
 def _restore_untouched(original: Values, given: list[Any], returned: list[Any]) -> Values:
