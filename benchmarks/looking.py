@@ -5,7 +5,8 @@ import random
 import re
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import httpx
@@ -16,6 +17,7 @@ from benchmarks.bench import GPT2, SHARDMILL
 from benchmarks.measure import MIB, folder_size, mib, table, verdict
 from benchmarks.synthetic import unrepeated
 from shardmill.pipeline.drop_log import DropLog
+from shardmill.tasks.build import example_sample
 from shardmill.tasks.build.stored_drops import StoredDrops
 from tests.support.building import build
 
@@ -30,8 +32,8 @@ def run(bench):
     source = _with_urls(unrepeated(bench.empty("web"), texts, SIZE))
     _cost_in_a_build(bench, source)
     dataset = bench.work / "looked-into"
-    built = bench.build(source, *FLAGS, "--dedup", "near", output=dataset).result
-    _storage(dataset, built)
+    for flags in (["--dedup", "near"], FLAGS, [*FLAGS, "--dedup", "near"]):
+        _storage(dataset, bench.build(source, *flags, output=dataset).result)
     _search(bench, dataset)
     _pages(bench, source)
 
@@ -60,7 +62,7 @@ def _storing_no_drops():
 
 
 def _cost_in_a_build(bench, source):
-    """Both builds run in this process, and CPU time is compared, since the difference is less than a run's noise."""
+    """The builds run in this process, and CPU time is compared, since the difference is less than a run's noise."""
 
     def cpu_seconds():
         started = time.process_time()
@@ -68,13 +70,20 @@ def _cost_in_a_build(bench, source):
         return time.process_time() - started
 
     cpu_seconds()
-    storing, bare = [], []
+    settings = {
+        "storing no drops": _storing_no_drops,
+        "as it is": nullcontext,
+        # A shard of a very large build has next to no share of the examples.
+        "as a small part of a large build": partial(patch.object, example_sample, "_EXAMPLES_OF_A_DATASET", 0),
+    }
+    seconds = {name: [] for name in settings}
     for _ in range(bench.repeat):
-        storing.append(cpu_seconds())
-        with _storing_no_drops():
-            bare.append(cpu_seconds())
-    seconds = [f"{min(each):.1f} s" for each in (storing, bare)]
-    table(("storing drops", "storing none", "ratio of rates"), (*seconds, verdict(min(bare) / min(storing), 0.97)))
+        for name, setting in settings.items():
+            with setting():
+                seconds[name].append(cpu_seconds())
+    bare = min(seconds["storing no drops"])
+    rows = [(name, f"{min(each):.1f} s", verdict(bare / min(each), 0.97)) for name, each in seconds.items()]
+    table(("the build", "least CPU time", "ratio of rates"), *rows)
 
 
 def _storage(dataset, built):

@@ -42,8 +42,8 @@ for _size in range(5, 11):
 
 _BANNED_PHRASES = {"lorem_ipsum": "lorem ipsum", "curly_bracket": "{"}
 _ENDS_OF_REPEATS = {
-    "dup_para_frac": "\n\n+",
-    "dup_para_char_frac": "\n\n+",
+    "dup_para_frac": "\n\n",
+    "dup_para_char_frac": "\n\n",
     "dup_line_frac": "\n",
     "dup_line_char_frac": "\n",
     "char_dup_ratio": "\n",
@@ -78,19 +78,22 @@ def _told_apart(value: float, limit: float) -> str:
 def _repeats(rule: str, text: str) -> str:
     """Return the lines, paragraphs or runs of words that take most of the text, if the rule is about such repeats."""
     if rule in _ENDS_OF_REPEATS:
-        pieces = [piece.strip() for piece in re.split(_ENDS_OF_REPEATS[rule], text.replace("\r\n", "\n"))]
-        counts = Counter(filter(None, pieces))
-        shown = _PASSAGES_SHOWN
+        pieces = text.replace("\r\n", "\n").split(_ENDS_OF_REPEATS[rule])
+        counts: dict[str, int] = Counter(filter(None, map(str.strip, pieces)))
     elif found := _NGRAM_RULE.match(rule):
-        words = _WORD.findall(text)
-        shifted = (words[start:] for start in range(int(found["size"])))
-        counts = Counter(map(" ".join, zip(*shifted, strict=False)))
-        shown = 1  # The next ones would be the same words, moved on by one.
+        size = int(found["size"])
+        counts = _commonest_run(text.split(), size) or _commonest_run(_WORD.findall(text), size)
     else:
         return ""
     repeats = [(piece, count) for piece, count in counts.items() if count > 1]
     repeats.sort(key=lambda repeat: -len(repeat[0]) * (repeat[1] - 1))
-    return "\n".join(f"{count:,} times: {_whole_words(piece, 0)}" for piece, count in repeats[:shown])
+    return "\n".join(f"{count:,} times: {_whole_words(piece, 0)}" for piece, count in repeats[:_PASSAGES_SHOWN])
+
+
+def _commonest_run(words: list[str], size: int) -> dict[str, int]:
+    """Return the commonest run of so many words with its count, if any repeats. The next would mostly overlap it."""
+    runs = Counter(zip(*(words[start:] for start in range(size)), strict=False))
+    return {" ".join(run): count for run, count in runs.most_common(1) if count > 1}
 
 
 def _whole_words(text: str, start: int) -> str:

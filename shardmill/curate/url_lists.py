@@ -86,7 +86,7 @@ def listed_entry(url: str, listed: Array) -> str:
 
 def site_of(url: str) -> str:
     """Return the host of a URL in its plain form, without any "www."."""
-    return _without_www(_parse(url.lower()).host)
+    return _without_www(url if _PLAIN_HOST.fullmatch(url) else _parse(url.lower()).host)
 
 
 def _are_listed(entries: list[str], listed: Array) -> Array:

@@ -21,6 +21,8 @@ from shardmill.storage.location import RandomAccessFile
 
 EXAMPLES = 100
 """How many of the documents that were dropped for one reason a version has as examples, if there are so many."""
+SHOWN_OF_TEXT = 600
+"""The characters that an example has."""
 SHOWN_OF_NEAR_DUPLICATE = 10_000
 """The characters that such an example has. It needs more than others, to show where it differs from its original."""
 

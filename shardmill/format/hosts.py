@@ -8,7 +8,7 @@ from shardmill.format.index import read_checked
 from shardmill.format.receipt import StoredFile
 from shardmill.storage import Location
 
-HOSTS_OF_A_SHARD = 2000
+HOSTS_OF_A_SHARD = 1000
 """In a crawl nearly every page has a host of its own, so storing them all would take too much room."""
 
 

@@ -7,11 +7,11 @@ import msgspec
 
 from shardmill.dedup.keys import KINDS
 from shardmill.format.columns import INPUT_IDS
-from shardmill.format.dropped import SHOWN_OF_NEAR_DUPLICATE, Dropped
+from shardmill.format.dropped import SHOWN_OF_NEAR_DUPLICATE, SHOWN_OF_TEXT, Dropped
 from shardmill.format.origins import Within
 from shardmill.pipeline.drop_log import Case, Drops
 from shardmill.pipeline.recipe import Recipe
-from shardmill.records.batch import SHOWN_CONTENT, Values, as_list
+from shardmill.records.batch import Values, as_list
 from shardmill.sources.columns import match_name
 
 _NEAR_DUPLICATE = KINDS[1]
@@ -72,8 +72,8 @@ class DroppedDocument:
             dropped.content = redact(dropped.content)
         else:
             # It is cut to its size only afterwards, since the half of an address would not be recognised.
-            shown = SHOWN_OF_NEAR_DUPLICATE if dropped.reason == _NEAR_DUPLICATE else SHOWN_CONTENT
-            dropped.content = redact(dropped.content[: shown + SHOWN_CONTENT])[:shown]
+            shown = SHOWN_OF_NEAR_DUPLICATE if dropped.reason == _NEAR_DUPLICATE else SHOWN_OF_TEXT
+            dropped.content = redact(dropped.content[: shown + SHOWN_OF_TEXT])[:shown]
         dropped.url, dropped.id, dropped.columns = _redacted([dropped.url, dropped.id, dropped.columns], redact)
         if evidence:
             fields = _redacted(msgspec.structs.asdict(evidence), redact)

@@ -19,16 +19,19 @@ from shardmill.tasks.plan.shards import Shard
 
 T = TypeVar("T")
 
-_EXAMPLES_OF_A_DATASET = 2000
-_MOST_FOR_SIZE = 128
+_EXAMPLES_OF_A_DATASET = 1500
+_BYTES_FOR_AN_EXAMPLE = 2 * MIB
+_MOST_FOR_SIZE = 64
 
 
 def example_budget(shard: Shard, share_of_build: float) -> int:
     """Return how many examples a shard may store, over all reasons.
 
-    It gets its share of the dataset's, and one for each MiB, for the reasons that are common only in it.
+    It gets its share of the dataset's, and a few for its size, for the reasons that are common only in it.
     """
-    return math.ceil(_EXAMPLES_OF_A_DATASET * share_of_build + min(shard.weight / MIB, _MOST_FOR_SIZE))
+    return math.ceil(
+        _EXAMPLES_OF_A_DATASET * share_of_build + min(shard.weight / _BYTES_FOR_AN_EXAMPLE, _MOST_FOR_SIZE)
+    )
 
 
 class ExampleSample(Generic[T]):
@@ -54,6 +57,8 @@ class ExampleSample(Generic[T]):
     def add(self, fate: Fate, count: int, examples: list[tuple[int, T]]) -> None:
         """Take note of `count` drops. `examples` are those that were `wanted`, each after its random number."""
         self._seen[fate] += count
+        if not examples:
+            return
         chosen = self._chosen.setdefault(fate, [])
         chosen += examples
         chosen.sort(key=lambda example: example[0])

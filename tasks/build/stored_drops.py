@@ -26,6 +26,7 @@ from shardmill.tasks.plan.shards import Shard
 
 # Most examples are soon replaced by others. So their evidence is found only at the end, or once their texts take this.
 _MOST_UNFINISHED = 8 * MIB
+_MOST_UNWRITTEN = 10_000  # documents, whose fates are quicker to write together
 _FAST_GZIP = 1
 
 
@@ -39,6 +40,8 @@ class StoredDrops(DropLog):
         self._redact = partial(redacted, stages_of(recipe))
         self._names = OriginNames(shard)
         self._fates_writer = FatesWriter(root, self._path("fates.parquet"))
+        self._unwritten: dict[Fate, list[Origins]] = {}
+        self._unwritten_count = 0
         self._host_counter = HostCounter()
         self._sample = ExampleSample[DroppedDocument](shard, example_budget)
         self._unfinished_size = 0
@@ -71,6 +74,7 @@ class StoredDrops(DropLog):
             self._store_in_full([document.finish(self._redact) for document in documents])
 
     def commit(self) -> None:
+        self._write_fates()
         if examples := self._finished_examples():
             self.examples = store(self._root, self._path("jsonl.gz"), encode_dropped(examples))
         if counts := self._host_counter.finish(self._redact):
@@ -86,11 +90,22 @@ class StoredDrops(DropLog):
             self._all_upload.discard()
 
     def _note_fate(self, fate: Fate, origins: Origins) -> None:
-        blanks = [""] * len(origins.numbers)
-        urls = blanks if origins.urls is None else origins.urls.tolist()
-        ids = blanks if origins.ids is None else origins.ids.tolist()
-        self._fates_writer.write(fate, *self._names.runs(origins.files), numbers=origins.numbers, urls=urls, ids=ids)
-        self._host_counter.add(fate, urls)
+        self._unwritten.setdefault(fate, []).append(origins)
+        self._unwritten_count += len(origins.numbers)
+        if self._unwritten_count >= _MOST_UNWRITTEN:
+            self._write_fates()
+
+    def _write_fates(self) -> None:
+        for fate, batches in self._unwritten.items():
+            origins = Origins.join(batches)
+            blanks = [""] * len(origins.numbers)
+            urls = blanks if origins.urls is None else origins.urls.tolist()
+            ids = blanks if origins.ids is None else origins.ids.tolist()
+            files, runs = self._names.runs(origins.files)
+            self._fates_writer.write(fate, files, runs, numbers=origins.numbers, urls=urls, ids=ids)
+            self._host_counter.add(fate, urls)
+        self._unwritten = {}
+        self._unwritten_count = 0
 
     def _take_examples(self, drops: Drops) -> None:
         examples = []

@@ -1,4 +1,4 @@
-"""The pages, from the real command. Those that are marked slow open them in Chromium."""
+"""The pages, from the real command. The last tests open them in Chromium."""
 
 import os
 import re
@@ -111,6 +111,7 @@ def test_it_only_reads_and_answers_only_to_its_own_name(site):
             assert response.status_code in (400, 404) and "can&#39;t be shown" in response.text.replace("'", "&#39;")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["format_2/curated", "format_2/targets", "format_1/packed-split"])
 def test_released_datasets_open(name):
     with browsing(ROOT / "tests/format" / name) as address:

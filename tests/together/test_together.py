@@ -255,6 +255,7 @@ def test_the_fate_of_a_traced_row_leads_back_to_it(trial):
         assert {"split": split, "row": row} in findings[-1]["rows"]
 
 
+@pytest.mark.slow
 def test_the_printed_job_and_an_export_give_the_same_rows(trial):
     first, again = trial.first_output, trial.folder / "again"
     splits = trial.first_build.manifest.splits
