@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shardmill.errors import UsageError
 
@@ -13,7 +13,7 @@ GIB = 1 << 30
 
 _SIZE = re.compile(r"\s*(?P<number>\d+(?:\.\d+)?)\s*(?:(?P<prefix>[kmgt])(?P<binary>i?))?b?\s*", re.IGNORECASE)
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
-_LONGEST_BAR = 30
+_SHORTEST_NAME = 12
 
 
 def parse_size(size: int | str) -> int:
@@ -76,7 +76,21 @@ def wrapped(text: str, width: int) -> str:
     return "\n".join(lines)
 
 
-def histogram(lengths: list[int]) -> str:
+def as_table(rows: Sequence[Sequence[str]], width: int | None = None) -> str:
+    """Return a table of names and numbers. To fit a `width`, a name that is too long loses its middle."""
+    name_width, *number_widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    if width:
+        name_width = min(name_width, max(width - sum(number_widths) - 2 * len(number_widths), _SHORTEST_NAME))
+    lines = []
+    for name, *numbers in rows:
+        if len(name) > name_width:
+            head = name_width // 3
+            name = f"{name[:head]}…{name[head + 1 - name_width :]}"
+        lines.append("  ".join([name.ljust(name_width), *map(str.rjust, numbers, number_widths)]).rstrip())
+    return "\n".join(lines)
+
+
+def histogram(lengths: list[int], longest_bar: int = 30) -> str:
     """Return a bar chart of documents by length. `lengths[i]` counts those with 2**i to 2**(i + 1) - 1 tokens."""
     used = [bucket for bucket, count in enumerate(lengths) if count]
     if not used:
@@ -84,8 +98,8 @@ def histogram(lengths: list[int]) -> str:
     lines = []
     for bucket in range(used[0], used[-1] + 1):
         label = f"{2**bucket:,} to {2 ** (bucket + 1) - 1:,}"
-        bar = "#" * math.ceil(_LONGEST_BAR * lengths[bucket] / max(lengths))
-        lines.append(f"{label:>22}  {bar:<{_LONGEST_BAR}}  {lengths[bucket]:,}")
+        bar = "#" * math.ceil(longest_bar * lengths[bucket] / max(lengths))
+        lines.append(f"{label:>22}  {bar:<{longest_bar}}  {lengths[bucket]:,}")
     return "\n".join(lines)
 
 

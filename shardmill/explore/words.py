@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardmill.common.text import inert, plural
+from shardmill.common.text import as_table, inert, plural
 from shardmill.explore.breakdown import Breakdown
 from shardmill.explore.examples import DroppedFinder, Example
 from shardmill.explore.originals import Original
@@ -11,6 +11,7 @@ from shardmill.explore.version import Version
 
 _CHARACTERS_SHOWN = 200
 _REASONS_EXPLAINED = 25
+_WIDEST_TABLE = 90
 
 
 def describe_reason(reason: Reason) -> str:
@@ -54,19 +55,18 @@ def _describe_original(original: Original, *, is_near: bool) -> Iterator[str]:
         yield inert(f"differs: {before} [dropped: {in_duplicate}] [kept: {in_original}] {after}")
 
 
-def describe_breakdown(breakdown: Breakdown, title: str, most: int, *, longest_name: int = 60, reasons: int = 2) -> str:
+def describe_breakdown(breakdown: Breakdown, title: str, most: int, width: int | None = None) -> str:
+    """With a `width`, each group's commonest reason stands below it, and not beside it."""
     groups = breakdown.notable(most)
-    rows = [(title, "documents", "kept", "", "most often dropped as")]
-    for group in groups:
-        name = inert(group.name)
-        name = name if len(name) <= longest_name else "…" + name[-longest_name:]
-        losses = ", ".join(f"{inert(fate.reason)} {count:,}" for fate, count in group.losses[:reasons])
-        rows.append((name, f"{group.documents:,}", f"{group.kept:,}", f"{group.kept_share:.0%}", losses))
-    name_width, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [
-        "  ".join([name.ljust(name_width), *map(str.rjust, numbers, widths), losses]).rstrip()
-        for name, *numbers, losses in rows
-    ]
+    rows = [(inert(one.name), f"{one.documents:,}", f"{one.kept:,}", f"{one.kept_share:.0%}") for one in groups]
+    header, *table = as_table([(title, "documents", "kept", "share"), *rows], width or _WIDEST_TABLE).split("\n")
+    lines = [header if width else f"{header}  most often dropped as"]
+    for line, group in zip(table, groups, strict=True):
+        losses = [f"{inert(fate.reason)} {count:,}" for fate, count in group.losses]
+        if width:
+            lines += [line, *(f"  most often dropped as {loss}" for loss in losses[:1])]
+        else:
+            lines.append(f"{line}  {', '.join(losses[:2])}".rstrip())
     if len(groups) < len(breakdown.groups):
         lines.append(f"These are the largest of {len(breakdown.groups):,}, and then those that lost the most.")
     return "\n".join([*lines, breakdown.caveat]).rstrip()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardmill.common.text import format_size, inert
+from shardmill.common.text import as_table, format_size, inert
 from shardmill.format.funnel import FunnelStage, Loss
 
 _NEARLY_ALL = 0.9
@@ -30,15 +30,16 @@ _HEADER = _Row("stage and reason", "documents in", "out", "text in", "out", "kep
 
 
 def describe_funnel(funnel: list[FunnelStage]) -> str:
+    return as_table([_HEADER, *(row for stage in funnel for row in _rows_of(stage))]) if funnel else ""
+
+
+def describe_narrow_funnel(funnel: list[FunnelStage], width: int) -> str:
+    """Return the funnel with only what each stage let through, after one row for what came in."""
     if not funnel:
         return ""
-    rows = [_HEADER, *(row for stage in funnel for row in _rows_of(stage))]
-    title_width, *number_widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = []
-    for title, *numbers in rows:
-        cells = [title.ljust(title_width), *map(str.rjust, numbers, number_widths)]
-        lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)
+    rows = [row for stage in funnel for row in _rows_of(stage)]
+    top = [("stage and reason", "documents", "text", "kept"), ("came in", rows[0].documents_in, rows[0].bytes_in, "")]
+    return as_table([*top, *((row.title, row.documents_out, row.bytes_out, row.kept) for row in rows)], width)
 
 
 def _rows_of(stage: FunnelStage) -> Iterator[_Row]:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import textwrap
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,13 @@ from shardmill.common.text import format_size, histogram, inert, plural, wrapped
 from shardmill.format.manifest import Manifest
 from shardmill.format.receipt import Reject
 from shardmill.format.splits import TRAIN, default_split, training_splits
-from shardmill.report.funnel import describe_funnel
+from shardmill.report.funnel import describe_funnel, describe_narrow_funnel
 from shardmill.report.records import REJECTS_SHOWN, describe_counts, describe_reject
 from shardmill.report.scores import describe_scores
 
 _WAYS_OF_READING_SHOWN = 20
-_REPORT_WIDTH = 90  # characters, which fit Prefect's page at 1280 pixels
+REPORT_WIDTH = 63
+"""So many characters fit on a line of a report in Prefect's UI, in a window of 1280 pixels."""
 _EXAMPLE_BATCH_SIZE = 8
 _EXAMPLE_SEQ_LEN = 2048
 
@@ -105,21 +107,21 @@ def _as_markdown(build: FinishedBuild) -> str:
     if result.rejected > REJECTS_SHOWN:
         rejects_title += f": the first {REJECTS_SHOWN} of {result.rejected:,}"
     sections = {
-        "What curation dropped": describe_funnel(build.manifest.funnel),
+        "What curation dropped": describe_narrow_funnel(build.manifest.funnel, REPORT_WIDTH),
         "Why": build.reasons,
         "By source": build.by_source,
         "To see the rest": _commands_to_look(build),
-        "Scores": describe_scores(build.manifest.scores),
+        "Scores": describe_scores(build.manifest.scores, REPORT_WIDTH),
         "How the files were read": "\n".join(_ways_of_reading(build)),
         rejects_title: "\n".join(map(describe_reject, build.first_rejects)),
-        "Documents by length, in tokens": histogram(build.manifest.lengths),
+        "Documents by length, in tokens": textwrap.dedent(histogram(build.manifest.lengths, longest_bar=15)),
         "Read it with": _reading_code(build),
     }
     blocks = [f"## {_heading(result)}", code_block(result.output), "\n".join(table)]
     for title, text in sections.items():
         is_to_be_copied = title in ("To see the rest", "Read it with")
         if text:
-            blocks.append(f"### {title}\n\n{code_block(text if is_to_be_copied else wrapped(text, _REPORT_WIDTH))}")
+            blocks.append(f"### {title}\n\n{code_block(text if is_to_be_copied else wrapped(text, REPORT_WIDTH))}")
     return "\n\n".join(blocks)
 
 

@@ -17,13 +17,12 @@ from shardmill.pipeline.planning import advice_by_stage
 from shardmill.pipeline.recipe import Recipe
 from shardmill.report.funnel import funnel_warnings
 from shardmill.report.records import first_rejects
-from shardmill.report.summary import BuildResult, FinishedBuild, Summary, Throughput, summarize
+from shardmill.report.summary import REPORT_WIDTH, BuildResult, FinishedBuild, Summary, Throughput, summarize
 from shardmill.tasks.build.publish import Published
 from shardmill.tasks.plan.planner import Plan
 from shardmill.tasks.run.step import Stats
 
 _SOURCES_SHOWN = 20
-_LONGEST_NAME = 28
 
 
 def closing_summary(
@@ -42,9 +41,7 @@ def closing_summary(
             reasons = describe_reasons(version)
             breakdown = break_down(version, "source")
             if len(breakdown.groups) > 1:
-                by_source = describe_breakdown(
-                    breakdown, "source", _SOURCES_SHOWN, longest_name=_LONGEST_NAME, reasons=1
-                )
+                by_source = describe_breakdown(breakdown, "source", _SOURCES_SHOWN, REPORT_WIDTH)
     build = FinishedBuild(
         result=_result(plan, published, receipts, stats),
         manifest=published.manifest,

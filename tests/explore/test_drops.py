@@ -78,8 +78,8 @@ def test_the_report_says_what_each_rule_means_within_its_width(web):
     for text in ("It has fewer than 20 words.", "Repeated lines make up over 1% of its length.", "test item: Finish"):
         assert text in report and text in shown("inspect", web, "--dropped")
     assert f"shardmill inspect {web}@1 --dropped" in report
-    assert re.search(r"b\.jsonl +4 +0 +0% +gopher_short_doc 4", report)
-    assert max(len(line) for line in report.splitlines() if "shardmill" not in line and "|" not in line) <= 90
+    assert re.search(r"b\.jsonl +4 +0 +0%\n  most often dropped as gopher_short_doc 4", report)
+    assert max(len(line) for line in report.splitlines() if "shardmill" not in line and "|" not in line) <= 63
 
 
 def test_every_rule_has_a_meaning():
