@@ -20,7 +20,8 @@ from shardmill.explore.breakdown import Grouping, break_down, has_hosts
 from shardmill.explore.diff import changed_documents, changed_options
 from shardmill.explore.examples import DroppedFinder
 from shardmill.explore.facts import facts_of
-from shardmill.explore.fate import Inquiry, Line, Named
+from shardmill.explore.fate import Inquiry
+from shardmill.explore.findings import Line, Named
 from shardmill.explore.job import job_file
 from shardmill.explore.lineage import how_it_was_made, rebuilding_warnings, upstream_of
 from shardmill.explore.reasons import reasons_of

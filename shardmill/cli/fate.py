@@ -11,7 +11,7 @@ from shardmill.common.text import inert
 from shardmill.errors import UsageError
 
 if TYPE_CHECKING:
-    from shardmill.explore.fate import Finding
+    from shardmill.explore.findings import Finding
 
 
 @click.command()
@@ -27,7 +27,8 @@ def fate(
     dataset: str, url: str | None, record_id: str | None, line: str | None, as_json: bool, storage: tuple[str, ...]
 ) -> None:
     """Say what became of one record of the sources, in DATASET and in the datasets that it was made from."""
-    from shardmill.explore.fate import Inquiry, Line, Named
+    from shardmill.explore.fate import Inquiry
+    from shardmill.explore.findings import Line, Named
 
     if [url, record_id, line].count(None) != 2 or not (url or record_id or line or "").strip():
         raise UsageError("name the record with one of --url, --id and --line.")

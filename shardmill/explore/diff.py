@@ -76,10 +76,10 @@ class DocumentsDiff:
 
 
 def changed_options(old: Version, new: Version) -> list[Change]:
-    before, after = _settings(old), _settings(new)
     if not old.manifest.lineage or not new.manifest.lineage:
         # A version with no lineage knows its files, and only the options that went into its recipe.
-        before, after = _settings(_without_lineage(old)), _settings(_without_lineage(new))
+        old, new = _without_lineage(old), _without_lineage(new)
+    before, after = _settings(old), _settings(new)
     return [
         Change(name, before.get(name), after.get(name))
         for name in before | after

@@ -150,7 +150,7 @@ def _resolve_exclusions(parameters: dict[str, Any], folder: Path) -> None:
         patterns = [patterns]
     if isinstance(patterns, list):
         meanings = [meaning for pattern in patterns for meaning in _meanings_of_exclusion(pattern, folder)]
-        read["exclude"] = [meaning for number, meaning in enumerate(meanings) if meaning not in meanings[:number]]
+        read["exclude"] = list({repr(meaning): meaning for meaning in meanings}.values())  # Each is listed once.
 
 
 def _meanings_of_exclusion(pattern: Any, folder: Path) -> list[Any]:
