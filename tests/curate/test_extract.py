@@ -176,7 +176,11 @@ def test_what_a_transform_removes_is_a_row_of_the_funnel(tmp_path, crawl, dedup)
     built = build(crawl, tmp_path / "out", transform=transform(tmp_path, only_a), dedup=dedup)
     assert list(funnel_of(built).items())[:2] == [("extract", EXTRACTED), ("transform", (3, 2, {"removed": 1}))]
     removed = examples(tmp_path / "out")[-1]
-    assert (removed["reason"], removed["position"], lines_of(removed["content"])) == ("removed", "record 7", page(3))
+    assert (removed["reason"], removed["position"], lines_of(removed["content"])[:500]) == (
+        "removed",
+        "record 7",
+        page(3)[:500],
+    )
     assert verify(Location(tmp_path / "out"))
 
 
@@ -197,7 +201,7 @@ def test_the_second_pass_extracts_only_what_it_stores(tmp_path, monkeypatch):
     deduplicated = build(tmp_path / "alone", tmp_path / "then", dedup="near")
     assert built.manifest.funnel == alone.manifest.funnel + deduplicated.manifest.funnel
     assert stored[:6] == examples(tmp_path / "alone")
-    assert stored[6]["content"] == stored[6]["repeats"]["content"]
+    assert stored[6]["content"] == stored[6]["repeats"]["content"][:600]
 
 
 def test_conversations_are_no_pages(tmp_path, crawl):

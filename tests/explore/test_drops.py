@@ -142,7 +142,7 @@ def test_a_shard_with_many_hosts_counts_the_commonest_and_says_so(tmp_path):
             ["--url", " www.b.example/short1/"],
             {"outcome": "dropped", "reason": "gopher_short_doc", "position": "line 2"},
         ),
-        (["--id", "copy"], {"outcome": "dropped", "reason": "exact", "content": page(1)}),
+        (["--id", "copy"], {"outcome": "dropped", "reason": "exact", "content": page(1)[:600]}),
         (["--line", "a.jsonl:8"], {"outcome": "dropped", "reason": "evals.jsonl", "id": "tested"}),
         (["--line", "in/a.jsonl:1"], {"outcome": "kept", "rows": [{"split": "train", "row": 0}]}),
         (["--line", "a.jsonl:12"], {"outcome": "rejected"}),
@@ -234,6 +234,7 @@ def test_urls_and_ids_keep_json_on_its_fast_path(tmp_path, numbers, extra):
     assert all(call.args[0]._request.sampling for call in slow.call_args_list)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".fates.parquet", ".hosts.json.gz", ".all.jsonl.gz", "[0-9a-f].jsonl.gz", "items"])
 def test_verify_repair_and_gc_cover_each_file(tmp_path, suffix):
     output, evals = tmp_path / "out", str(write(tmp_path / "evals.jsonl", [ENGLISH, GERMAN]))

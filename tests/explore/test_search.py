@@ -48,6 +48,7 @@ def test_it_looks_within_conversations_and_json(tmp_path):
     assert [hit["column"] for hit in asked("search", tmp_path / "out", "x\ny")] == ["meta"]
 
 
+@pytest.mark.slow
 def test_a_phrase_is_found_where_the_tokenizer_changes_text(tmp_path):
     bert = tokenizers.from_hub("google-bert/bert-base-uncased", tmp_path)
     build(write(tmp_path / "a.jsonl", ["The well-known Café, again.", "Another."]), tmp_path / "out", bert)

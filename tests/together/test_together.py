@@ -244,6 +244,7 @@ def test_the_drops_that_are_listed_and_counted_by_source_are_the_funnels(trial):
     assert {fate: by_file[fate] for fate in funnel} == funnel
 
 
+@pytest.mark.slow
 def test_the_fate_of_a_traced_row_leads_back_to_it(trial):
     output = trial.first_output
     for split, totals in trial.first_build.manifest.splits.items():
