@@ -55,6 +55,7 @@ def test_the_rows_and_counts_are_the_oracles(trial):
     trial.check(trial.first_build, trial.first_output, trial.case.container)
 
 
+@pytest.mark.slow
 def test_every_other_container_gives_the_same_dataset(trial):
     """The oracle's answer differs only for the shuffled tar, whose files are read in another order."""
     for container in cases.CONTAINERS:
