@@ -84,7 +84,8 @@ def test_rounds_of_sorting_compare_the_same_pairs(tmp_path):
     for name, shard_size, sort_size in (("a", 10**6, 10**7), ("b", 9000, 900)):
         with patch.object(Budget, "sort_size", sort_size), patch("shardmill.dedup.matchers._RUN_ENTRIES", 1):
             built = build(source, tmp_path / name, dedup="near", shard_size=shard_size, validation_fraction=0.3)
-        originals = {one["position"]: one["repeats"]["position"] for one in examples(tmp_path / name)}
+        near = examples(tmp_path / name, "--reason", "near")  # An exact copy may name any earlier one.
+        originals = {one["position"]: one["repeats"]["position"] for one in near}
         results.append([column(tmp_path / name, "text", split="validation"), built.manifest.funnel, originals])
     assert results[0][:2] == results[1][:2]
     in_both = results[0][2].keys() & results[1][2].keys()

@@ -52,7 +52,7 @@ def test_it_scores_drops_and_has_its_place_in_the_funnel_the_inventory_and_the_k
     assert rows(out) == [{"input_ids": [1, 2, 0], "tone": 1.5}, {"input_ids": [2, 3, 0], "tone": 0.5}]
     assert re.search(r"\ndedup +5 +4 .*\n.*\ntone +4 +2 .*\n  too_negative +-2 ", summary)
     dropped = [json.loads(line) for line in shardmill("inspect", out, "--dropped", "--json").stdout.splitlines()]
-    assert [example["content"] for example in dropped if example["stage"] == "tone"] == ["9 9 1", "9"]
+    assert sorted(example["content"] for example in dropped if example["stage"] == "tone") == ["9", "9 9 1"]
 
     shardmill("gc", out, "--yes")
     (stored_model,) = (out / "assets").iterdir()

@@ -34,7 +34,7 @@ def test_it_resumes_after_a_kill_and_equals_one_in_a_single_shard(prefect_api, s
     result = json.loads(done.stdout)
     assert column(f"{s3}/out") == column(tmp_path / "whole") and len(column(tmp_path / "whole")) == 149
     assert result["dropped"] == 451 and f"; {result['shards_built']} scanned" not in done.stderr
-    assert whole.summary.split("\n\n")[1].rpartition("\n")[0] in done.stderr
+    assert whole.summary.split("\n\n")[1].partition("\nSee what")[0] in done.stderr
     assert done.stderr.count("Dask dashboard") == 1
 
 
