@@ -89,7 +89,8 @@ def test_gc_aborts_only_its_own_abandoned_uploads(s3, tmp_path, numbers):
     for key in (STRAY, "data/theirs.bin"):
         root.fs.call_s3("create_multipart_upload", Bucket=root.path, Key=key)
     collect_garbage(root, delete=True)
-    assert [path for path, _ in unfinished_uploads(root)] == ["data/theirs.bin"]
+    left = {path for path, _ in unfinished_uploads(root)}  # MinIO also lists those of other tests' buckets.
+    assert left & {STRAY, "data/theirs.bin"} == {"data/theirs.bin"}
 
 
 def test_gc_yields_to_a_live_build_but_not_to_a_dead_one(run, place):
