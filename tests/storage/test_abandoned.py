@@ -121,7 +121,9 @@ def test_the_uploads_of_others_are_not_aborted(s3, watcher):
     watcher.abandon()
     with pytest.raises(Abandoned):
         abort_upload(root / "file", upload_id)
-    assert unfinished_uploads(root) == [("file", upload_id)]
+    assert ("file", upload_id) in unfinished_uploads(root)
+    # MinIO would list it to the tests of other buckets.
+    root.fs.call_s3("abort_multipart_upload", Bucket=root.path, Key="file", UploadId=upload_id)
 
 
 @pytest.mark.parametrize("status", [503, 501])

@@ -11,7 +11,7 @@ from shardmill.errors import DatasetError, ShardmillError
 from shardmill.format.lease import Holder, Lease
 from shardmill.format.manifest import list_versions, read_manifest
 from shardmill.storage import Location
-from shardmill.storage.upload import unfinished_uploads
+from shardmill.storage.upload import abort_upload, unfinished_uploads
 from shardmill.tasks.gc import collect_garbage
 from shardmill.tasks.verify import verify
 from tests.support.building import Recorder, build, column, counting, number_ids, write
@@ -89,8 +89,11 @@ def test_gc_aborts_only_its_own_abandoned_uploads(s3, tmp_path, numbers):
     for key in (STRAY, "data/theirs.bin"):
         root.fs.call_s3("create_multipart_upload", Bucket=root.path, Key=key)
     collect_garbage(root, delete=True)
-    left = {path for path, _ in unfinished_uploads(root)}  # MinIO also lists those of other tests' buckets.
-    assert left & {STRAY, "data/theirs.bin"} == {"data/theirs.bin"}
+    left = dict(unfinished_uploads(root))
+    assert left.keys() & {STRAY, "data/theirs.bin"} == {"data/theirs.bin"}
+    abort_upload(
+        root / "data/theirs.bin", left["data/theirs.bin"]
+    )  # MinIO would list it to the tests of other buckets.
 
 
 def test_gc_yields_to_a_live_build_but_not_to_a_dead_one(run, place):
