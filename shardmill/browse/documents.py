@@ -8,9 +8,9 @@ from shardmill.explore.texts import Texts, documents_in_row
 from shardmill.explore.upstream import Trail, Upstreams
 from shardmill.explore.version import Address, Version
 from shardmill.format.columns import INPUT_IDS, LABELS, LOSS_MASK, LOSS_MASKS
+from shardmill.reader.batch.targets import IGNORED_LABEL
 
 _CHARACTERS_FOR_A_TOKEN = 4
-_IGNORED_LABEL = -100
 
 
 class Token(NamedTuple):
@@ -79,7 +79,7 @@ class DocumentShower:
         names = LOSS_MASKS if name == INPUT_IDS else [name.replace(INPUT_IDS, LOSS_MASK)]
         masks = [values[one] for one in names if values.get(one)]
         if isinstance(labels := values.get(LABELS), list):
-            masks.append([label != _IGNORED_LABEL for label in labels])
+            masks.append([label != IGNORED_LABEL for label in labels])
         masks = [mask for mask in masks if len(mask) == count]
         return [all(flags) for flags in zip(*masks, strict=True)] if masks else None
 

@@ -21,7 +21,9 @@ NUMBER_BITS = 40
 _RANK_AND_NUMBER_BITS = 42
 _NUMBER_MASK = 2**NUMBER_BITS - 1
 
-KINDS = ("exact", "near")
+EXACT = "exact"
+NEAR = "near"
+KINDS = (EXACT, NEAR)
 """The kinds of duplicate, by the lowest bit of the key that they share."""
 
 

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import pyarrow as pa
 
 from shardmill.common.text import common_length
-from shardmill.common.threads import map_ahead
 from shardmill.errors import UsageError
 from shardmill.explore import OnProgress, no_progress
 from shardmill.explore.examples import drop_counts
@@ -24,7 +23,6 @@ Grouping = Literal["source", "file", "host"]
 _UNRECORDED = "(several files, not told apart)"
 _MOST_HOSTS_HELD = 200_000
 _LEAST_TO_STAND_OUT = 5  # documents
-_SHARDS_AT_ONCE = 4
 
 
 @dataclass
@@ -75,8 +73,7 @@ def break_down(version: Version, by: Grouping, on_progress: OnProgress = no_prog
         return _by_host(version, on_progress)
     name_of = _source_namer(version) if by == "source" else str
     totals: dict[str, Counter[Fate]] = defaultdict(Counter)
-    counted = map_ahead(lambda shard: list(_count_shard(version, shard, name_of)), version.shards, _SHARDS_AT_ONCE)
-    for counts in _with_progress(version, counted, on_progress):
+    for counts in version.map_shards(lambda shard: list(_count_shard(version, shard, name_of)), on_progress):
         for name, fate, count in counts:
             totals[name][fate] += count
     flags = [flag_of(name) for name in ("sample", "max_tokens") if name in version.manifest.recipe]
@@ -86,15 +83,6 @@ def break_down(version: Version, by: Grouping, on_progress: OnProgress = no_prog
 
 def has_hosts(version: Version) -> bool:
     return any(shard.receipt.hosts for shard in version.shards)
-
-
-def _with_progress(version: Version, results: Iterator[Any], on_progress: OnProgress) -> Iterator[Any]:
-    """Yield each shard's result. Progress is counted in the bytes of the shards' sources."""
-    done = 0
-    for shard, result in zip(version.shards, results, strict=True):
-        yield result
-        done += sum(source.end - source.start for source in shard.receipt.sources)
-        on_progress(done, version.manifest.source_bytes)
 
 
 def _largest_first(totals: dict[str, Counter[Fate]]) -> list[Group]:
@@ -160,7 +148,7 @@ def _by_host(version: Version, on_progress: OnProgress) -> Breakdown:
 
     totals: dict[str, Counter[Fate]] = defaultdict(Counter)
     is_complete = True
-    for counts in _with_progress(version, map_ahead(read, version.shards, _SHARDS_AT_ONCE), on_progress):
+    for counts in version.map_shards(read, on_progress):
         is_complete &= counts.is_complete
         for of_fate in counts.fates:
             fate = Fate(of_fate.stage, of_fate.reason)

@@ -111,6 +111,7 @@ class DroppedFinder:
         shards = [shard for shard in self._version.shards if shard.receipt.fates]
         files = [shard.receipt.all_dropped or shard.receipt.fates for shard in shards]
         sizes = [file.size for file in files if file]
+        total = sum(sizes)
         for shard, file, done in zip(shards, files, accumulate(sizes), strict=True):
             assert file
             documents = read_all_dropped(root, file) if shard.receipt.all_dropped else self._without_texts(shard)
@@ -121,7 +122,7 @@ class DroppedFinder:
                     yield self.explain(shard, dropped)
                 else:
                     yield Example(dropped, self._upstreams.raw_place(self._version, _place_of(shard, dropped)))
-            on_progress(done, sum(sizes))
+            on_progress(done, total)
 
     def _without_texts(self, shard: StoredShard) -> Iterator[Dropped]:
         assert shard.receipt.fates

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardmill.dedup.drops import SHIFT_IN_SHARD, dropped_documents, originals_of
-from shardmill.dedup.keys import KINDS
+from shardmill.dedup.keys import NEAR
 from shardmill.explore.texts import Texts
 from shardmill.explore.upstream import Upstreams
 from shardmill.explore.version import Address, Place, StoredShard, Version
@@ -80,7 +80,7 @@ class OriginalFinder:
         if not addresses:  # The original may have been dropped in its turn.
             return Original(place)
         text = self._texts.of_document(self._texts.document(addresses[0]))
-        differences = differences_between(dropped.content, text) if dropped.reason != KINDS[0] else []
+        differences = differences_between(dropped.content, text) if dropped.reason == NEAR else []
         return Original(place, addresses[0], text[:SHOWN_CONTENT], differences)
 
     @cached_property

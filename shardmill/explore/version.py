@@ -3,15 +3,17 @@
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 
 from shardmill.common.text import listed
+from shardmill.common.threads import map_ahead
 from shardmill.errors import UsageError
+from shardmill.explore import OnProgress
 from shardmill.format.index import read_index, read_receipts
 from shardmill.format.manifest import Manifest
 from shardmill.format.origins import LINE_IN_RANGE, ShardOrigins, Within
@@ -23,6 +25,9 @@ from shardmill.reader.dataset import Dataset, dataset_of
 from shardmill.reader.io.catalog import Catalog, catalog_of_version
 from shardmill.storage import Location
 
+T = TypeVar("T")
+
+_SHARDS_AT_ONCE = 4
 _ORIGINS_HELD = 2  # shards
 _RECEIPTS_HELD = 16
 _FILES_SHOWN = 5
@@ -100,7 +105,10 @@ class ListedFile(NamedTuple):
 
 
 class Version:
-    """It reads the index when that is first needed, unless it is given the receipts. Threads may share it."""
+    """One version of a dataset, with its shards, files and origins. Threads may share it.
+
+    It reads the index when that is first needed, unless it is given the receipts.
+    """
 
     def __init__(self, root: Location, manifest: Manifest, receipts: Iterable[Receipt] | None = None) -> None:
         self.root = root
@@ -132,6 +140,14 @@ class Version:
             if lines_before is not None:
                 lines_before = None if receipt.lines is None else lines_before + receipt.lines
         return shards
+
+    def map_shards(self, function: Callable[[StoredShard], T], on_progress: OnProgress) -> Iterator[T]:
+        """Yield a function's result for each shard, in order. Progress is counted in the bytes of their sources."""
+        done = 0
+        for shard, result in zip(self.shards, map_ahead(function, self.shards, _SHARDS_AT_ONCE), strict=True):
+            yield result
+            done += sum(source.end - source.start for source in shard.receipt.sources)
+            on_progress(done, self.manifest.source_bytes)
 
     def choose_split(self, split: str | None) -> str:
         """Return the split that a user has named, or else the training split."""

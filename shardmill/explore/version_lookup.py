@@ -23,12 +23,11 @@ from shardmill.reader.io.groups import GroupReader
 from shardmill.sources.columns import match_name
 from shardmill.sources.files import ARCHIVES, stem_and_suffix
 
-_SHARDS_AT_ONCE = 4
 _UNITS = ("line", "row", "record", "sample")
 
 
 class VersionLookup:
-    """It knows nothing of upstream versions. After a question, `gaps` says why a record may have been missed."""
+    """Answers questions from one version alone. After one, `gaps` says why a record may have been missed."""
 
     def __init__(self, version: Version, on_progress: OnProgress = no_progress) -> None:
         self._version = version
@@ -42,14 +41,9 @@ class VersionLookup:
         hashes = hashes[hashes != 0]
         if not all(_lists_kept_records(shard.receipt) for shard in version.shards):
             yield from self._in_kept_column(question)
-        matches = map_ahead(
-            lambda shard: self._fates_with(shard, f"{question.kind}_hash", hashes), version.shards, _SHARDS_AT_ONCE
-        )
-        done = 0
-        for shard, rows in zip(version.shards, matches, strict=True):
+        matching_rows = partial(self._fates_with, column=f"{question.kind}_hash", values=hashes)
+        for shard, rows in zip(version.shards, version.map_shards(matching_rows, self._on_progress), strict=True):
             yield from (self._finding(shard, row) for row in rows)
-            done += sum(source.end - source.start for source in shard.receipt.sources)
-            self._on_progress(done, version.manifest.source_bytes)
         self.gaps += unrecorded_kinds(version, version.shards)
 
     def at_line(self, line: Line) -> list[Finding]:

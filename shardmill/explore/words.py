@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from shardmill.common.text import as_table, inert, plural
+from shardmill.dedup.keys import NEAR
 from shardmill.explore.breakdown import Breakdown
 from shardmill.explore.examples import DroppedFinder, Example
 from shardmill.explore.originals import Original
@@ -38,7 +39,7 @@ def describe_evidence(example: Example, characters: int | None = _CHARACTERS_SHO
     if dropped.content:
         yield inert(dropped.content, characters)
     if example.original:
-        yield from _describe_original(example.original, is_near=dropped.reason == "near")
+        yield from _describe_original(example.original, is_near=dropped.reason == NEAR)
 
 
 def _describe_original(original: Original, *, is_near: bool) -> Iterator[str]:
@@ -56,7 +57,7 @@ def _describe_original(original: Original, *, is_near: bool) -> Iterator[str]:
 
 
 def describe_breakdown(breakdown: Breakdown, title: str, most: int, width: int | None = None) -> str:
-    """With a `width`, each group's commonest reason stands below it, and not beside it."""
+    """Return a table of the `most` notable groups. To fit a `width`, each one's commonest reason stands below it."""
     groups = breakdown.notable(most)
     rows = [(inert(one.name), f"{one.documents:,}", f"{one.kept:,}", f"{one.kept_share:.0%}") for one in groups]
     header, *table = as_table([(title, "documents", "kept", "share"), *rows], width or _WIDEST_TABLE).split("\n")

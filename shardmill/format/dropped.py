@@ -17,7 +17,6 @@ from shardmill.format.origins import Within
 from shardmill.format.paths import inside
 from shardmill.format.receipt import StoredFile
 from shardmill.storage import Location
-from shardmill.storage.location import RandomAccessFile
 
 EXAMPLES = 100
 """How many of the documents that were dropped for one reason a version has as examples, if there are so many."""
@@ -80,7 +79,7 @@ def read_examples(root: Location, file: StoredFile) -> list[Dropped]:
 def read_all_dropped(root: Location, file: StoredFile) -> Iterator[Dropped]:
     """Yield what --keep-dropped has stored of a shard, holding only a block of the file at a time."""
     location = inside(root, file.path)
-    stored = RandomAccessFile(file.size, lambda start, size: location.read_range(start, start + size))
+    stored = location.as_file(file.size)
     try:
         with gzip.open(io.BufferedReader(stored, _READ_AT_ONCE)) as lines:
             yield from map(_DECODER.decode, lines)

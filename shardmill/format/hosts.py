@@ -9,7 +9,7 @@ from shardmill.format.receipt import StoredFile
 from shardmill.storage import Location
 
 HOSTS_OF_A_SHARD = 1000
-"""In a crawl nearly every page has a host of its own, so storing them all would take too much room."""
+"""How many hosts a shard stores counts of. In a crawl, storing them all would take too much room."""
 
 
 class HostsOfFate(msgspec.Struct):

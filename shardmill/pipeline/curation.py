@@ -103,7 +103,10 @@ class CurationStage(Stage, ABC):
         return None
 
     def meaning(self, reason: str) -> str:
-        """Return a sentence about a document that is dropped for this reason, with any threshold. It has no assets."""
+        """Return a sentence about a document that is dropped for this reason, with any threshold.
+
+        This is also called for a published dataset, so it must not use the stage's assets.
+        """
         return ""
 
     def explain(self, case: Case, context: Context) -> Evidence | None:

@@ -35,7 +35,7 @@ class Drops:
     places: Array
     """Which of those records and documents are dropped."""
     first: int = 0
-    """As in `Batch`."""
+    """The number within the shard of the batch's first document, kept or not."""
     explain: Callable[[Case], Evidence | None] = lambda case: None
 
 

@@ -45,7 +45,7 @@ class Recipe:
     schema: tuple[StoredColumn, ...] = ()
     """The columns that the stages add, and then the kept ones."""
     lookup_columns: tuple[ColumnRequest, ...] = ()
-    """In a curated build, the columns of URLs and of ids, which the sources may lack."""
+    """The columns of URLs and of ids, which the sources may lack. Only a curated build reads them."""
 
     @classmethod
     def of(cls, job: Job) -> "Recipe":

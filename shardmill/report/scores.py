@@ -10,7 +10,7 @@ _SHOWN_IF_NARROW = ("10", "50", "90")
 
 
 def describe_scores(scores: Mapping[str, ScoreSummary], width: int | None = None) -> str:
-    """With a `width`, the table has fewer percentiles."""
+    """Return a table of each score's percentiles. To fit a `width`, it has only three of them."""
     shown = {point: title for point, title in _SHOWN.items() if width is None or point in _SHOWN_IF_NARROW}
     rows = [
         [name, f"{summary.documents:,}", *(f"{summary.percentiles[point]:.4g}" for point in shown)]

@@ -121,6 +121,10 @@ class Location:
 
         return self.call("read", fetch, **retry)
 
+    def as_file(self, size: int) -> "RandomAccessFile":
+        """Return a file object for a file of this size. Each read from it is one request."""
+        return RandomAccessFile(size, lambda start, count: self.read_range(start, start + count))
+
     def blocks(self, size: int) -> Iterator[bytes]:
         """Yield a file of this size in order, a few MiB at a time. The next blocks are fetched meanwhile."""
 

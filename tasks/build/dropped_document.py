@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from shardmill.dedup.keys import KINDS
+from shardmill.dedup.keys import NEAR
 from shardmill.format.columns import INPUT_IDS
 from shardmill.format.dropped import SHOWN_OF_NEAR_DUPLICATE, SHOWN_OF_TEXT, Dropped
 from shardmill.format.origins import Within
@@ -14,13 +14,12 @@ from shardmill.pipeline.recipe import Recipe
 from shardmill.records.batch import Values, as_list
 from shardmill.sources.columns import match_name
 
-_NEAR_DUPLICATE = KINDS[1]
 _SHOWN_OF_VALUE = 200
 _SHOWN_ITEMS = 20
 
 
 class DroppedDocument:
-    """It holds nothing of its batch. Finding its evidence takes time, so that waits for `finish`."""
+    """A dropped document, copied out of its batch. Finding its evidence takes time, so that waits for `finish`."""
 
     def __init__(self, drops: Drops, place: int, within: Within, recipe: Recipe, *, in_full: bool) -> None:
         records, documents = drops.records, drops.documents
@@ -72,7 +71,7 @@ class DroppedDocument:
             dropped.content = redact(dropped.content)
         else:
             # It is cut to its size only afterwards, since the half of an address would not be recognised.
-            shown = SHOWN_OF_NEAR_DUPLICATE if dropped.reason == _NEAR_DUPLICATE else SHOWN_OF_TEXT
+            shown = SHOWN_OF_NEAR_DUPLICATE if dropped.reason == NEAR else SHOWN_OF_TEXT
             dropped.content = redact(dropped.content[: shown + SHOWN_OF_TEXT])[:shown]
         dropped.url, dropped.id, dropped.columns = _redacted([dropped.url, dropped.id, dropped.columns], redact)
         if evidence:

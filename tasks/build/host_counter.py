@@ -12,7 +12,7 @@ _HELD_AFTER_PRUNING = 10_000
 
 
 class HostCounter:
-    """Hosts are counted as their URLs spell them. Only the commonest are brought to a plain form, which is slow."""
+    """Counts hosts as their URLs spell them. Only the commonest are then brought to a plain form, which is slow."""
 
     def __init__(self) -> None:
         self._totals = Counter[str]()

@@ -31,7 +31,7 @@ _FAST_GZIP = 1
 
 
 class StoredDrops(DropLog):
-    """End it with `commit` or `discard`."""
+    """The log that writes a shard's drops to the output. End it with `commit` or `discard`."""
 
     def __init__(self, root: Location, shard: Shard, recipe: Recipe, *, attempt: str, example_budget: int) -> None:
         self._root = root

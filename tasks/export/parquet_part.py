@@ -14,7 +14,6 @@ from shardmill.options.budget import Budget
 from shardmill.reader.io.catalog import Catalog
 from shardmill.reader.io.groups import GroupReader
 from shardmill.storage import Entry, Location
-from shardmill.storage.location import RandomAccessFile
 from shardmill.tasks.run.task import OnProgress, Outcome
 
 _READ_AHEAD = 2  # row groups
@@ -52,8 +51,7 @@ class ParquetPart:
         """Return whether its file is among the output's, and ends in a footer with the right rows and columns."""
         if self.label not in present:
             return False
-        location = self.output / self.label
-        file = RandomAccessFile(present[self.label].size, lambda start, size: location.read_range(start, start + size))
+        file = (self.output / self.label).as_file(present[self.label].size)
         with suppress(pa.ArrowException, OSError):
             stored = pq.ParquetFile(file)
             return bool(

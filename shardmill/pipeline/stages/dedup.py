@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from shardmill.dedup.keys import KINDS, Rank
+from shardmill.dedup.keys import EXACT, KINDS, Rank
 from shardmill.dedup.matchers import Candidates
 from shardmill.format.arrays import Array
 from shardmill.format.splits import is_training
@@ -43,7 +43,7 @@ class Dedup(CurationStage):
         return Judgement(context.matcher.match(candidates))
 
     def meaning(self, reason: str) -> str:
-        if reason == KINDS[0]:
+        if reason == EXACT:
             return "An earlier document has the same text."
         return "An earlier document shares about 77% or more of its runs of 5 words."
 
