@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks.bench import SCRIPTS
 from benchmarks.measure import in_turn, reported, table, verdict
-from shardmill.flows.local_cluster import WORKER_ENVIRONMENT
+from shardmill.flows.clusters.settings import WORKER_ENVIRONMENT
 from tests.support import servers
 
 CLIENTS = ("obstore", "s3fs")

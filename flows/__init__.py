@@ -1,4 +1,4 @@
-"""The Prefect flows that build, verify and export a dataset.
+"""The Prefect flows that build, verify and export a dataset, and that run a workflow of several.
 
 This package holds the only code that imports Prefect or Dask. `definitions.py` is the place to start.
 """
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import check_whole_install
 
 if TYPE_CHECKING:
-    from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
+    from shardmill.flows.definitions import build_dataset, export_dataset, run_workflow, verify_dataset
     from shardmill.options import CurateOptions, EncodeOptions, ReadOptions, RunOptions, WriteOptions
     from shardmill.report.summary import BuildResult
     from shardmill.tasks.export.protocol import ExportResult
@@ -27,6 +27,7 @@ __all__ = [
     "WriteOptions",
     "build_dataset",
     "export_dataset",
+    "run_workflow",
     "verify_dataset",
 ]
 
@@ -42,6 +43,7 @@ _MODULES = {
     "WriteOptions": "shardmill.options",
     "build_dataset": "shardmill.flows.definitions",
     "export_dataset": "shardmill.flows.definitions",
+    "run_workflow": "shardmill.flows.definitions",
     "verify_dataset": "shardmill.flows.definitions",
 }
 

@@ -1,33 +1,44 @@
-"""The three flows as Prefect sees them, with their names and parameters.
+"""The flows as Prefect sees them, with their names and parameters.
 
-Each flow checks its parameters and then calls a `run_` function, which hands an executor and a reporter to the plain
-function in `tasks/` that does the work. A command has checked and planned already, so it calls the `run_` function
+Each flow checks its parameters and then calls a function of `bodies.py`, which hands an executor and a reporter to the
+plain function in `tasks/` that does the work. A command has checked and planned already, so it calls that function
 itself, through `runs.run_as`.
 
 The defaults of the parameters are shown in Prefect's form, and nothing changes them. That is why they can be mutable.
 """
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from distributed import Client
-
+from shardmill.flows.bodies import run_build, run_export, run_verify
+from shardmill.flows.clusters.named import check_cluster
 from shardmill.flows.executor import DaskExecutor
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.runs import is_deployed, reported, shardmill_flow
-from shardmill.options import CurateOptions, EncodeOptions, Job, ReadOptions, RunOptions, WriteOptions, make_job
+from shardmill.flows.subflows import run_subflows
+from shardmill.options import (
+    CurateOptions,
+    EncodeOptions,
+    ExportJob,
+    Job,
+    ReadOptions,
+    RunOptions,
+    VerifyJob,
+    WriteOptions,
+    make_options,
+)
 from shardmill.options.job_file import refuse_relative_paths
-from shardmill.options.secrets import refuse_secrets
-from shardmill.report.summary import BuildResult, Summary
-from shardmill.storage import Location
-from shardmill.tasks.build.protocol import build
-from shardmill.tasks.export.plan import ExportPlan, plan_export
-from shardmill.tasks.export.protocol import ExportResult, export
-from shardmill.tasks.plan.planner import Plan
-from shardmill.tasks.verify import VerifyResult, verify
+from shardmill.options.workflow import WorkflowOptions, make_workflow
+from shardmill.report.summary import BuildResult
+from shardmill.tasks.export.plan import plan_export
+from shardmill.tasks.export.protocol import ExportResult
+from shardmill.tasks.verify import VerifyResult
+from shardmill.tasks.workflow.rehearsal import check_workflow
+
+J = TypeVar("J", Job, VerifyJob, ExportJob)
 
 
-@shardmill_flow("build-dataset")
+@shardmill_flow("build-dataset", Job)
 def build_dataset(
     sources: list[str],
     output: str,
@@ -45,16 +56,10 @@ def build_dataset(
     """Tokenize the sources into Parquet shards, building only what is missing, and publish a version."""
     parameters = dict(locals())  # Nothing but the parameters is defined yet.
 
-    def body(reporter: PrefectReporter) -> BuildResult:
-        job = make_job(parameters)
-        if is_deployed():
-            refuse_relative_paths(job.model_dump())
-        return run_build(job, reporter).result
-
-    return reported(body)
+    return reported(lambda reporter: run_build(_checked(Job, parameters), reporter).result)
 
 
-@shardmill_flow("verify-dataset", version="The version to check. The latest if unset.")
+@shardmill_flow("verify-dataset", VerifyJob)
 def verify_dataset(
     output: str,
     *,
@@ -63,27 +68,11 @@ def verify_dataset(
     run: RunOptions = RunOptions(),  # noqa: B008
 ) -> VerifyResult:
     """Check the size, checksum and counts of every file of a version. Fails if any is bad."""
-
-    def body(reporter: PrefectReporter) -> VerifyResult:
-        refuse_secrets([output, output_options])
-        root = _location(output, output_options)
-        return run_verify(root, version, _run_options(run), reporter)
-
-    return reported(body)
+    parameters = dict(locals())
+    return reported(lambda reporter: run_verify(_checked(VerifyJob, parameters), reporter))
 
 
-@shardmill_flow(
-    "export-dataset",
-    dataset="The dataset's folder or URL. In a deployment, a path is absolute.",
-    output="The folder or URL for the exported files. In a deployment, a path is absolute.",
-    to="The trainer's format, or plain Parquet. bin is nanoGPT's.",
-    version="The version to export. The latest if unset.",
-    tokens_only="Leave out kept columns, and any loss mask.",
-    shuffle="Shuffle the rows of the training splits. If unset, that is done for nanotron, or if there is a seed.",
-    seed="Decides the shuffled order. 0 if unset.",
-    replace="Remove an export of other data from the output first.",
-    source_options="Non-secret fsspec settings for the dataset.",
-)
+@shardmill_flow("export-dataset", ExportJob)
 def export_dataset(
     dataset: str,
     output: str,
@@ -99,54 +88,43 @@ def export_dataset(
     run: RunOptions = RunOptions(),  # noqa: B008
 ) -> ExportResult:
     """Write a version as another trainer's files or as plain Parquet, going on from any that are already there."""
+    parameters = dict(locals())
 
     def body(reporter: PrefectReporter) -> ExportResult:
-        refuse_secrets([str(dataset).strip(), str(output).strip(), source_options, output_options])
-        make_plan = partial(
-            plan_export,
-            root=_location(dataset, source_options),
-            output=_location(output, output_options),
-            to=to,
-            version=version,
-            tokens_only=tokens_only,
-            shuffle=shuffle,
-            seed=seed,
-            replace=replace,
-        )
-        run_options = _run_options(run)
-        plan = DaskExecutor(run_options, reporter).call("plan", make_plan)
-        return run_export(plan, run_options, reporter)
+        job = _checked(ExportJob, parameters)
+        plan = DaskExecutor(job.run, reporter).call("plan", partial(plan_export, job))
+        return run_export(plan, job.run, reporter)
 
     return reported(body)
 
 
-def run_build(job: Job, reporter: PrefectReporter, plan: Plan | None = None, client: Client | None = None) -> Summary:
-    """Build within a flow run. A command passes the plan that it has made, and a local cluster that it has started."""
-    summary = build(job, DaskExecutor(job.run, reporter, client), reporter, plan)
-    reporter.announce(summary)
-    return summary
+@shardmill_flow("run-workflow", WorkflowOptions)
+def run_workflow(
+    *,
+    builds: dict[str, Any] = {},  # noqa: B006
+    exports: dict[str, Any] = {},  # noqa: B006
+    run: RunOptions = RunOptions(),  # noqa: B008
+) -> dict[str, BuildResult | ExportResult]:
+    """Run several builds and exports on one cluster, each after those whose outputs it reads."""
+    parameters = dict(locals())
+
+    def body(reporter: PrefectReporter) -> dict[str, BuildResult | ExportResult]:
+        workflow = make_workflow(parameters)
+        if is_deployed():
+            for node in workflow.nodes:
+                refuse_relative_paths(node.job.model_dump())
+        check_cluster(workflow.run)
+        DaskExecutor(workflow.run, reporter).call("check", partial(check_workflow, workflow))
+        finished = run_subflows(workflow, reporter, build_flow=build_dataset, export_flow=export_dataset)
+        return finished.plain_results()
+
+    return reported(body)
 
 
-def run_verify(root: Location, version: int | None, run: RunOptions, reporter: PrefectReporter) -> VerifyResult:
-    result = verify(root, version, DaskExecutor(run, reporter), reporter)
-    reporter.logger.info(str(result))
-    return result
-
-
-def run_export(plan: ExportPlan, run: RunOptions, reporter: PrefectReporter) -> ExportResult:
-    result = export(plan, DaskExecutor(run, reporter), reporter)
-    reporter.logger.info(f"{result} To read it:\n{result.settings}")
-    return result
-
-
-def _location(url: str, options: dict[str, Any]) -> Location:
-    """Return the place that a parameter names. Python may pass a Path, and a form may add white space."""
-    url = str(url).strip()
+def _checked(model: type[J], parameters: dict[str, Any]) -> J:
+    """Return the job that a flow's parameters describe, or raise."""
+    job = make_options(model, parameters)
     if is_deployed():
-        refuse_relative_paths({"output": url})
-    return Location(url, options)
-
-
-def _run_options(run: RunOptions | dict[str, Any] | None) -> RunOptions:
-    """Return the parameter `run` as its model. Prefect passes on whatever the caller or the form gave."""
-    return RunOptions.model_validate(run or {})
+        refuse_relative_paths(job.model_dump())
+    check_cluster(job.run)
+    return job

@@ -15,10 +15,11 @@ from prefect.types.entrypoint import EntrypointType
 
 from shardmill.errors import UsageError
 from shardmill.flows.api import check_healthy, configured_url
-from shardmill.flows.definitions import build_dataset, export_dataset, verify_dataset
-from shardmill.flows.orphans import watch_for_orphans
-from shardmill.options import EITHER_TOKENIZER_OR_NONE, make_job, with_field_names
+from shardmill.flows.definitions import build_dataset, export_dataset, run_workflow, verify_dataset
+from shardmill.flows.upkeep import Upkeep, drop_missed_runs
+from shardmill.options import EITHER_TOKENIZER_OR_NONE, Job, make_job, with_field_names
 from shardmill.options.job_file import JobFile
+from shardmill.options.workflow import make_workflow
 from shardmill.sources.listing import list_sources
 
 MANUAL = "manual"
@@ -38,25 +39,35 @@ def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[Runner
         try:
             deployments.append(_job_deployment(job, pool))
         except ValueError as error:
-            raise UsageError(f"{job.path}: {error}") from None
+            raise UsageError(f"{job.path}: {with_field_names(str(error))}") from None
     return deployments
 
 
 def _job_deployment(job_file: JobFile, pool: str | None) -> RunnerDeployment:
-    job = make_job(job_file.parameters)
+    flow: Flow[..., Any]
+    if job_file.is_workflow:
+        flow = run_workflow
+        parameters = make_workflow(job_file.parameters).as_parameters()
+    else:
+        flow = build_dataset
+        parameters = _parameters_of_build(make_job(job_file.parameters))
+    return _deployment(
+        flow,
+        job_file.name,
+        schedule=Cron(job_file.cron, timezone=job_file.timezone) if job_file.cron else None,
+        parameters=parameters,
+        work_pool_name=pool,
+        concurrency_limit=1,  # A run that comes due during another waits for it.
+    )
+
+
+def _parameters_of_build(job: Job) -> dict[str, Any]:
     if not job.output:
         raise UsageError("there is no output. Set output: to a folder or a URL.")
     # A source that is a shardmill dataset may bring its own tokens.
     if not (job.tokenizer or job.encode.no_tokenize or list_sources(job).datasets):
-        raise UsageError(with_field_names(EITHER_TOKENIZER_OR_NONE))
-    return _deployment(
-        build_dataset,
-        job_file.name,
-        schedule=Cron(job_file.cron, timezone=job_file.timezone) if job_file.cron else None,
-        parameters={"sources": job.sources} | job.model_dump(mode="json", exclude_unset=True),
-        work_pool_name=pool,
-        concurrency_limit=1,  # A run that comes due during another waits for it.
-    )
+        raise UsageError(EITHER_TOKENIZER_OR_NONE)
+    return {"sources": job.sources} | job.model_dump(mode="json", exclude_unset=True)
 
 
 def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str], str | None], None]) -> None:
@@ -68,14 +79,15 @@ def serve(deployments: list[RunnerDeployment], on_ready: Callable[[list[str], st
     deployments = manual_deployments + deployments
     runner = Runner("shardmill", query_seconds=_POLL_SECONDS, prefetch_seconds=_POLL_SECONDS, pause_on_shutdown=True)
     ids: list[Any] = [runner.add_deployment(deployment) for deployment in deployments]
-    stopped = threading.Event()
+    drop_missed_runs(ids)
+    upkeep = Upkeep(ids)
     # The thread needs a copy of the context, which holds Prefect's settings.
-    threading.Thread(target=copy_context().run, args=(watch_for_orphans, ids, stopped), daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(upkeep.run,), daemon=True).start()
     on_ready([deployment.full_name for deployment in deployments], configured_url())
     try:
         asyncio.run(runner.start())
     finally:
-        stopped.set()
+        upkeep.stopped.set()
 
 
 def deploy(job: JobFile, pool: str) -> str:

@@ -1,7 +1,7 @@
 """Report a run to Prefect's log, artifacts and events, and to the terminal if a command started it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,13 +10,15 @@ from prefect import artifacts, get_run_logger
 from prefect.events import Event
 from prefect.runtime import flow_run
 
-from shardmill.common.text import format_size, listed
+from shardmill.common.text import format_size, inert, listed
 from shardmill.flows.sender import Sender, api_request
 from shardmill.report.summary import BuildResult, Summary
 from shardmill.tasks.run.reporter import Progress, Reporter
 
 PUBLISHED_EVENT = "shardmill.dataset.published"
 
+_PUBLISHED_TAG = "published"
+_UP_TO_DATE_TAG = "up to date"
 _PROGRESS = "the progress"
 _BAR_SECONDS = 5.0
 # Progress is logged often while a run is young, and seldom later.
@@ -29,9 +31,12 @@ class PrefectReporter(Reporter):
     """The reporter of one flow run. Make it within the run, and `close` it at the end.
 
     Reporting never decides a build. Requests go through `sender`, and any that fail are named in one closing warning.
+    `worded` puts a message into the words of whoever started the run, who may have typed no flags.
     """
 
-    def __init__(self, terminal: Reporter | None) -> None:
+    def __init__(self, terminal: Reporter | None, worded: Callable[[str], str]) -> None:
+        self.worded = worded
+        self._tags = list(flow_run.tags)
         self.logger = get_run_logger()
         self.sender = Sender(self.logger)
         self._terminal = terminal or Reporter()
@@ -41,12 +46,19 @@ class PrefectReporter(Reporter):
         self._logged_at = self._started_at
 
     def note(self, text: str) -> None:
+        text = self.worded(text)
         self.logger.info(text)
         self._terminal.note(text)
 
     def warn(self, text: str) -> None:
+        text = self.worded(text)
         self.logger.warning(text)
         self._terminal.warn(text)
+
+    def error(self, text: str, task_run_id: str | None = None) -> None:
+        """Log the cause of a failure. A terminal is told by the error that ends the command."""
+        lines = [inert(line) for line in self.worded(text).split("\n")]  # A message may quote a record.
+        self.logger.error("\n".join(lines), extra={"task_run_id": task_run_id} if task_run_id else None)
 
     def progress(self, progress: Progress) -> None:
         self._terminal.progress(progress)
@@ -95,10 +107,19 @@ class PrefectReporter(Reporter):
             # Prefect's `emit_event` would only queue it, and the process may end first.
             events = [_published_event(summary.result).model_dump(mode="json")]
             self.sender.send(f"the event {PUBLISHED_EVENT}", partial(api_request, "POST", "/events", events))
-        create_report = partial(artifacts.create_markdown_artifact, summary.markdown, description="Build report")
-        self.sender.send("the report", create_report)
-        tag = "published" if summary.result.published else "up to date"
-        self.update_run("the run's tag", tags=[*flow_run.tags, tag])
+        self.add_report(summary.markdown, "Build report")
+        self.tag(has_published=summary.result.published)
+
+    def add_report(self, markdown: str, title: str) -> None:
+        self.sender.send("the report", partial(artifacts.create_markdown_artifact, markdown, description=title))
+
+    def tag(self, *, has_published: bool) -> None:
+        self.update_run("the run's tag", tags=[*self._tags, _PUBLISHED_TAG if has_published else _UP_TO_DATE_TAG])
+
+    def remove_earlier_tag(self) -> None:
+        """Remove the tag that an earlier attempt at this run has left."""
+        self._tags = [tag for tag in self._tags if tag not in (_PUBLISHED_TAG, _UP_TO_DATE_TAG)]
+        self.update_run("the run's tag", tags=self._tags)
 
     def update_run(self, what: str, **fields: Any) -> None:
         """Change fields of the flow run on the server. `what` names the change in the closing warning."""

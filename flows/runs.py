@@ -3,6 +3,7 @@
 `shardmill_flow` makes a flow of a function, and that function does its work within `reported`.
 """
 
+import atexit
 import copy
 import logging
 import signal
@@ -24,19 +25,23 @@ from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 from prefect.states import Failed
 
-from shardmill.errors import ShardmillError, UsageError
-from shardmill.flows.orphans import label_this_process
+from shardmill.errors import ShardmillError
+from shardmill.flows.form import describe_parameters
+from shardmill.flows.leftovers import clear_after_crash
 from shardmill.flows.reporter import PrefectReporter
+from shardmill.flows.run_locks import Attempt, RunLock
 from shardmill.flows.sender import abandon_logs_and_events, without_retries
-from shardmill.options import Job, with_field_names
-from shardmill.options.secrets import refuse_secrets
+from shardmill.options import with_field_names
+from shardmill.options.declare import Options
+from shardmill.options.secrets import without_secrets
 from shardmill.tasks.run.reporter import Reporter
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _TERMINATED_STATUS = 128 + signal.SIGTERM
-_PREFECT_LOGGERS = ("prefect.engine", "prefect.flow_runs", "prefect.task_runs")
+_PREFECT_LOGGERS = ("prefect.engine", "prefect.flow_runs")
+_FAILED_LINE = "Finished in state Failed"
 
 
 @dataclass
@@ -70,18 +75,15 @@ class _Flow(Flow[P, R]):
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         # Prefect records the parameters before the flow can refuse a secret among them.
-        return super().serialize_parameters(_without_secrets(parameters))
+        return super().serialize_parameters(without_secrets(parameters))
 
 
-def shardmill_flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    """Return a decorator that makes a function the flow of this name.
-
-    Prefect's form describes each parameter as `descriptions` does, or else as the field of `Job` with its name does.
-    """
+def shardmill_flow(name: str, model: type[Options]) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    """Return a decorator that makes a function the flow of this name. Its parameters are the fields of `model`."""
 
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
         summary = function.__doc__
-        function.__doc__ = f"{summary}\n\n{_describe_parameters(function, descriptions)}"
+        describe_parameters(function, model)
         return _Flow(
             function,
             name=name,
@@ -89,75 +91,79 @@ def shardmill_flow(name: str, **descriptions: str) -> Callable[[Callable[P, R]],
             flow_run_name=partial(_run_name, flow_name=name),
             validate_parameters=False,  # The flows check their own, with plainer messages.
             persist_result=False,
+            on_crashed=[clear_after_crash],
         )
 
     return decorate
 
 
-def _describe_parameters(function: Callable[..., Any], descriptions: dict[str, str]) -> str:
-    """Return the Args section of a docstring, which is where Prefect's form finds the description of a parameter."""
-    job_descriptions = {name: job_field.description for name, job_field in Job.model_fields.items()}
-    known = job_descriptions | descriptions
-    lines = [f"    {name}: {known[name]}\n" for name in function.__annotations__ if name != "return"]
-    return "Args:\n" + "".join(lines)
-
-
 def _run_name(flow_name: str) -> str:
-    """Return the name for the current run: the last segment of its output, unless a user may have named it."""
-    run = _current_run()
-    if run is not None and _may_have_users_name(run):
-        return run.name
-    output = str(_unless_secret(flow_run.parameters.get("output"))).strip().rstrip("/")
+    """Return the name for the current run: the last segment of its output, unless it is a deployment's run.
+
+    Anyone may have named or renamed that, and Prefect doesn't record whether it made a name up.
+    """
+    if is_deployed():
+        return current_run().name
+    output = str(without_secrets(flow_run.parameters).get("output", "")).strip().rstrip("/")
     return output.rpartition("/")[2] or flow_name
 
 
-def _may_have_users_name(run: FlowRun) -> bool:
-    """Return whether a user may have named this run. Prefect doesn't record whether it made a name up.
+def with_body(flow: Flow[..., Any], body: Callable[[], R], run_name: str | None = None) -> Callable[..., R]:
+    """Return the flow with `body` in place of its function.
 
-    Nobody can name a run that a call or a schedule creates, but anyone can who starts a deployment's run. A run that is
-    being retried has had a name for some time, which may have been changed.
-    """
-    if run.deployment_id is None:
-        return False
-    is_retry = run.run_count > 1  # The try that is about to begin has been counted.
-    return is_retry or not run.auto_scheduled
-
-
-def run_as(
-    flow: Flow[..., Any], parameters: dict[str, Any], terminal: Reporter, body: Callable[[PrefectReporter], R]
-) -> R:
-    """Run `body` in place of the flow's function, as a run of the flow with these parameters.
-
-    That is how a command passes on what can't be a parameter, such as its terminal and its plan.
+    That is how a command or a workflow passes on what can't be a parameter, such as a terminal, a plan or a cluster.
     """
 
     @wraps(flow.fn)
     def run_body(*_: Any, **__: Any) -> R:
-        return reported(body, terminal)
+        return body()
 
-    stand_in: Any = copy.copy(flow)
-    stand_in.fn = run_body
+    changed: Any = copy.copy(flow)
+    changed.fn = run_body
+    if run_name:
+        changed.flow_run_name = lambda: run_name  # As text, it would be taken for a template.
+    return cast(Callable[..., R], changed)
+
+
+def run_as(
+    flow: Flow[..., Any],
+    parameters: dict[str, Any],
+    terminal: Reporter,
+    body: Callable[[PrefectReporter], R],
+    run_name: str | None = None,
+) -> R:
+    """Run a command's `body` as a run of the flow with these parameters."""
     try:
-        return cast(R, stand_in(**parameters))
+        return with_body(flow, partial(reported, body, terminal, names_flags=True), run_name)(**parameters)
     except TerminationSignal:
         sys.exit(_TERMINATED_STATUS)
 
 
-def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = None) -> R:
-    """Run the body of a flow with a reporter, and return its result. One of our errors becomes a Failed state."""
-    call = _current_call.get(_Call())  # A deployment's run has no caller.
-    reporter = PrefectReporter(terminal)
+def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = None, *, names_flags: bool = False) -> R:
+    """Run the body of a flow with a reporter, and return its result. One of our errors becomes a Failed state.
+
+    Unless `names_flags` is set, its messages name the fields of the form or the job file.
+    """
+    call = _current_call.get(None) or _call_of_deployment()
+    context: Any = FlowRunContext.get()
+    worded = str if names_flags else partial(with_field_names, own=context.flow.parameters.properties)
+    reporter = PrefectReporter(terminal, worded)
+    run = current_run()
+    lock = RunLock(Attempt(run.id, run.run_count))
+    call.until_engine_ends.callback(lambda: lock.release(is_end_recorded=not reporter.sender.is_server_lost))
     for name in _PREFECT_LOGGERS:
-        logging.getLogger(name).addFilter(_is_worth_logging)
+        logging.getLogger(name).addFilter(_without_repeats)
     try:
+        if run.run_count > 1:
+            reporter.remove_earlier_tag()
         if is_deployed():
-            reporter.sender.send("the run's process", label_this_process)
             _remove_recorded_secrets(reporter)
         result = body(reporter)
     except ShardmillError as error:
         call.outcome.set_exception(error)
+        reporter.error(str(error))
         # If it were raised, it would be logged several times over, with tracebacks. A caller still gets the exception.
-        return cast(R, Failed(message=_failure_message(error), data=error))
+        return cast(R, Failed(message=reporter.worded(str(error)), data=error))
     except BaseException as error:
         call.outcome.set_exception(error)
         raise
@@ -170,15 +176,22 @@ def reported(body: Callable[[PrefectReporter], R], terminal: Reporter | None = N
             _stop_waiting_for_server(call)
 
 
+def _call_of_deployment() -> _Call:
+    """A deployment's run has no caller. Its process ends when the engine does."""
+    call = _Call()
+    atexit.register(call.until_engine_ends.close)
+    return call
+
+
 def is_deployed() -> bool:
     """Return whether the current run was started through a deployment, and not by a command or a call."""
-    run = _current_run()
-    return run is not None and run.deployment_id is not None
+    return current_run().deployment_id is not None
 
 
-def _current_run() -> FlowRun | None:
+def current_run() -> FlowRun:
     context = FlowRunContext.get()
-    return context.flow_run if context else None
+    assert context is not None and context.flow_run is not None
+    return context.flow_run
 
 
 def _stop_waiting_for_server(call: _Call) -> None:
@@ -191,35 +204,16 @@ def _stop_waiting_for_server(call: _Call) -> None:
     call.until_engine_ends.enter_context(without_retries())
 
 
-def _failure_message(error: ShardmillError) -> str:
-    """Return the error's message. For a deployment's run it names the fields of the form, in place of flags."""
-    if not is_deployed():
-        return str(error)
-    context: Any = FlowRunContext.get()
-    return with_field_names(str(error), context.flow.parameters.properties)
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Return False for a record in which Prefect repeats one of our errors. The final state has logged it already."""
-    if record.exc_info and isinstance(record.exc_info[1], ShardmillError):
-        return False
-    return not str(record.msg).startswith("Task run failed with state")
+def _without_repeats(record: logging.LogRecord) -> bool:
+    """Filter Prefect's log. We have logged a failure's cause, which it would repeat as a repr or a traceback."""
+    if str(record.msg).startswith(_FAILED_LINE):
+        record.msg = f"{_FAILED_LINE}."
+    return not (record.exc_info and isinstance(record.exc_info[1], ShardmillError))
 
 
 def _remove_recorded_secrets(reporter: PrefectReporter) -> None:
     """Remove any secret from the parameters of a deployment's run, which the server stored before the run began."""
     recorded = flow_run.parameters
-    cleaned = _without_secrets(recorded)
+    cleaned = without_secrets(recorded)
     if cleaned != recorded:
         reporter.update_run("the removal of a secret from the parameters", parameters=jsonable_encoder(cleaned))
-
-
-def _without_secrets(parameters: dict[str, Any]) -> dict[str, Any]:
-    return {name: _unless_secret(value) for name, value in parameters.items()}
-
-
-def _unless_secret(value: Any) -> Any:
-    try:
-        return refuse_secrets(value)
-    except UsageError:
-        return "<refused: it holds a secret>"

@@ -21,6 +21,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardmill.errors import UsageError
+from shardmill.flows.busy_retry import RetryWhenBusy
 
 _LOG_TAIL_BYTES = 1000
 _STDIN = 0
@@ -126,7 +127,7 @@ def _serve(listener_descriptor: int, *, persistent: bool) -> None:
             with _locked(home / "shardmill.lock"):  # Two servers that create one database at once break it.
                 await super().startup(sockets)
 
-    app = create_app(ephemeral=not persistent, final=True)
+    app = RetryWhenBusy(create_app(ephemeral=not persistent, final=True))
     server = Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=_LAST_REQUESTS_SECONDS))
     server.run(sockets=[socket.socket(fileno=listener_descriptor)])
     os._exit(0)

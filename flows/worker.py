@@ -6,25 +6,26 @@ It must not import Prefect.
 import copy
 import hashlib
 import os
+import pickle
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import copy_context
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeVar
 
-from distributed import Status, get_worker
+from distributed import Status, Worker, get_worker
 from distributed.metrics import context_meter
 
 import shardmill
 import shardmill.tasks.build.shard  # It is loaded with the first check of a worker, and not in its first shard's time.
 from shardmill.common.memory import peak_memory
 from shardmill.common.packages import installed_version
-from shardmill.common.text import inert
+from shardmill.common.text import format_size, quoted
 from shardmill.common.watchdog import around_write, on_beat
 from shardmill.errors import Abandoned, ShardmillError, WorkerDied
 from shardmill.options.budget import Budget
@@ -34,7 +35,6 @@ from shardmill.tokenizer.reference import use_one_thread
 
 T = TypeVar("T")
 
-_REPORT_SECONDS = 0.5
 _POLL_SECONDS = 0.5
 _MAX_WARNINGS = 10
 _MAX_WARNING_LENGTH = 500
@@ -70,25 +70,34 @@ class Assignment:
     topic: str  # The topic of Dask events on which the flow listens for reports.
     try_id: str
     stall_timeout: float
-    packages: Mapping[str, str]  # A worker may have joined since the check of the step's requirements.
-    code: str = field(default_factory=code_version)
+    report_seconds: float  # The least time between two reports of progress.
+    # A worker may have joined since the check of the step's requirements.
+    packages: Mapping[str, str]
+    needed_memory: int
 
 
 class Report(NamedTuple):
-    """What a worker sends the flow, to show that a try is alive and how far it has come."""
+    """What a worker sends the flow, to show that a try is alive and how far it has come.
+
+    A try's last report has its outcome. As the result of its Dask task, that would take two further requests to fetch,
+    and a worker that is cut off just then would hold up the results of others.
+    """
 
     try_id: str
     worker_address: str
     size: int
     tokens: int
+    is_last: bool = False
+    outcome: bytes | None = None  # It is pickled. A try that fails has none, and raises its error through Dask.
 
 
-def check(requirements: Requirements, code: str) -> None:
+def check(requirements: Requirements, code: str, dask_worker: Worker) -> None:
     """Raise unless this worker has the same code as the flow, and can reach the places that a step needs."""
 
     def reach() -> None:
         _check_code(code)
         _check_packages(requirements.packages)
+        _check_memory(dask_worker, requirements.memory)
         for location in requirements.reads:
             if location.stat() is None:
                 raise ShardmillError(f"it can't see {location}. Use a store or a mount that all workers share.")
@@ -99,17 +108,28 @@ def check(requirements: Requirements, code: str) -> None:
     _with_picklable_errors(reach)
 
 
-def run(assignment: Assignment) -> Outcome[Any]:
-    """Run one try of a unit. This is the function of its Dask task."""
-    _check_code(assignment.code)
+def run(pickled_assignment: bytes, code: str) -> None:
+    """Run one try of a unit. This is the function of its Dask task.
+
+    The assignment comes pickled, so that the scheduler only has to pass bytes on.
+    """
+    _check_code(code)
+    assignment: Assignment = pickle.loads(pickled_assignment)
     _check_packages(assignment.packages)
+    _check_memory(get_worker(), assignment.needed_memory)
+    current = _RunningTry(assignment)
+    outcome = None
+    try:
+        outcome = _run_in_budget(current, assignment.budget)
+    finally:
+        current.report_end(outcome)
+
+
+def _run_in_budget(current: "_RunningTry", budget: Budget) -> Outcome[Any]:
     use_one_thread()
-    budget = assignment.budget
     memory_limit = get_worker().memory_manager.memory_limit
     if memory_limit:
         budget = replace(budget, total=min(budget.total, memory_limit))
-    current = _RunningTry(assignment)
-
     with _shared_memory.reserved(budget.total, memory_limit, current.check_wanted), _collected_warnings() as collected:
         # In a copy of the context, the try's hooks can't reach the next task on this thread.
         outcome = _with_picklable_errors(lambda: copy_context().run(current.work, budget))
@@ -145,6 +165,9 @@ class _RunningTry:
         finally:
             self._has_ended = True  # Threads that the work has left behind may not write either.
 
+    def report_end(self, outcome: Outcome[Any] | None) -> None:
+        self._send(is_last=True, outcome=pickle.dumps(outcome) if outcome else None)
+
     def check_wanted(self) -> None:
         if not self._is_wanted():
             raise Stopped
@@ -179,11 +202,14 @@ class _RunningTry:
 
     def _report(self) -> None:
         now = time.monotonic()
-        is_due = self._reported_at is None or now - self._reported_at > _REPORT_SECONDS
+        is_due = self._reported_at is None or now - self._reported_at > self._assignment.report_seconds
         if is_due and not self._has_stalled():  # A try that has stalled stays silent, and so stays stalled.
             self._reported_at = now
-            report = Report(self._assignment.try_id, self._worker.address, self._size, self._tokens)
-            self._worker.log_event(self._assignment.topic, list(report))
+            self._send()
+
+    def _send(self, *, is_last: bool = False, outcome: bytes | None = None) -> None:
+        report = Report(self._assignment.try_id, self._worker.address, self._size, self._tokens, is_last, outcome)
+        self._worker.log_event(self._assignment.topic, list(report))
 
 
 def _check_code(expected: str) -> None:
@@ -201,6 +227,14 @@ def _check_packages(versions: Mapping[str, str]) -> None:
                 f"a worker has {name} {installed}, and the flow has {expected}, which may give other rows. "
                 "Install the same on both."
             )
+
+
+def _check_memory(worker: Worker, needed: int) -> None:
+    limit = worker.memory_manager.memory_limit
+    if limit and limit < needed:
+        raise ShardmillError(
+            f"a worker has {format_size(limit)} of memory, and needs {format_size(needed)}. Raise its limit."
+        )
 
 
 def _with_picklable_errors(call: Callable[[], T]) -> T:
@@ -270,6 +304,6 @@ def _route_warnings() -> None:
         if collected is None:
             show(message, category, filename, lineno, file, line)
         elif len(collected) < _MAX_WARNINGS:
-            collected.append(f"{filename}:{lineno}: {inert(str(message), _MAX_WARNING_LENGTH)}")
+            collected.append(f"{filename}:{lineno}: {quoted(str(message), _MAX_WARNING_LENGTH)}")
 
     warnings.showwarning = route

@@ -10,6 +10,11 @@ EMPTY_PATH = 'a path is empty, as when a variable is not set. Give a path or a U
 class ShardmillError(Exception):
     """Something went wrong that the message explains in full."""
 
+    @property
+    def files(self) -> list[str]:
+        """The files that are at fault, if the error is one of particular files."""
+        return []
+
 
 class UsageError(ShardmillError, ValueError):
     """The call itself is wrong: an option, a name or a path."""
@@ -21,6 +26,10 @@ class SourceError(ShardmillError):
     def __init__(self, causes: dict[str, str]) -> None:
         super().__init__(causes)
         self.causes = causes
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.causes)
 
     def __str__(self) -> str:
         return "\n".join(f"{url} {cause}" for url, cause in self.causes.items())

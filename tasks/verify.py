@@ -48,11 +48,11 @@ def verify(
     root, manifest = executor.watch("reading the manifest", partial(open_version, root.url, root.options, version))
     receipts = executor.watch("reading the index", lambda: list(read_receipts(root, manifest)))
     files = executor.watch("reading the duplicates", lambda: list(files_of_version(root, manifest, receipts)))
-    problems = []
+    problems: list[str] = []
     try:
         run_step(_VerifyFiles(root, manifest.version, files, reporter or Reporter()), executor, Stats())
     except _BadFiles as error:
-        problems += error.problems
+        problems += error.problems.values()
     if not _totals_agree(manifest, receipts):
         problems.append(f"{root / manifest_path(manifest.version)} has other totals than its index")
     if problems:
@@ -73,22 +73,30 @@ def _totals_agree(manifest: Manifest, receipts: list[Receipt]) -> bool:
 class _BadFiles(DatasetError):
     """Some files are missing or damaged. It is an error, so that Prefect shows their task as failed."""
 
-    def __init__(self, problems: list[str]) -> None:
+    def __init__(self, problems: dict[str, str]) -> None:
         super().__init__(problems)
-        self.problems = problems
+        self.problems = problems  # what is wrong with each, by its path
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.problems)
 
     def __str__(self) -> str:
-        return "\n".join(self.problems)
+        return "\n".join(self.problems.values())
 
 
 @dataclass
 class _FileGroup:
-    """The files that one task checks. It is named for the first."""
+    """The files that one task checks."""
 
     key: str
-    label: str
+    first_number: int  # The version's files are counted from 1.
     files: list[StoredFile] = field(default_factory=list)
     size: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"files {self.first_number:,} to {self.first_number + len(self.files) - 1:,}"
 
     @property
     def is_full(self) -> bool:
@@ -110,31 +118,31 @@ class _VerifyFiles(Step[_FileGroup, None]):
         return partial(_check_files, self._root, unit.files)
 
     def explain(self, failures: list[tuple[_FileGroup, BaseException]]) -> BaseException:
-        problems = []
+        problems: dict[str, str] = {}
         for _, error in failures:
             if not isinstance(error, _BadFiles):
                 return error
-            problems += error.problems
+            problems |= error.problems
         return _BadFiles(problems)
 
 
 def _in_groups(files: list[StoredFile]) -> list[_FileGroup]:
     groups: list[_FileGroup] = []
-    for file in files:
+    for number, file in enumerate(files, start=1):
         if not groups or groups[-1].is_full:
-            groups.append(_FileGroup(key=file.path, label=file.path.rpartition("/")[2]))
+            groups.append(_FileGroup(key=file.path, first_number=number))
         groups[-1].files.append(file)
         groups[-1].size += file.size
     return groups
 
 
 def _check_files(root: Location, files: list[StoredFile], _: Budget, on_progress: OnProgress) -> Outcome[None]:
-    problems = []
+    problems = {}
     checked_bytes = 0
     findings = map_ahead(partial(find_damage, root), files, _FILES_AT_ONCE)
     for file, problem in zip(files, findings, strict=True):
         if problem:
-            problems.append(problem)
+            problems[file.path] = problem
         checked_bytes += file.size
         on_progress(checked_bytes, 0)
     if problems:

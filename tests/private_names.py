@@ -47,15 +47,11 @@ OF_BUILDING_AND_READING = [
     *_names("botocore", "botocore.httpsession", "shardmill/storage/s3_ranges.py", attributes=["get_cert_path"]),
     *_names("distributed", "distributed.Worker", "flows/worker.py", set_at_run_time=["state"]),
     *_names("distributed", "distributed.worker_state_machine.WorkerState", "flows/worker.py", attributes=["tasks"]),
+    *_names("distributed", "distributed.Scheduler", "flows/clusters/base.py", set_at_run_time=["_broker"]),
+    *_names("distributed", "distributed.broker.Broker", "flows/clusters/base.py", attributes=["truncate"]),
     *_names("fsspec", "fsspec.AbstractFileSystem", "shardmill/storage/location.py", attributes=["_strip_protocol"]),
     *_names("fsspec", "fsspec.implementations.http.HTTPStreamFile", "shardmill/storage/web.py", set_at_run_time=["r"]),
     *_names("gcsfs", "gcsfs.core.GCSFileSystem", "shardmill/storage/remote.py", attributes=["_request"]),
-    *_names(
-        "prefect",
-        "prefect.context.EngineContext",
-        "flows/executor.py",
-        set_at_run_time=["run_results", "task_run_assets"],
-    ),
     *(
         name
         for service in ("prefect.events.worker.EventsWorker", "prefect.logging.handlers.APILogWorker")

@@ -8,9 +8,9 @@ import time
 import pyarrow.parquet as pq
 
 import shardmill
-from shardmill.options import RunOptions
-from shardmill.storage import Location
-from shardmill.tasks.export.protocol import export, plan_export
+from shardmill.options import ExportJob, RunOptions
+from shardmill.tasks.export.plan import plan_export
+from shardmill.tasks.export.protocol import export
 from shardmill.tasks.run.executor import Executor
 from shardmill.tasks.run.reporter import Reporter
 
@@ -23,6 +23,6 @@ if what == "decode":
         for group in range(file.num_row_groups):
             file.read_row_group(group, use_threads=False)
 else:
-    plan = plan_export(Location(url), Location(output), what, None, tokens_only=False, replace=False)
+    plan = plan_export(ExportJob(dataset=url, output=output, to=what))
     export(plan, Executor(RunOptions()), Reporter())
 print(json.dumps({"rate": dataset.num_tokens / (time.perf_counter() - start)}))

@@ -20,6 +20,7 @@ from shardmill.cli.inspect import inspect
 from shardmill.cli.maintain import gc, verify
 from shardmill.cli.operate import deploy, serve
 from shardmill.cli.preview import preview
+from shardmill.cli.run import run
 from shardmill.cli.search import search
 from shardmill.cli.trace import trace
 from shardmill.common.text import inert
@@ -33,7 +34,7 @@ _GC_THRESHOLD = 50_000
 
 
 @click.group(
-    commands=[build, preview, inspect, browse, search, fate, trace, diff, export, verify, gc, serve, deploy],
+    commands=[build, run, preview, inspect, browse, search, fate, trace, diff, export, verify, gc, serve, deploy],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(shardmill.__version__, prog_name="shardmill")

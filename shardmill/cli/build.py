@@ -19,7 +19,10 @@ def build(as_json: bool, dry_run: bool, **values: Any) -> None:
     A source is a file, a folder or a glob, local or at any fsspec URL. Running the same command again
     builds only what is missing or has changed.
     """
-    job = job_from(values)
+    build_job(job_from(values), as_json=as_json, dry_run=dry_run)
+
+
+def build_job(job: Job, *, as_json: bool, dry_run: bool) -> None:
     if dry_run:
         _dry_run(job, as_json)
         return
@@ -32,13 +35,16 @@ def build(as_json: bool, dry_run: bool, **values: Any) -> None:
 
 
 def _dry_run(job: Job, as_json: bool) -> None:
+    from shardmill.cli.launch import check_cluster
     from shardmill.tasks.build.receipts import find_receipts
+    from shardmill.tasks.plan.compare_sources import compared_here
     from shardmill.tasks.plan.estimate import estimate
     from shardmill.tasks.plan.planner import make_plan
     from shardmill.tasks.run.executor import Executor
 
     watch = Executor(job.run).watch
-    plan = watch("the plan step", lambda: make_plan(job))
+    check_cluster(job.run)
+    plan = compared_here(watch("the plan step", lambda: make_plan(job)))
     files = len(plan.listing.files)
     shards = len(plan.shards)
     receipts = watch(

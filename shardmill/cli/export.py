@@ -1,23 +1,15 @@
 """The command `shardmill export`, which writes a dataset as another trainer's files."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import click
-import pydantic
 
-from shardmill.cli.options import storage_option, store_options, version_option
+from shardmill.cli.options import apply_flags, run_flags, storage_option, store_options, version_option
 from shardmill.cli.rows import print_json
-from shardmill.errors import UsageError
-from shardmill.options import RunOptions
-from shardmill.options.secrets import refuse_secrets
+from shardmill.options import ExportJob, make_options
 
-
-def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Return the flag for a field of `RunOptions`, with that field's description as its help."""
-    field = RunOptions.model_fields[name]
-    return click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=field.description)
+_RUN_FLAGS = ("workers", "worker_memory", "retries", "stall_timeout", "scheduler", "scheduler_file", "cluster")
 
 
 @click.command()
@@ -34,69 +26,43 @@ def _run_option(name: str, kind: Any, metavar: str) -> Callable[[Callable[..., N
 @click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 @storage_option
 @click.option("--output-option", metavar="KEY=VALUE", multiple=True, help="The same, for the output.")
-@_run_option("workers", click.IntRange(1), "N")
-@_run_option("worker_memory", str, "SIZE")
-@_run_option("retries", click.IntRange(0), "N")
-@_run_option("stall_timeout", click.FloatRange(0, min_open=True), "SECONDS")
-@_run_option("scheduler", str, "ADDRESS")
-def export(
-    url: str,
-    to: str,
-    output: str,
-    version: int | None,
-    tokens_only: bool,
-    shuffle: bool | None,
-    seed: int | None,
-    replace: bool,
-    as_json: bool,
-    storage: tuple[str, ...],
-    output_option: tuple[str, ...],
-    **run_flags: Any,
-) -> None:
+def export(url: str, as_json: bool, storage: tuple[str, ...], output_option: tuple[str, ...], **values: Any) -> None:
     """Write the dataset at URL as another trainer's files or as plain Parquet, and print how to read them.
 
     Running the same command again writes only what is missing.
     """
-    from shardmill.cli.launch import terminal_run
-    from shardmill.storage import Location
+    from shardmill.cli.launch import check_cluster, terminal_run
     from shardmill.tasks.export.plan import plan_export
     from shardmill.tasks.run.executor import Executor
 
-    run = _run_options(run_flags)
-    dataset = Location(url, store_options(storage))
-    target = Location(output, store_options(output_option))
-    choices: dict[str, Any] = {"tokens_only": tokens_only, "replace": replace, "shuffle": shuffle, "seed": seed}
-    parameters = {
-        "dataset": dataset.url,
-        "output": target.url,
-        "to": to,
-        "version": version,
-        "run": run,
-        "source_options": dataset.options,
-        "output_options": target.options,
-        **choices,
+    run_values = {name: values.pop(name) for name in _RUN_FLAGS}
+    parameters = values | {
+        "dataset": url,
+        "source_options": store_options(storage),
+        "output_options": store_options(output_option),
     }
-    refuse_secrets(list(parameters.values()))
+    flags = {
+        "dataset": "URL",
+        "output": "--output",
+        "source_options": "--storage-option",
+        "output_options": "--output-option",
+    }
+    flags |= apply_flags(parameters, run_values)
+    job = make_options(ExportJob, parameters, flags)
+    check_cluster(job.run)
     # The plan is made before Prefect is loaded, so that a mistake shows at once.
-    make_plan = partial(plan_export, dataset, target, to, version, **choices)
-    plan = Executor(run).call("plan", make_plan)
+    plan = Executor(job.run).call("plan", partial(plan_export, job))
     with terminal_run() as terminal:
-        from shardmill.flows.definitions import export_dataset, run_export
+        from shardmill.flows.bodies import run_export
+        from shardmill.flows.definitions import export_dataset
         from shardmill.flows.runs import run_as
 
-        result = run_as(export_dataset, parameters, terminal, partial(run_export, plan, run))
+        result = run_as(export_dataset, dict(job), terminal, partial(run_export, plan, job.run))
     if as_json:
         print_json(vars(result))
     else:
-        heading = "The files of each split" if to == "parquet" else "For the trainer's settings"
+        heading = "The files of each split" if job.to == "parquet" else "For the trainer's settings"
         click.echo(f"{result}\n{heading}:\n\n{result.settings}")
 
 
-def _run_options(flags: dict[str, Any]) -> RunOptions:
-    given = {name: value for name, value in flags.items() if value is not None}
-    try:
-        return RunOptions(**given)
-    except pydantic.ValidationError as error:
-        # Click has checked the types, so this is the error of one of our own validators, which pydantic has wrapped.
-        our_error = error.errors()[0]["ctx"]["error"]
-        raise UsageError(str(our_error)) from None
+export.params += run_flags(*_RUN_FLAGS)

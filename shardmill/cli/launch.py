@@ -8,10 +8,11 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from shardmill.flows.server import ServerProcess
-from shardmill.options import Job
+from shardmill.options import Job, RunOptions
 
 if TYPE_CHECKING:
     from shardmill.cli.terminal import Terminal
@@ -33,6 +34,7 @@ def terminal_run(server: ServerProcess | None = None) -> Iterator["Terminal"]:
 def launch_build(job: Job) -> "Summary":
     """Plan a job, and run it as a flow unless its dataset is up to date."""
     _silence_prefect()
+    check_cluster(job.run)
     with ExitStack() as stack:
         server = _start_server_process(stack) if _is_sure_to_need_server(job) else None
         plan = _make_plan(job)
@@ -44,12 +46,25 @@ def launch_build(job: Job) -> "Summary":
             server.close()
         elif server:
             server.go_on()  # It then opens its database while the workers start.
-        from shardmill.flows.definitions import build_dataset, run_build
-        from shardmill.flows.local_cluster import started_early
+        from shardmill.flows.bodies import run_build
+        from shardmill.flows.clusters.lazy import LazyCluster
+        from shardmill.flows.definitions import build_dataset
         from shardmill.flows.runs import run_as
 
-        with started_early(job.run, plan.new_shards) as client, terminal_run(server) as terminal:
-            return run_as(build_dataset, dict(job), terminal, lambda reporter: run_build(job, reporter, plan, client))
+        cluster = stack.enter_context(closing(LazyCluster(job.run)))
+        if job.run.is_local and plan.new_shards:
+            cluster.start_early(plan.new_shards)
+        terminal = stack.enter_context(terminal_run(server))
+        body = partial(run_build, job, plan=plan, cluster=cluster if job.run.is_local else None)
+        return run_as(build_dataset, dict(job), terminal, body)
+
+
+def check_cluster(run: RunOptions) -> None:
+    """Raise for a mistake in --cluster. Without that option, Dask isn't loaded for this."""
+    if run.cluster:
+        from shardmill.flows.clusters import named
+
+        named.check_cluster(run)
 
 
 def _is_sure_to_need_server(job: Job) -> bool:

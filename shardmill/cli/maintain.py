@@ -4,17 +4,15 @@ Their imports wait until they are needed, so that --help is quick.
 """
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from shardmill.cli.options import storage_option, store_options, version_option
+from shardmill.cli.options import apply_flags, run_flags, storage_option, store_options, version_option
 from shardmill.common.text import format_size, listed, plural
-from shardmill.options import RunOptions
-from shardmill.options.secrets import refuse_secrets
+from shardmill.options import VerifyJob, make_options
 
 if TYPE_CHECKING:
-    from shardmill.storage import Location
     from shardmill.tasks.gc import Garbage
     from shardmill.tasks.verify import VerifyResult
 
@@ -22,33 +20,37 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("url")
 @version_option
-@click.option("--workers", type=click.IntRange(1), metavar="N", help="Run as a flow on N local Dask workers.")
-@click.option("--scheduler", metavar="ADDRESS", help="Run as a flow on an existing Dask cluster.")
 @storage_option
-def verify(url: str, version: int | None, workers: int | None, scheduler: str | None, storage: tuple[str, ...]) -> None:
-    """Check the size, checksum and counts of every file of the dataset at URL."""
+def verify(url: str, version: int | None, storage: tuple[str, ...], **run_values: Any) -> None:
+    """Check the size, checksum and counts of every file of the dataset at URL.
+
+    That is done in this process, or as a flow if a flag says on which Dask workers.
+    """
     from shardmill.storage import Location
     from shardmill.tasks.verify import verify as verify_here
 
-    root = Location(url, store_options(storage))
-    if workers or scheduler:
-        result = _verify_as_flow(root, version, RunOptions(workers=workers, scheduler=scheduler))
+    parameters = {"output": url, "version": version, "output_options": store_options(storage)}
+    if flags := apply_flags(parameters, run_values):
+        flags |= {"output": "URL", "output_options": "--storage-option"}
+        result = _verify_as_flow(make_options(VerifyJob, parameters, flags))
     else:
-        result = verify_here(root, version)
+        result = verify_here(Location(url, store_options(storage)), version)
     click.echo(result)
 
 
-def _verify_as_flow(root: "Location", version: int | None, run: RunOptions) -> "VerifyResult":
-    """Verify on Dask workers, as a run of a Prefect flow."""
-    from shardmill.cli.launch import terminal_run
+verify.params += run_flags("workers", "scheduler", "scheduler_file", "cluster")
 
-    refuse_secrets([root.url, root.options])
-    parameters = {"output": root.url, "version": version, "output_options": root.options, "run": run}
+
+def _verify_as_flow(job: VerifyJob) -> "VerifyResult":
+    from shardmill.cli.launch import check_cluster, terminal_run
+
+    check_cluster(job.run)
     with terminal_run() as terminal:
-        from shardmill.flows.definitions import run_verify, verify_dataset
+        from shardmill.flows.bodies import run_verify
+        from shardmill.flows.definitions import verify_dataset
         from shardmill.flows.runs import run_as
 
-        return run_as(verify_dataset, parameters, terminal, partial(run_verify, root, version, run))
+        return run_as(verify_dataset, dict(job), terminal, partial(run_verify, job))
 
 
 @click.command()

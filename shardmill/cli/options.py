@@ -9,7 +9,7 @@ import click
 from pydantic.fields import FieldInfo
 
 from shardmill.errors import UsageError
-from shardmill.options import GROUPS, Job, comma_separated, make_job
+from shardmill.options import GROUPS, Job, RunOptions, comma_separated, make_job
 from shardmill.options.declare import flag_of, metavar_of
 
 _SPELLINGS = {
@@ -96,18 +96,44 @@ def job_from(values: dict[str, Any]) -> Job:
     """Return the job of the running `JobCommand`: that of its job file, if any, overridden by the flags typed."""
     from shardmill.options.job_file import load_job_file
 
-    parameters = load_job_file(values["config"]).parameters if values["config"] else {}
+    parameters = {}
+    if values["config"]:
+        job_file = load_job_file(values["config"])
+        if job_file.is_workflow:
+            raise UsageError(f"{job_file.path} has several builds or exports. Use: shardmill run {values['config']}")
+        parameters = job_file.parameters
     if values["sources"]:
         parameters["sources"] = list(values["sources"])
     if values["no_tokenize"]:
         parameters.pop("tokenizer", None)
-    context = click.get_current_context()
-    typed_flags = {}  # by the option's place in a job file, so that an error can name what the user wrote
-    for field in job_fields():
-        if context.get_parameter_source(field.name) == click.core.ParameterSource.COMMANDLINE:
-            _override(parameters, field, values[field.name])
-            typed_flags[_place_of(field)] = _flags_of(field.name)[0]
+    typed_flags = apply_flags(parameters, values)
     return make_job(parameters, typed_flags)
+
+
+def apply_flags(parameters: dict[str, Any], values: dict[str, Any]) -> dict[str, str]:
+    """Put those of the running command's `values` that were typed into a job's parameters.
+
+    Return their flags by their places in a job file, so that an error can name what the user wrote.
+    """
+    context = click.get_current_context()
+    typed = [
+        field
+        for field in job_fields()
+        if field.name in values and context.get_parameter_source(field.name) == click.core.ParameterSource.COMMANDLINE
+    ]
+    if any(field.name in ("scheduler", "scheduler_file") for field in typed) and isinstance(
+        parameters.get("run"), dict
+    ):
+        for name in ("scheduler", "scheduler_file", "cluster"):  # The flag overrides any other cluster.
+            parameters["run"].pop(name, None)
+    for field in typed:
+        _override(parameters, field, values[field.name])
+    return {_place_of(field): _flags_of(field.name)[0] for field in typed}
+
+
+def run_flags(*names: str) -> list[click.Parameter]:
+    """Return the flags of these options of `RunOptions`, or of all."""
+    return [make_option(name, RunOptions.model_fields[name]) for name in names or RunOptions.model_fields]
 
 
 def _place_of(field: JobField) -> str:
@@ -121,7 +147,7 @@ def _override(parameters: dict[str, Any], field: JobField, typed: Any) -> None:
     group = parameters[field.group] if field.group else parameters
     before = group.get(field.name)
     value = _parse(field.name, typed)
-    if field.name == "thresholds" and isinstance(before, dict):  # Each overrides only its own rule.
+    if field.name in ("thresholds", "cluster") and isinstance(before, dict):  # Each overrides only its own key.
         value = before | value
     if _leaves_some_out(before, value):
         flag = _flags_of(field.name)[0]
@@ -140,7 +166,7 @@ def _parse(name: str, typed: Any) -> Any:
         return sources_by_split
     if name == "thresholds":
         return store_options(typed, "--threshold RULE=VALUE")
-    if name in ("source_options", "output_options"):
+    if name in ("source_options", "output_options", "cluster"):
         return store_options(typed)
     return list(typed) if isinstance(typed, tuple) else typed
 

@@ -45,6 +45,8 @@ class Terminal(Reporter):
         now = time.monotonic()
         if progress.what != self._step:
             self._begin_step(progress.what, now)
+        if progress.final:  # The next step may count the same thing.
+            self._step = ""
         text = _describe(progress, elapsed=now - self._started_at)
         if self._bar_id is not None:
             self._bar.update(self._bar_id, description=text, completed=progress.done, total=progress.total)

@@ -67,6 +67,11 @@ def inert(text: str, most: int | None = None) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def quoted(text: str, most: int | None = None) -> str:
+    """Return untrusted text as `inert` does, in double quotes. What stands in those is never reworded."""
+    return '"' + inert(text, most).replace('"', '\\"') + '"'
+
+
 def wrapped(text: str, width: int) -> str:
     """Return a text with no line longer than `width`. What goes on to a further line is indented."""
     lines = []

@@ -18,6 +18,13 @@ def split_version(location: Location) -> tuple[Location, int | None]:
     return Location(found["url"], location.options), int(found["version"])
 
 
+def with_version(dataset: Location, version: int) -> str:
+    """Return URL@VERSION, or just the URL of a repository on the Hub, after which that would name a revision."""
+    url = f"{dataset.url}@{version}"
+    _, understood = split_version(Location(url))
+    return url if understood else dataset.url
+
+
 def open_version(url: Any, options: dict[str, Any], version: int | None = None) -> tuple[Location, Manifest]:
     """Return a dataset's folder, and the manifest of the version that the URL or `version` names, or of the latest."""
     given = Location(url, options)

@@ -7,7 +7,8 @@ from shardmill.options.curate import CurateOptions
 from shardmill.options.declare import comma_separated
 from shardmill.options.encode import EncodeOptions
 from shardmill.options.job import EITHER_TOKENIZER_OR_NONE, GROUPS, SPLIT_NAME, Job
-from shardmill.options.messages import make_job, with_field_names
+from shardmill.options.messages import make_job, make_options, with_field_names
+from shardmill.options.other_jobs import ExportJob, VerifyJob
 from shardmill.options.read import ReadOptions, cell_delimiter
 from shardmill.options.run import RunOptions
 from shardmill.options.write import WriteOptions
@@ -18,12 +19,15 @@ __all__ = [
     "SPLIT_NAME",
     "CurateOptions",
     "EncodeOptions",
+    "ExportJob",
     "Job",
     "ReadOptions",
     "RunOptions",
+    "VerifyJob",
     "WriteOptions",
     "cell_delimiter",
     "comma_separated",
     "make_job",
+    "make_options",
     "with_field_names",
 ]

@@ -1,9 +1,9 @@
 """The options that say which documents to drop."""
 
 import difflib
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import WithJsonSchema, field_validator, model_validator
 
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
@@ -13,6 +13,11 @@ from shardmill.options.score_rule import score_rules
 from shardmill.options.thresholds import FILTER_OF_RULE, THRESHOLDS, takes_share
 
 _LARGEST_THRESHOLD = 1e18
+
+# Prefect's server checks a form against the schema before we see it, so that must allow the word `off`.
+_Threshold = Annotated[
+    float | None, WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "string"}, {"type": "null"}]})
+]
 
 
 class CurateOptions(Options):
@@ -24,10 +29,10 @@ class CurateOptions(Options):
         in_key=False,
     )
     block_urls: Paths = option([], "Drop documents whose host or URL is in this list.", "FILE", in_key=False)
-    url_column: str = option("url", "The column of URLs, for --block-urls and for the funnel by host.", "NAME")
+    url_column: str = option("url", "The column of URLs, for blocking them and for the funnel by host.", "NAME")
     language: Names = option([], "Keep only documents in these languages, by ISO 639-1 code.", "en,de")
     filter: Names = option([], "Rules of quality to apply, in this order: gopher, fineweb or c4.", "A,B")
-    thresholds: dict[str, float | None] = option({}, "Another number for a filter's rule, or off.", "RULE=VALUE")
+    thresholds: dict[str, _Threshold] = option({}, "Another number for a filter's rule, or off.", "RULE=VALUE")
     decontaminate: Paths = option(
         [], "Drop documents that share 13 words in a row with a text in this file.", "FILE", in_key=False
     )

@@ -27,7 +27,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
-def _refuse_empty(path: str) -> str:
+def refuse_empty(path: str) -> str:
     if not path.removeprefix("file://"):
         raise UsageError(EMPTY_PATH)
     return path
@@ -40,7 +40,7 @@ class _PathMarker:
 Size = Annotated[str, BeforeValidator(str), AfterValidator(_check_size)]
 Path = Annotated[str, BeforeValidator(_trimmed), AfterValidator(refuse_secrets), _PathMarker]
 """A local path or a URL. In a job file, a relative one is taken from the file's own folder."""
-Paths = Annotated[list[Annotated[Path, AfterValidator(_refuse_empty)]], BeforeValidator(_as_list)]
+Paths = Annotated[list[Annotated[Path, AfterValidator(refuse_empty)]], BeforeValidator(_as_list)]
 """Any number of paths. An empty `Path` means that its option is unset, but an empty one in a list is a mistake."""
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 StoreOptions = Annotated[dict[str, Any], AfterValidator(refuse_secrets)]

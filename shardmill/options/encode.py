@@ -49,8 +49,8 @@ class EncodeOptions(Options):
     chosen_column: str | None = option(None, "The column of preferred answers, in preference data.", "NAME")
     rejected_column: str | None = option(None, "The column of the other answers.", "NAME")
     chat: bool = option(False, "Render each prompt and completion as a conversation, though they are text.")
-    input_column: str | None = option(None, "With --chat, a column that follows the prompt, as in Alpaca.", "NAME")
-    history_column: str | None = option(None, "With --chat, a column of earlier [prompt, answer] pairs.", "NAME")
+    input_column: str | None = option(None, "For chat, a column that follows the prompt, as in Alpaca.", "NAME")
+    history_column: str | None = option(None, "For chat, a column of earlier [prompt, answer] pairs.", "NAME")
     train_on: Literal["all", "last"] = option("all", "Which of the assistant's turns to train on.")
     allow_template_loss: bool = option(False, "Keep conversations of which the chat template leaves out a part.")
     chat_template: Path | None = option(
@@ -63,7 +63,7 @@ class EncodeOptions(Options):
     max_target_length: int | None = option(None, "Truncate targets to this many tokens.", "N", ge=1)
     pair_column: str | None = option(None, "A second text to encode with the first, for models such as BERT.", "NAME")
     stride: int | None = option(
-        None, "Cut what exceeds --max-length into passages that overlap by this many tokens.", "N", ge=0
+        None, "Cut what exceeds the maximum length into passages that overlap by this many tokens.", "N", ge=0
     )
     pack: int | None = option(None, "Pack documents by best fit into rows of at most N tokens.", "N", ge=2)
     pack_overflow: Literal["auto", "split", "truncate", "reject"] = option(

@@ -1,4 +1,4 @@
-"""Job files: the build flow's parameters as YAML, with a name and a schedule."""
+"""Job files: a flow's parameters as YAML, with a name and a schedule."""
 
 import copy
 import glob
@@ -14,18 +14,24 @@ from shardmill.common.strict_yaml import load_yaml
 from shardmill.errors import UsageError
 from shardmill.options.declare import Options, holds_paths
 from shardmill.options.job import GROUPS, Job
+from shardmill.options.other_jobs import ExportJob
 from shardmill.options.score_rule import parse_score_rule
 
 
 @dataclass(frozen=True)
 class JobFile:
-    """A job file as it was read. Its `parameters` are not checked until `make_job` gets them."""
+    """A job file as it was read. Its `parameters` are not checked until `make_job` or `make_workflow` gets them."""
 
     path: Path
     name: str
     cron: str | None
     timezone: str | None
     parameters: dict[str, Any]
+
+    @property
+    def is_workflow(self) -> bool:
+        """Whether it has any number of builds and exports, and not the options of one build."""
+        return _is_workflow(self.parameters)
 
 
 def load_job_file(path: str | Path) -> JobFile:
@@ -38,7 +44,8 @@ def load_job_file(path: str | Path) -> JobFile:
     timezone = fields.pop("timezone", None)
     resolver = _PathRewriter(lambda relative: os.path.normpath(folder / relative), folder)
     parameters = resolver.rewrite(fields)
-    _resolve_exclusions(parameters, folder)
+    for build in _nodes(parameters, "builds") if _is_workflow(parameters) else [parameters]:
+        _resolve_exclusions(build, folder)
     return JobFile(path=path, name=str(name), cron=cron, timezone=timezone, parameters=parameters)
 
 
@@ -57,6 +64,16 @@ def refuse_relative_paths(parameters: dict[str, Any]) -> None:
         )
 
     _PathRewriter(refuse, folder=None).rewrite(parameters)
+
+
+def _is_workflow(parameters: dict[str, Any]) -> bool:
+    return "builds" in parameters or "exports" in parameters
+
+
+def _nodes(parameters: dict[str, Any], section: str) -> list[dict[str, Any]]:
+    """Return the parameters of a workflow's builds, or of its exports, as far as they have the right form."""
+    by_name = parameters.get(section)
+    return [node for node in by_name.values() if isinstance(node, dict)] if isinstance(by_name, dict) else []
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -89,8 +106,11 @@ class _PathRewriter:
 
     def rewrite(self, parameters: dict[str, Any]) -> dict[str, Any]:
         rewritten = copy.deepcopy(parameters)
-        groups: list[tuple[type[Options], Any]] = [(Job, rewritten)]
-        groups += [(model, rewritten.get(group)) for group, model in GROUPS.items()]
+        groups: list[tuple[type[Options], Any]] = []
+        for build in (rewritten, *_nodes(rewritten, "builds")):
+            groups.append((Job, build))
+            groups += [(model, build.get(group)) for group, model in GROUPS.items()]
+        groups += [(ExportJob, export) for export in (rewritten, *_nodes(rewritten, "exports"))]
         for model, values in groups:
             if not isinstance(values, dict):
                 continue

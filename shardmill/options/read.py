@@ -44,7 +44,7 @@ class ReadOptions(Options):
     sample: float | None = option(
         None, "Keep only this share of the records, chosen by a hash of the text.", "F", gt=0, le=1
     )
-    seed: int = option(0, "Decides which records --sample keeps.", "N")
+    seed: int = option(0, "Decides which records a sample keeps.", "N")
     validation_fraction: float = option(
         0.0, "The share of the training records to move to a validation split, by a hash of the text.", "F", ge=0, lt=1
     )

@@ -1,41 +1,91 @@
 """Refuse settings and URLs that hold secrets.
 
-Prefect stores and shows a flow's parameters, and a source's URL goes into the dataset's index.
+Prefect stores and shows a flow's parameters, and a source's URL goes into the dataset's index. The same patterns serve
+three ends: refusing a value, removing it from what is recorded, and a JSON schema by which Prefect's server refuses it.
 """
 
 import re
-from typing import Any
-from urllib.parse import parse_qs, urlsplit
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from shardmill.errors import UsageError
 
-_SECRET_NAME = re.compile(
-    r"^(key|sig|auth|cookie)$|secret|passw|token|credential|signature|authorization|(access|account|api|customer).?key"
-    r"|connection_string",
-    re.IGNORECASE,
-)
-# These choose a way to log in, as gcsfs's token="anon" does, and are no secrets themselves.
-_HARMLESS_VALUES = ("anon", "google_default", "cloud", True, False, None)
-_URL_WITH_PASSWORD = re.compile(r"[^/]*://[^/@:]*:[^/@]*@")
+_REMOVED = "<refused: it holds a secret>"
 _REMEDY = "Credentials come from the store's usual chain, such as AWS_* variables, a profile or a role."
+
+_SECRET_WORDS = (
+    r"secret|passw|token(?!s|iz)|credential|signature|authorization|(?:access|account|api|customer).?key"
+    r"|connection_string"
+)
+# A name such as signature_version or token_file is only about a secret.
+_NAME = rf"(?:key|sig|auth|cookie|[^=&]*(?:{_SECRET_WORDS})[^=&]*)(?<!version)(?<!file)(?<!filename)(?<!path)"
+_SECRET_NAME = re.compile(rf"(?i)^{_NAME}$")
+# Such a value chooses a way to log in, as gcsfs's token="anon" does, or is the path of a key file.
+_HARMLESS_VALUE = re.compile(r"^(?:anon|google_default|cloud|cache|browser|[^\n{]*\.(?:json|pem|p12|pfx|crt))$")
+_SECRET_IN_TEXT = re.compile(
+    r"(?i)^[^/]*://[^/@:]*:[^/@]*@"  # a URL with a password
+    rf"|^https?://[^?]*\?(?:.*&)?{_NAME}="  # a signed URL
+    rf"""|^\s*export\s+{_NAME}=(?!["']?[$`/~])"""  # a line for a batch job's script that spells a secret out
+)
+_NAMED_BY_USERS = ("splits", "builds", "exports")  # The keys within these are no names of settings.
 
 
 def refuse_secrets(value: Any) -> Any:
-    """Return the value as it is, or raise if it holds a secret at any depth."""
-    if isinstance(value, dict):
-        for name, setting in value.items():
-            if _SECRET_NAME.search(str(name)) and setting not in _HARMLESS_VALUES:
-                raise UsageError(f'the setting "{name}" looks like a secret, and would be recorded. {_REMEDY}')
-            refuse_secrets(setting)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            refuse_secrets(item)
-    elif isinstance(value, str) and (_is_signed_url(value) or _URL_WITH_PASSWORD.match(value)):
-        raise UsageError(f"a URL holds a password or a signature, and would be recorded. {_REMEDY}")
+    """Return the value as it is, or raise if it holds a secret at any depth, or did before one was removed."""
+
+    def refuse(what: str) -> NoReturn:
+        raise UsageError(f"{what}, and would be recorded. {_REMEDY}")
+
+    _replace_secrets(value, refuse)
     return value
 
 
-def _is_signed_url(text: str) -> bool:
-    if not text.startswith(("http://", "https://")):
+def without_secrets(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of a flow's parameters with a note in the place of each secret."""
+    cleaned: dict[str, Any] = _replace_secrets(parameters, lambda _: _REMOVED)
+    return cleaned
+
+
+def _replace_secrets(value: Any, replace: Callable[[str], str], *, has_settings: bool = True) -> Any:
+    """Return a copy of the value, in which each secret is what `replace` gives for a description of it."""
+    if isinstance(value, dict):
+        copy = {}
+        for name, item in value.items():
+            if has_settings and _is_secret_setting(str(name), item):
+                copy[name] = replace(f'the setting "{name}" looks like a secret')
+            else:
+                copy[name] = _replace_secrets(item, replace, has_settings=name not in _NAMED_BY_USERS)
+        return copy
+    if isinstance(value, list | tuple):
+        return [_replace_secrets(item, replace) for item in value]
+    if isinstance(value, str) and (value == _REMOVED or _SECRET_IN_TEXT.search(value)):
+        return replace("a URL or a command holds a password or a signature")
+    return value
+
+
+def _is_secret_setting(name: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or not _SECRET_NAME.search(name):
         return False
-    return any(_SECRET_NAME.search(name) for name in parse_qs(urlsplit(text).query))
+    return not (isinstance(value, str) and _HARMLESS_VALUE.search(value))
+
+
+def schema_without_secrets(parameter: str) -> dict[str, Any]:
+    """Return JSON schema that a flow's parameter meets unless it holds a secret. No form shows a field for it."""
+    # The server's message is then that this text "was expected". It doesn't repeat the value.
+    refusal = {
+        "const": "No secret, as Prefect would record it. Use AWS_* variables, a profile or a role. Another value"
+    }
+    harmless = [{"type": ["null", "boolean"]}, {"type": "string", "pattern": _HARMLESS_VALUE.pattern}]
+    setting = {"if": {"anyOf": harmless}, "else": refusal}
+    text = {"if": {"type": "string", "pattern": _SECRET_IN_TEXT.pattern}, "then": refusal}
+
+    def of_value(depth: int, *, has_settings: bool = True) -> dict[str, Any]:
+        # Prefect takes no schema that refers to itself.
+        by_name = {_SECRET_NAME.pattern: setting} if has_settings else {}
+        if depth:
+            by_name["."] = of_value(depth - 1)
+        return {**text, "items": text, "patternProperties": by_name}
+
+    if parameter in _NAMED_BY_USERS:
+        return {"if": True, "then": of_value(depth=4, has_settings=False)}
+    return {"if": True, "then": of_value(depth=2)}

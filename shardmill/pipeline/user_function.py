@@ -6,6 +6,7 @@ import linecache
 import os
 import pickle
 import sys
+import textwrap
 import traceback
 import types
 from collections.abc import Callable, Mapping
@@ -182,6 +183,7 @@ def _as_columns(result: Any) -> Columns | None:
 
 
 def _users_traceback(error: BaseException) -> str:
-    """Return the traceback without its first frame, which is shardmill's."""
+    """Return the traceback without its first frame, which is shardmill's. It is marked as a quotation."""
     below = error.__traceback__.tb_next if error.__traceback__ else None
-    return "".join(traceback.format_exception(type(error), error, below)).rstrip()
+    lines = "".join(traceback.format_exception(type(error), error, below)).rstrip()
+    return textwrap.indent(lines, "> ")

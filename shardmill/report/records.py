@@ -47,7 +47,7 @@ def _describe_skipped(counts: Counts) -> str:
 
 def describe_reject(reject: Reject) -> str:
     place = f"{reject.position} of {inert(reject.file)}"
-    return f"{place}:\n    {inert(reject.reason, 400)}\n    {inert(reject.content, 120)}"
+    return f"{place}:\n    {inert(reject.reason, 400)}\n    > {inert(reject.content, 120)}"
 
 
 def first_rejects(rejects: Iterable[Reject]) -> list[Reject]:

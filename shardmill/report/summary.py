@@ -47,8 +47,13 @@ class Summary:
     """The outcome of one build, once for programs and twice for people."""
 
     result: BuildResult
-    text: str  # for the terminal
+    facts: str  # for the terminal: what was built
+    next_steps: str  # and how to look into it and read it
     markdown: str  # for Prefect's UI
+
+    @property
+    def text(self) -> str:
+        return f"{self.facts}\n{self.next_steps}"
 
 
 @dataclass(frozen=True)
@@ -77,10 +82,12 @@ class FinishedBuild:
 
 
 def summarize(build: FinishedBuild) -> Summary:
-    return Summary(build.result, text=_as_text(build), markdown=_as_markdown(build))
+    return Summary(
+        build.result, facts=_facts_as_text(build), next_steps=_next_steps(build), markdown=_as_markdown(build)
+    )
 
 
-def _as_text(build: FinishedBuild) -> str:
+def _facts_as_text(build: FinishedBuild) -> str:
     result, funnel = build.result, build.manifest.funnel
     lines = [f"{_heading(result)}: {result.output}"]
     lines += [f"  {name:<9} {value}" for name, value in _facts(build).items()]
@@ -91,7 +98,13 @@ def _as_text(build: FinishedBuild) -> str:
         lines += ["", describe_funnel(funnel)]
     if build.manifest.scores:
         lines += ["", describe_scores(build.manifest.scores)]
-    if any(stage.dropped for stage in funnel):
+    return "\n".join(lines)
+
+
+def _next_steps(build: FinishedBuild) -> str:
+    result = build.result
+    lines = []
+    if any(stage.dropped for stage in build.manifest.funnel):
         lines.append(f"See what was dropped with: shardmill inspect {result.output} --dropped")
     if result.rejected:
         lines.append(f"See what was rejected with: shardmill inspect {result.output} --rejects")

@@ -120,12 +120,21 @@ def _download_file(name: str, file: str) -> bytes | None:
                 "Check the network, or set HF_HUB_OFFLINE=1 to use the cached copy."
             ) from error
         if file == DEFINITION:
-            raise UsageError(
-                f"the tokenizer {name} is not a local path, and the Hub has no tokenizer.json under that "
-                f"name that you may read. {_REMEDY} For a gated model, set HF_TOKEN. "
-                f"It may have only a SentencePiece model. {_SENTENCEPIECE_REMEDY}"
-            ) from error
+            raise _not_on_hub(name, error) from error
         return None
+
+
+def _not_on_hub(name: str, error: Exception) -> UsageError:
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if isinstance(error, RemoteEntryNotFoundError):  # The repository is there.
+        return UsageError(
+            f"the Hub's {name} has no tokenizer.json. It may have only a SentencePiece model. {_SENTENCEPIECE_REMEDY}"
+        )
+    return UsageError(
+        f"the tokenizer {name} is not a local path, and the Hub has no model of that name that you may read. "
+        f"Check its spelling. For a private or gated model, set HF_TOKEN. {_REMEDY}"
+    )
 
 
 def _means_no_such_file(error: Exception) -> bool:

@@ -34,6 +34,7 @@ def build_step(plan: Plan, requirements: Requirements, reporter: Reporter) -> Bu
 class BuildFirstTokens(BuildShards):
     """Its `units` start as all the plan's shards, and are cut down once it is known where the limit falls."""
 
+    is_revised = True
     units: list[Shard]
 
     def __init__(self, plan: Plan, requirements: Requirements, reporter: Reporter) -> None:
@@ -53,9 +54,9 @@ class BuildFirstTokens(BuildShards):
         self._settle()
         return self._choose(running=set())
 
-    def revise(self, running: set[str]) -> list[Shard] | None:
+    def revise(self, running: set[str], just_ended: int) -> list[Shard] | None:
         """Choosing takes as long as the list is, so a long list is renewed only now and then, or if it is wrong."""
-        self._ended += 1
+        self._ended += just_ended
         self._settle()
         if self._ended < self._next_choice and len(self.failures) == self._known_failures:
             return None

@@ -2,7 +2,7 @@
 
 from shardmill.explore.lineage import as_upstream
 from shardmill.format.lineage import Lineage, Upstream
-from shardmill.format.versions import split_version
+from shardmill.format.versions import with_version
 from shardmill.options.job_file import with_absolute_paths
 from shardmill.storage import Location
 from shardmill.tasks.plan.planner import Plan
@@ -31,8 +31,4 @@ def lineage_of(plan: Plan) -> Lineage:
 
 def _pinned(source: Location, versions: dict[str, int]) -> str:
     """Return a source that is a dataset with the version that was read."""
-    if source.url not in versions:
-        return source.url
-    pinned = f"{source.url}@{versions[source.url]}"
-    _, is_understood = split_version(Location(pinned))  # After a repository on the Hub, it would name a revision.
-    return pinned if is_understood else source.url
+    return with_version(source, versions[source.url]) if source.url in versions else source.url

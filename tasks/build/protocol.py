@@ -15,6 +15,7 @@ from shardmill.tasks.build.publish import PlanAgain, publish, store_assets
 from shardmill.tasks.build.steps import BuildShards, worker_requirements
 from shardmill.tasks.card import refresh_card
 from shardmill.tasks.dedup.protocol import find_duplicates, remove_spent_files
+from shardmill.tasks.plan.compare_sources import with_sources_compared
 from shardmill.tasks.plan.planner import Plan, make_plan
 from shardmill.tasks.plan.shards import Shard
 from shardmill.tasks.run.executor import Executor
@@ -63,6 +64,7 @@ def _follow(plan: Plan, executor: Executor, reporter: Reporter, stats: Stats) ->
         requirements = worker_requirements(plan, lease)
         spent_paths: list[str] = []
         with executor.same_workers():
+            plan = with_sources_compared(plan, requirements, executor, reporter)
             if plan.has_dedup:
                 plan, spent_paths = find_duplicates(plan, requirements, executor, reporter, stats)
             step = build_step(plan, requirements, reporter)

@@ -96,7 +96,7 @@ def publish(plan: Plan, receipts: Receipts, lease: Lease) -> Published:
     if _version_of(latest) != _version_of(plan.latest):
         raise PlanAgain
 
-    manifest = _new_manifest(plan, receipts.values(), fingerprint=fingerprint, counts=counts, funnel=funnel)
+    manifest = new_manifest(plan, receipts.values(), fingerprint=fingerprint, counts=counts, funnel=funnel)
     if not FolderListing(root, VERSION_FOLDERS).has_all(files_of_version(root, manifest, receipts.values())):
         raise PlanAgain
     if items := find_matched_items(plan, Version(root, manifest, receipts.values())):
@@ -174,7 +174,7 @@ def _guard_against_shrinking(plan: Plan, counts: Counts) -> None:
         )
 
 
-def _new_manifest(
+def new_manifest(
     plan: Plan, receipts: Collection[Receipt], *, fingerprint: str, counts: Counts, funnel: list[FunnelStage]
 ) -> Manifest:
     """Store the receipts' index, and return the manifest that follows the plan's latest."""

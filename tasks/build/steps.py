@@ -20,7 +20,7 @@ from shardmill.tasks.build.shard import BuildShard, ShardWork
 from shardmill.tasks.plan.csv_cuts import with_csv_cuts
 from shardmill.tasks.plan.planner import Plan
 from shardmill.tasks.plan.shards import Shard
-from shardmill.tasks.run.executor import Requirements
+from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Step
 from shardmill.tasks.run.task import Work
@@ -56,7 +56,7 @@ class BuildShards(Step[Shard, Receipt]):
         self.plan = plan
         self.forecast = RejectForecast(plan)
         self._total_weight = sum(shard.weight for shard in plan.shards)
-        if plan.recipe.transform and not plan.job.run.scheduler:
+        if plan.recipe.transform and plan.job.run.is_local:
             self.most_deaths = 2  # Local workers die of memory, and a retry can't shrink a transform's batches.
 
     def find_receipts(self) -> Receipts:
@@ -78,7 +78,10 @@ class BuildShards(Step[Shard, Receipt]):
             if space_warning := disk_space_warning(self.plan, wanted):
                 self.reporter.warn(space_warning)
         # The heaviest go first, so that no worker is left with a long one at the end.
-        return sorted(with_csv_cuts(self.plan, wanted), key=lambda shard: -shard.weight)
+        return sorted(wanted, key=lambda shard: -shard.weight)
+
+    def make_ready(self, units: list[Shard], executor: Executor) -> list[Shard]:
+        return with_csv_cuts(self.plan, units, self.requirements, executor, self.reporter)
 
     def describe_work(self, shards_wanted: int) -> str:
         plan = self.plan

@@ -24,6 +24,7 @@ class Claim(msgspec.Struct):
     files: list[str]
     seed: int | None = None  # That of the training splits' order. It is None if they are in stored order.
     is_complete: bool = False
+    dataset: str | None = None  # The URL of the dataset. The release of format 2 recorded none.
 
 
 def files_to_remove(output: Location, ours: Claim, export_format: ExportFormat, *, replace: bool) -> list[str]:
@@ -51,7 +52,16 @@ def files_to_remove(output: Location, ours: Claim, export_format: ExportFormat, 
 
 
 def _is_same_export(stored: Claim, ours: Claim) -> bool:
-    return set(stored.files) <= set(ours.files) and msgspec.structs.replace(stored, files=ours.files) == ours
+    return (
+        set(stored.files) <= set(ours.files)
+        and msgspec.structs.replace(stored, files=ours.files, dataset=ours.dataset) == ours
+    )
+
+
+def holds_export_of(output: Location, ours: Claim) -> bool:
+    """Return whether a folder has an export of any version of our dataset, in our format."""
+    stored = _read_claim(output)
+    return stored is not None and (stored.dataset, stored.format) == (ours.dataset, ours.format)
 
 
 def _refuse_stray_ids(output: Location, unclaimed: Iterable[str], *, splits: Iterable[str], suffix: str) -> None:

@@ -17,9 +17,10 @@ from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LABELS, LOSS_MASKS
 from shardmill.format.manifest import Manifest, id_columns
 from shardmill.format.splits import is_training
 from shardmill.format.versions import open_version
+from shardmill.options import ExportJob
 from shardmill.reader.io.catalog import Catalog, catalog_of_version
 from shardmill.storage import Location
-from shardmill.tasks.export.claim import Claim, files_to_remove
+from shardmill.tasks.export.claim import Claim, files_to_remove, holds_export_of
 from shardmill.tasks.export.parquet_part import ParquetPart
 from shardmill.tasks.export.part import ExportPart
 from shardmill.tasks.export.shuffled import ShuffledOrder
@@ -37,6 +38,7 @@ class ExportPlan:
     """Everything that one export will write. `plan_export` makes it, and `export` carries it out."""
 
     root: Location  # The dataset.
+    dataset_url: str  # That of `root`, unless `root` is a stand-in.
     manifest: Manifest
     to: str  # The name of the format.
     output: Location
@@ -52,37 +54,32 @@ class ExportPlan:
             tokenizer=self.manifest.tokenizer.hash if self.manifest.tokenizer else "",
             files=[*(path for part in self.export_parts for path in part.paths), *self.format.shared_files()],
             seed=self.seed,
+            dataset=self.dataset_url,
         )
 
 
-def plan_export(
-    root: Location,
-    output: Location,
-    to: str,
-    version: int | None,
-    *,
-    tokens_only: bool,
-    replace: bool,
-    shuffle: bool | None = None,
-    seed: int | None = None,
-) -> ExportPlan:
-    """Return the plan for exporting a version of the dataset at `root`, or raise. Nothing is written.
+def plan_export(job: ExportJob, *, follows_dataset: bool = False, stands_in_for: str | None = None) -> ExportPlan:
+    """Return the plan for an export, or raise. Nothing is written.
 
-    Unless `shuffle` says otherwise, the training splits are shuffled if there is a `seed`, or if the trainer needs it.
+    Unless the job says otherwise, the training splits are shuffled if it has a seed, or if the trainer needs it.
+
+    Args:
+        follows_dataset: Whether to replace an export of another version of the same dataset, as a workflow does.
+        stands_in_for: The dataset that is meant, if the job names only a small sample of it.
     """
-    if to not in (*TOKEN_FORMATS, PARQUET):
-        raise UsageError(f'"{to}" is no export format. Pass --to with one of {listed([*TOKEN_FORMATS, PARQUET])}.')
-    root, manifest = open_version(root.url, root.options, version)
+    root, manifest = open_version(job.dataset, job.source_options, job.version)
+    output = Location(job.output, job.output_options)
     export_format: ExportFormat
     export_parts: list[AnyPart]
-    if to == PARQUET:
-        if shuffle or seed is not None:
+    seed = None
+    if job.to == PARQUET:
+        if job.shuffle or job.seed is not None:
             raise UsageError("--to parquet keeps the rows in their order. Leave out --shuffle and --seed.")
         export_format = Parquet()
-        export_parts = list(_parquet_parts(root, manifest, output, tokens_only=tokens_only))
+        export_parts = list(_parquet_parts(root, manifest, output, tokens_only=job.tokens_only))
     else:
-        export_format = token_format = _token_format(root, manifest, to, tokens_only=tokens_only)
-        seed = _choose_seed(export_format, shuffle=shuffle, seed=seed)
+        export_format = token_format = _token_format(root, manifest, job.to, tokens_only=job.tokens_only)
+        seed = _choose_seed(export_format, shuffle=job.shuffle, seed=job.seed)
         export_parts = list(_token_parts(root, manifest, output, token_format, seed))
     for label, count in Counter(export_part.label for export_part in export_parts).items():
         if count > 1:
@@ -90,15 +87,18 @@ def plan_export(
 
     plan = ExportPlan(
         root=root,
+        dataset_url=Location(stands_in_for).url if stands_in_for else root.url,
         manifest=manifest,
-        to=to,
+        to=job.to,
         output=output,
         format=export_format,
         export_parts=export_parts,
         seed=seed,
-        replace=replace,
+        replace=job.replace,
     )
-    files_to_remove(output, plan.claim(), export_format, replace=replace)  # It raises if the output is taken.
+    if follows_dataset and holds_export_of(output, plan.claim()):
+        plan = dataclasses.replace(plan, replace=True)
+    files_to_remove(output, plan.claim(), export_format, replace=plan.replace)  # It raises if the output is taken.
     return plan
 
 

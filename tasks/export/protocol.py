@@ -13,14 +13,19 @@ from shardmill.format.paths import final_name, manifest_path
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
 from shardmill.storage.upload import abort_upload, unfinished_uploads, upload_memory
-from shardmill.tasks.export.claim import CLAIM_PATH, check_claim, mark_complete, mark_incomplete, take_claim
-from shardmill.tasks.export.plan import AnyPart, ExportPlan, plan_export
+from shardmill.tasks.export.claim import (
+    CLAIM_PATH,
+    check_claim,
+    files_to_remove,
+    mark_complete,
+    mark_incomplete,
+    take_claim,
+)
+from shardmill.tasks.export.plan import AnyPart, ExportPlan
 from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 from shardmill.tasks.run.step import Stats, Step, run_step
 from shardmill.tasks.run.task import Work
-
-__all__ = ["ExportResult", "export", "plan_export"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,13 @@ def export(plan: ExportPlan, executor: Executor, reporter: Reporter) -> ExportRe
         parts_reused=len(plan.export_parts) - len(stats.keys),
         settings=plan.format.settings(splits, choose_splits(splits)),
     )
+
+
+def parts_to_write(plan: ExportPlan) -> int:
+    """Return how many export parts the export would write."""
+    if files_to_remove(plan.output, plan.claim(), plan.format, replace=plan.replace):
+        return len(plan.export_parts)
+    return len(plan.export_parts) - len(_WriteExportParts(plan, Reporter()).find_receipts())
 
 
 class _WriteExportParts(Step[AnyPart, None]):

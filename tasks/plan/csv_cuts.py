@@ -1,38 +1,50 @@
 """Find where the ranges of large CSV files really start.
 
 A quoted cell may hold line ends, so a record's start can be found only by reading the file from its beginning. That is
-put off until it is known that one of the file's shards must be built.
+put off until it is known that one of the file's shards must be built, and is then a step for the workers.
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import msgspec
 
-from shardmill.common.threads import map_ahead
 from shardmill.errors import SourceError
+from shardmill.options.budget import Budget
+from shardmill.sources.columns import ReadRequest
+from shardmill.sources.content import SourceBytes
 from shardmill.sources.detect import detect
 from shardmill.sources.files import SourceFile
 from shardmill.sources.formats.csv import find_cuts
 from shardmill.sources.read import FileRange
 from shardmill.tasks.plan.prepare import PreparedJob
 from shardmill.tasks.plan.shards import Shard
+from shardmill.tasks.run.executor import Executor, Requirements
+from shardmill.tasks.run.reporter import Reporter
+from shardmill.tasks.run.step import Stats, Step, run_step
+from shardmill.tasks.run.task import OnProgress, Outcome, Work
 
-_FILES_AT_ONCE = 2
 
-
-def with_csv_cuts(prepared: PreparedJob, shards: list[Shard]) -> list[Shard]:
+def with_csv_cuts(
+    prepared: PreparedJob, shards: list[Shard], requirements: Requirements, executor: Executor, reporter: Reporter
+) -> list[Shard]:
     """Return the shards, ready to read."""
-    uncut: dict[SourceFile, list[FileRange]] = defaultdict(list)
+    spans_by_file: dict[SourceFile, list[FileRange]] = defaultdict(list)
     for shard in shards:
         span = shard.ranges[0]  # A range of a file always has a shard to itself.
         if span.needs_cuts:
-            uncut[span.file].append(span)
+            spans_by_file[span.file].append(span)
+    if not spans_by_file:
+        return shards
 
+    files = [_UncutFile(str(number), spans) for number, spans in enumerate(spans_by_file.values())]
+    step = _FindCuts(prepared, files, requirements, reporter)
+    run_step(step, executor, Stats())
     ready: dict[FileRange, FileRange] = {}
-    cut_by_file = map_ahead(partial(_cut, prepared), uncut.values(), _FILES_AT_ONCE)
-    for spans, cut_spans in zip(uncut.values(), cut_by_file, strict=True):
-        ready.update(zip(spans, cut_spans, strict=True))
+    for file in files:
+        ready.update(zip(file.spans, step.receipts[file.key], strict=True))
 
     def with_ready_range(shard: Shard) -> Shard:
         span = shard.ranges[0]
@@ -41,11 +53,47 @@ def with_csv_cuts(prepared: PreparedJob, shards: list[Shard]) -> list[Shard]:
     return [with_ready_range(shard) for shard in shards]
 
 
-def _cut(prepared: PreparedJob, spans: list[FileRange]) -> list[FileRange]:
+@dataclass(frozen=True)
+class _UncutFile:
+    """The ranges of one file that are to be built."""
+
+    key: str
+    spans: list[FileRange]
+
+    @property
+    def label(self) -> str:
+        return f"the cuts of {self.spans[0].file.name}"
+
+    @property
+    def size(self) -> int:
+        return self.spans[0].file.size
+
+
+class _FindCuts(Step[_UncutFile, list[FileRange]]):
+    """It stores no receipts: its results go into the shards that are built next."""
+
+    name = "find-cuts"
+    progress_name = "CSV bytes searched for cuts"
+
+    def __init__(
+        self, prepared: PreparedJob, files: list[_UncutFile], requirements: Requirements, reporter: Reporter
+    ) -> None:
+        super().__init__(files, requirements, reporter)
+        self._prepared = prepared
+
+    def work(self, unit: _UncutFile) -> Work:
+        return partial(_cut_on_worker, unit.spans, self._prepared.recipe.request, self._prepared.job.source_options)
+
+
+def _cut_on_worker(
+    spans: list[FileRange], request: ReadRequest, source_options: dict[str, Any], budget: Budget, _: OnProgress
+) -> Outcome[list[FileRange]]:
+    content = SourceBytes(spans[0].file, source_options, budget)
+    return Outcome(_cut(content, spans, request))
+
+
+def _cut(content: SourceBytes, spans: list[FileRange], request: ReadRequest) -> list[FileRange]:
     """Return some ranges of one file, with their cuts."""
-    file = spans[0].file
-    request = prepared.recipe.request
-    content = prepared.open(file)
     offsets = sorted({offset for span in spans for offset in (span.start, span.end)})
     try:
         dialect = detect(content, request)
@@ -53,5 +101,5 @@ def _cut(prepared: PreparedJob, spans: list[FileRange]) -> list[FileRange]:
             return [msgspec.structs.replace(span, needs_cuts=False) for span in spans]
         cuts = dict(zip(offsets, find_cuts(content, dialect, request, offsets), strict=True))
     except SourceError as error:  # Its shards report that, as those of any other corrupt file do.
-        return [msgspec.structs.replace(span, failure=error.causes[file.url]) for span in spans]
+        return [msgspec.structs.replace(span, failure=error.causes[content.url]) for span in spans]
     return [msgspec.structs.replace(span, cuts=(cuts[span.start], cuts[span.end])) for span in spans]

@@ -14,11 +14,15 @@ from shardmill.tasks.plan.prepare import PreparedJob
 _REMEDY = "If that is meant, pass --replace; earlier versions stay readable."
 
 
-def guard_latest(prepared: PreparedJob, output: Location, latest: Manifest) -> None:
-    """Raise if the job has another tokenizer than the latest version, or has lost over half of its source bytes."""
+def guard_tokenizer(prepared: PreparedJob, output: Location, latest: Manifest) -> None:
+    """Raise if the job has another tokenizer than the latest version."""
     if latest.recipe.get("tokenizer") != describe(prepared.recipe).get("tokenizer"):
         earlier = latest.tokenizer.name if latest.tokenizer else "no tokenizer"
         raise UsageError(f"{output} was built with {earlier}, and this job's tokenizer differs. {_REMEDY}")
+
+
+def guard_sources(prepared: PreparedJob, output: Location, latest: Manifest) -> None:
+    """Raise if the job has lost over half of the latest version's source bytes."""
     sizes_now = {file.url: file.size for file in prepared.listing.files}
     try:
         kept = _bytes_kept(_source_sizes(output, latest), sizes_now, list(prepared.listing.layouts))

@@ -19,9 +19,9 @@ from shardmill.sources.read import can_cut
 from shardmill.storage import Location
 from shardmill.tasks.build.receipts import read_bundle
 from shardmill.tasks.card import check_card
-from shardmill.tasks.plan.guard import guard_latest
+from shardmill.tasks.plan.guard import guard_sources, guard_tokenizer
 from shardmill.tasks.plan.prepare import PreparedJob, prepare
-from shardmill.tasks.plan.reuse import EarlierShards
+from shardmill.tasks.plan.reuse import EarlierShards, SourceDigests
 from shardmill.tasks.plan.shards import Shard, plan_shards, weight, with_unique_keys
 
 
@@ -34,6 +34,7 @@ class Plan(PreparedJob):
     latest: Manifest | None
     bundle: Receipts  # the latest version's receipts
     shards: list[Shard]
+    unconfirmed: list[Shard]  # Until `with_sources_compared` has emptied this, `shards` may be wrong.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)  # These are shown only if there is a shard to build.
     # With --dedup, these two are filled in once the duplicates have been found.
@@ -52,7 +53,8 @@ class Plan(PreparedJob):
         return sum(shard.size for shard in self.shards)
 
 
-def make_plan(job: Job) -> Plan:
+def make_plan(job: Job, *, has_stand_ins: bool = False) -> Plan:
+    """Return the job's plan. `has_stand_ins` says that small samples take the place of some of its sources."""
     if not job.output:
         raise UsageError("there is no output. Pass --output with a folder or a URL.")
     output = Location(job.output, job.output_options)
@@ -61,21 +63,28 @@ def make_plan(job: Job) -> Plan:
     check_card(output)
     prepared = prepare(job, latest)
     bundle = read_bundle(output, latest) if latest else Receipts()
-    shard_size = parse_size(job.read.shard_size)
-    shards = _choose_shards(prepared, bundle, shard_size)
-    if job.encode.max_tokens:
-        shards = [_with_limit(shard, job.encode.max_tokens) for shard in shards]
+    shards, unconfirmed = choose_shards(prepared, bundle, digests={})
     if latest and not job.write.replace:
-        guard_latest(prepared, output, latest)
+        guard_tokenizer(prepared, output, latest)
+        if not has_stand_ins:
+            guard_sources(prepared, output, latest)
 
-    plan = Plan(**vars(prepared), given_job=job, output=output, latest=latest, bundle=bundle, shards=shards)
+    plan = Plan(
+        **vars(prepared),
+        given_job=job,
+        output=output,
+        latest=latest,
+        bundle=bundle,
+        shards=shards,
+        unconfirmed=unconfirmed,
+    )
     plan.notes += plan.listing.notes
     if tokenizer := plan.recipe.tokenizer:
         if note := tokenizer.slow_path_note():
             plan.notes.append(note)
         if warning := tokenizer.stop_warning():
             plan.warnings.append(warning)
-    if warning := _one_worker_warning(plan, shard_size):
+    if warning := _one_worker_warning(plan, parse_size(job.read.shard_size)):
         plan.warnings.append(warning)
     return plan
 
@@ -84,8 +93,12 @@ def _with_limit(shard: Shard, max_tokens: int) -> Shard:
     return msgspec.structs.replace(shard, token_limit=max_tokens) if is_training(shard.split) else shard
 
 
-def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> list[Shard]:
-    """Keep the latest version's shards where their files are unchanged, and divide the other files."""
+def choose_shards(prepared: PreparedJob, bundle: Receipts, digests: SourceDigests) -> tuple[list[Shard], list[Shard]]:
+    """Keep the latest version's shards where their files are unchanged, and divide the other files.
+
+    Return all shards, and those of the kept ones whose bytes have yet to be compared.
+    """
+    shard_size = parse_size(prepared.job.read.shard_size)
     recipe_hash = fingerprint(prepared.recipe)
     # With --dedup the plan's shards are those to scan. The keys of those to build are derived from theirs.
     receipts = (receipt for receipt in bundle.values() if (receipt.scan is not None) == prepared.has_dedup)
@@ -96,6 +109,7 @@ def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> 
         cuts_csv=_cuts_csv(prepared.job),
         request=prepared.recipe.request,
         open_file=prepared.open,
+        digests=digests,
     )
     stretches = [stretch for files in prepared.listing.sources for stretch in earlier.carry_over(files)]
     undivided = [file for stretch in stretches if isinstance(stretch, list) for file in stretch]
@@ -106,7 +120,10 @@ def _choose_shards(prepared: PreparedJob, bundle: Receipts, shard_size: int) -> 
             shards.append(stretch)
         else:
             shards += plan_shards([stretch], cuttable, recipe_hash, shard_size)
-    return list(with_unique_keys(shards, earlier.kept))
+    shards = list(with_unique_keys(shards, earlier.kept))
+    if max_tokens := prepared.job.encode.max_tokens:
+        shards = [_with_limit(shard, max_tokens) for shard in shards]
+    return shards, earlier.unconfirmed
 
 
 def _cuts_csv(job: Job) -> bool:

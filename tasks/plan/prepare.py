@@ -115,6 +115,14 @@ def prepare(job: Job, latest: Manifest | None = None, *, for_preview: bool = Fal
     return prepared
 
 
+def check_without_sources(job: Job) -> None:
+    """Raise for those of a job's mistakes that show without its sources, which may not exist yet."""
+    check_options(Recipe.of(job))
+    find_transform(job)
+    if job.tokenizer:
+        fetch_tokenizer(job.tokenizer, job.source_options)
+
+
 def _load_tokenizer(job: Job, *, for_preview: bool) -> JobTokenizer:
     assert job.tokenizer
     files = fetch_tokenizer(job.tokenizer, job.source_options, for_chat=shape_of(job.encode).is_chat)

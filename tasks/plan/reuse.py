@@ -2,10 +2,13 @@
 
 A shard is kept, with its key, if its files still follow each other in the listing and hold the same bytes.
 The rows are therefore in the order that a first build gives them, although shards may end elsewhere.
+
+A local file whose times have changed may still hold the same bytes. Finding that out means reading it, which is work
+for the workers. So such a shard is kept for now, as *unconfirmed*, and `compare_sources.py` has the last word.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +26,9 @@ from shardmill.tasks.plan.shards import Shard, basis, equal_ranges, new_shard, w
 
 _SMALLEST_GROUP = 256
 """A group of files is not ended early until it has one part in this many of a shard's size."""
+
+SourceDigests = Mapping[tuple[SourceRange, ...], str | None]
+"""What `digest_sources` has given, by the ranges that it read."""
 
 
 class _BuiltShard(NamedTuple):
@@ -87,12 +93,14 @@ class EarlierShards:
         cuts_csv: bool,
         request: ReadRequest,
         open_file: Callable[[SourceFile], SourceBytes],
+        digests: SourceDigests,
     ) -> None:
         self._recipe_hash = recipe_hash
         self._shard_size = shard_size
         self._cuts_csv = cuts_csv
         self._request = request
         self._open_file = open_file
+        self._digests = digests
         self._earlier_sizes: dict[str, int] = {}  # by URL
         chains: list[_Chain] = []
         for receipt in receipts:
@@ -103,6 +111,7 @@ class EarlierShards:
         self._chains_by_url = {chain.first_url: chain for chain in chains}
         self._chains_by_name: dict[int, dict[str, list[_Chain]]] = {}  # by the number of folders in the name
         self.kept: dict[str, Shard] = {}  # by key
+        self.unconfirmed: list[Shard] = []  # those of them whose bytes have yet to be compared
 
     def carry_over(self, files: list[SourceFile]) -> Iterator[Shard | list[SourceFile]]:
         """Yield one source in order: the shards that are settled, and between them the files still to be divided."""
@@ -157,9 +166,13 @@ class EarlierShards:
         has_grown = last_file.size > last_range.end
         if has_grown and not self._can_go_on_at(last_file, last_range.end):
             return []
-        if not all(map(_has_same_bytes, shards, chain.shards)):
+        touched = [
+            (shard, built) for shard, built in zip(shards, chain.shards, strict=True) if _is_touched(shard, built)
+        ]
+        if not all(self._may_have_same_bytes(shard, built) for shard, built in touched):
             return []
 
+        self.unconfirmed += [shard for shard, _ in touched if tuple(shard.sources) not in self._digests]
         self.kept.update((shard.key, shard) for shard in shards)
         if has_grown:
             for start, end in equal_ranges(last_range.end, last_file.size, self._shard_size):
@@ -185,6 +198,11 @@ class EarlierShards:
                 return []
             shards.append(Shard(built.key, tuple(ranges), basis=built.basis))
         return shards
+
+    def _may_have_same_bytes(self, shard: Shard, built: _BuiltShard) -> bool:
+        if built.source_digest is None or not all(Location(span.file.url).is_local for span in shard.ranges):
+            return False
+        return self._digests.get(tuple(shard.sources), built.source_digest) == built.source_digest
 
     def _can_go_on_at(self, file: SourceFile, offset: int) -> bool:
         """Return whether a record starts at this offset, and what follows can't change how the rest is read."""
@@ -221,7 +239,6 @@ class EarlierShards:
         return file.size > earlier_size
 
 
-def _has_same_bytes(shard: Shard, built: _BuiltShard) -> bool:
-    if shard.sources == built.sources and all(source.identity for source in built.sources):
-        return True
-    return built.source_digest is not None and built.source_digest == digest_sources(shard.ranges)
+def _is_touched(shard: Shard, built: _BuiltShard) -> bool:
+    """Return whether the listing fails to show that a shard's files are those that it was built from."""
+    return shard.sources != built.sources or not all(source.identity for source in built.sources)

@@ -3,8 +3,9 @@
 A *step* is a set of tasks that run side by side, such as all the shards to build.
 """
 
+import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -35,21 +36,31 @@ class Pool:
     def __init__(self, budget: Budget, options: RunOptions) -> None:
         self.budget = budget
         self.options = options
+        self._ended: list[Task] = []
 
     def capacity(self) -> int:
         """Return how many tasks to have in flight."""
         return 1
 
-    def submit(self, task: Task, on_end: Callable[[Task], None]) -> None:
-        """Take a task through its tries, and then call `on_end`, whether it has succeeded or not."""
-        while task.outcome is None and (task.tries == 0 or task.may_retry):
-            with suppress(Exception):  # The task keeps its error.
-                task.try_once(self._run_here)
-        on_end(task)
+    def submit(self, task: Task) -> None:
+        """Begin to take a task through its tries."""
+        while not task.has_ended:
+            if task.tries:
+                time.sleep(task.retry_delay())
+            task.end_try(self._try_here(task))
+        self._ended.append(task)
 
-    def _run_here(self, task: Task) -> Outcome[Any]:
+    def collect(self) -> list[Task]:
+        """Return the tasks that have ended since the last call, well or not. This may wait a moment for some."""
+        ended, self._ended = self._ended, []
+        return ended
+
+    def _try_here(self, task: Task) -> Outcome[Any] | Exception:
         watchdog = Watchdog(self.options.stall_timeout, what=task.unit.label)
-        return watchdog.run(partial(task.work, self.budget, task.report))
+        try:
+            return watchdog.run(partial(task.work, self.budget, task.report))
+        except Exception as error:
+            return error
 
 
 class Executor:

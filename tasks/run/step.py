@@ -5,7 +5,6 @@ resuming and its progress from here.
 """
 
 import math
-import queue
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -57,6 +56,8 @@ class Step(ABC, Generic[U, R]):
     """The errors that say nothing of the other units. After any other error, no further unit is started."""
     most_deaths = math.inf
     """How many tries of a unit may end in its worker's death, whatever --retries allows."""
+    is_revised = False
+    """Whether the units that end decide which others are needed. If so, `revise` is called."""
 
     def __init__(self, units: Sequence[U], requirements: Requirements, reporter: Reporter) -> None:
         self.units = units
@@ -74,15 +75,19 @@ class Step(ABC, Generic[U, R]):
         return {}
 
     def prepare(self) -> list[U]:
-        """Return the missing units, ready to run, in the order to start them."""
+        """Return the missing units, in the order to start them."""
         return self.missing
+
+    def make_ready(self, units: list[U], executor: Executor) -> list[U]:
+        """Return the units with whatever they need that takes workers to find out."""
+        return units
 
     def check(self, receipt: R) -> None:
         """Raise if a new receipt shows that going on is of no use."""
         return
 
-    def revise(self, running: set[str]) -> list[U] | None:
-        """Return the units to start next, or None if the one that has just ended changes nothing.
+    def revise(self, running: set[str], just_ended: int) -> list[U] | None:
+        """Return the units to start next, or None if those that have just ended change nothing.
 
         `running` holds the keys of the units that haven't ended yet.
         """
@@ -103,6 +108,7 @@ def run_step(step: Step[U, R], executor: Executor, stats: Stats) -> None:
     step.receipts = executor.watch("looking for receipts", step.find_receipts)
     waiting = executor.watch("preparing the work", step.prepare)
     if waiting:
+        waiting = step.make_ready(waiting, executor)
         with executor.start(step.name, len(waiting), step.requirements) as pool:
             started = time.monotonic()
             _StepRun(step, waiting, pool, executor, stats).run()
@@ -121,7 +127,6 @@ class _StepRun(Generic[U, R]):
         self._stats = stats
         self._waiting = deque(waiting)
         self._running: set[Task] = set()
-        self._ended: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._bytes_done = 0  # These two count the units that have succeeded.
         self._tokens_done = 0
         self._total_bytes = self._expected_bytes()
@@ -133,20 +138,20 @@ class _StepRun(Generic[U, R]):
             if time.monotonic() - reported_at > _PROGRESS_SECONDS:
                 reported_at = time.monotonic()
                 self._report(final=False)
-            try:
-                task = self._ended.get(timeout=_PROGRESS_SECONDS)
-            except queue.Empty:
-                continue
-            self._running.remove(task)
-            if task.outcome:
-                self._take_outcome(task.unit, task.outcome)
-            else:
-                self._take_failure(task)
-            self._revise()
+            ended = self._pool.collect()
+            for task in ended:
+                self._running.remove(task)
+                if task.outcome:
+                    self._take_outcome(task.unit, task.outcome)
+                else:
+                    self._take_failure(task)
+            if ended and self._step.is_revised:
+                self._revise(just_ended=len(ended))
         self._report(final=True)
 
     def _fill_pool(self) -> None:
-        while self._waiting and len(self._running) < self._pool.capacity():
+        capacity = self._pool.capacity()
+        while self._waiting and len(self._running) < capacity:
             unit = self._waiting.popleft()
             task = Task(
                 unit,
@@ -156,7 +161,7 @@ class _StepRun(Generic[U, R]):
                 reporter=self._step.reporter,
             )
             self._running.add(task)
-            self._pool.submit(task, self._ended.put)
+            self._pool.submit(task)
 
     def _take_outcome(self, unit: Unit, outcome: Outcome[R]) -> None:
         self._bytes_done += unit.size
@@ -168,13 +173,14 @@ class _StepRun(Generic[U, R]):
             self._step.reporter.warn(warning)
 
     def _take_failure(self, task: Task) -> None:
+        assert task.error is not None
         self._step.failures[task.unit.key] = task.error
         if not isinstance(task.error, self._step.own_faults):
             self._waiting.clear()  # They would fail the same way. Those that are running finish, and are kept.
 
-    def _revise(self) -> None:
+    def _revise(self, just_ended: int) -> None:
         running = {task.unit.key for task in self._running}
-        revised = self._executor.watch("choosing the next work", partial(self._step.revise, running))
+        revised = self._executor.watch("choosing the next work", partial(self._step.revise, running, just_ended))
         if revised is not None:
             self._waiting = deque(revised)
             self._total_bytes = self._expected_bytes()

@@ -1,13 +1,12 @@
 """A unit of work, what a worker gives back for it, and the rules for trying it again."""
 
 import random
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from shardmill.common.text import inert
-from shardmill.errors import ShardmillError, Stalled, TransientError, WorkerDied
+from shardmill.errors import Stalled, TransientError, WorkerDied
 from shardmill.options.budget import Budget
 from shardmill.tasks.run.reporter import Reporter
 
@@ -64,42 +63,37 @@ class Task:
         self.bytes_done = 0
         self.tokens_done = 0
         self.outcome: Outcome[Any] | None = None
-        self.error: BaseException = ShardmillError(f"the task for {unit.label} was never run. See Prefect's log.")
-        self.cancelled = threading.Event()
+        self.error: Exception | None = None
 
     @property
-    def may_retry(self) -> bool:
+    def has_ended(self) -> bool:
+        """Whether it has succeeded, or has failed and may not be tried again."""
+        if self.outcome is not None:
+            return True
         has_tries_left = self.tries <= self._retries and self.deaths < self._most_deaths
-        return isinstance(self.error, TransientError) and has_tries_left and not self.cancelled.is_set()
+        return self.tries > 0 and not (isinstance(self.error, TransientError) and has_tries_left)
 
-    def try_once(self, call: Callable[["Task"], Outcome[Any]]) -> None:
-        """Make one try with `call`, after a pause if it is not the first. Its error is kept, and also raised."""
-        if self.tries:
-            self._pause()
+    def end_try(self, result: Outcome[Any] | Exception) -> None:
+        """Take in what came of one try."""
         self.tries += 1
-        try:
-            self.check_wanted()
-            self.outcome = call(self)
-        except Exception as error:
-            self.error = error
-            if isinstance(error, WorkerDied):
-                self.deaths += 1
-            if self.may_retry:
-                self._warn_of_retry(error)
-            raise
+        if isinstance(result, Outcome):
+            self.outcome = result
+            return
+        self.error = result
+        self.report(size=0, tokens=0)
+        if isinstance(result, WorkerDied):
+            self.deaths += 1
+        if not self.has_ended:
+            self._warn_of_retry(result)
+
+    def retry_delay(self) -> float:
+        """Return the seconds to wait before the next try."""
+        delay: float = min(FIRST_DELAY * 2 ** (self.tries - 1), _LONGEST_DELAY)
+        return delay * random.uniform(0.5, 1.5)
 
     def report(self, size: int, tokens: int) -> None:
         self.bytes_done = size
         self.tokens_done = tokens
-
-    def check_wanted(self) -> None:
-        if self.cancelled.is_set():
-            raise ShardmillError("the run was stopped.")
-
-    def _pause(self) -> None:
-        # Prefect has a delay of its own for retries, but Ctrl-C couldn't cut that short.
-        delay = min(FIRST_DELAY * 2 ** (self.tries - 1), _LONGEST_DELAY)
-        self.cancelled.wait(delay * random.uniform(0.5, 1.5))
 
     def _warn_of_retry(self, error: Exception) -> None:
         cause = Stalled("it", error.seconds) if isinstance(error, Stalled) else error

@@ -105,7 +105,7 @@ def test_dasks_tls_settings_are_honoured(api, tmp_path, output, numbers):
 
 
 def test_the_default_worker_count_respects_cpu_and_memory_limits(monkeypatch):
-    from shardmill.flows import local_cluster as cluster
+    from shardmill.flows.clusters import local as cluster
 
     monkeypatch.setattr(cluster, "cpu_count", lambda: 6)
     monkeypatch.setattr(cluster, "memory_limit", lambda: 8 << 30)

@@ -17,9 +17,8 @@ from shardmill.errors import ShardmillError
 from shardmill.records.batch import Records, as_list
 from shardmill.sources import content
 from shardmill.sources.read import read_range
-from shardmill.tasks.plan.csv_cuts import with_csv_cuts
 from shardmill.tasks.plan.planner import make_plan
-from tests.support.building import job, write
+from tests.support.building import job, ready_shards, write
 
 _PARTS = ["a", " ", ",", '"', "\n", "\r\n", "\r", "\\", "{", "}", "[", "]", ":", "é", "\ufeff", "x" * 40]
 _INSERTED = [part.encode() for part in _PARTS] + [b"\xff", b'""', b'","']
@@ -51,7 +50,7 @@ def _read(source, shard_size, chunk, limit):
     try:
         with patch.object(content, "CHUNK", chunk):
             plan = make_plan(job(source, source.parent / "out", **options))
-            for (span,) in (shard.ranges for shard in with_csv_cuts(plan, plan.shards)):
+            for (span,) in (shard.ranges for shard in ready_shards(plan)):
                 for item in read_range(plan.open(span.file), span, plan.recipe.request):
                     texts += as_list(item.columns["text"]) if isinstance(item, Records) else []
                     rejects += not isinstance(item, Records)

@@ -16,10 +16,9 @@ from shardmill.errors import SourceError
 from shardmill.records.batch import Records, as_list
 from shardmill.sources import content
 from shardmill.sources.read import read_range
-from shardmill.tasks.plan.csv_cuts import with_csv_cuts
 from shardmill.tasks.plan.planner import make_plan
 from tests.sources import fuzz
-from tests.support.building import job, write
+from tests.support.building import job, ready_shards, write
 
 texts = st.lists(st.text('ab ,;"\\\n\r\t{}[]é\u2028😀\ufeff', max_size=12), min_size=1, max_size=12)
 sizes = st.integers(1, 80)
@@ -30,7 +29,7 @@ def read(name, data, shard_size, block_size, **options):
         source = write(Path(folder, name), data)
         plan = make_plan(job(source, f"{folder}/out", keep=["text:string"], shard_size=shard_size, **options))
         found, request = [], plan.recipe.request
-        for (span,) in (shard.ranges for shard in with_csv_cuts(plan, plan.shards)):
+        for (span,) in (shard.ranges for shard in ready_shards(plan)):
             for item in read_range(plan.open(span.file), span, request):
                 found += as_list(item.columns["text"]) if isinstance(item, Records) else [item.content]
         return found

@@ -17,7 +17,8 @@ from shardmill.format.rejects import read_rejects
 from shardmill.options import GROUPS, make_job
 from shardmill.storage import Location
 from shardmill.tasks.build import protocol
-from shardmill.tasks.run.executor import Executor
+from shardmill.tasks.plan.csv_cuts import with_csv_cuts
+from shardmill.tasks.run.executor import Executor, Requirements
 from shardmill.tasks.run.reporter import Reporter
 
 ROOT = Path(__file__).parents[2]
@@ -47,6 +48,11 @@ def build(*arguments, plan=None, reporter=None, **options):
     return SimpleNamespace(
         **found, summary=summary.text, report=summary.markdown, notes=reporter.notes, warnings=reporter.warnings
     )
+
+
+def ready_shards(plan):
+    """The plan's shards, with the cuts of any CSV files."""
+    return with_csv_cuts(plan, plan.shards, Requirements(reads=[]), Executor(plan.job.run), Reporter())
 
 
 def parquet_files(output, split="train", version=None):

@@ -97,7 +97,7 @@ def test_files_with_the_same_bytes_rebuild_nothing(corpus, tmp_path, change, mon
     assert (again.built, again.is_new) == (0, False)
     collect_garbage(Location(output), 1, delete=True)
     with monkeypatch.context() as later:
-        later.delattr("shardmill.tasks.plan.reuse.digest_sources")  # the bytes are compared only once
+        later.delattr("shardmill.tasks.plan.compare_sources.digest_sources")  # the bytes are compared only once
         assert build(corpus, output, shard_size="16KiB").built == 0
     shutil.rmtree(output / "data")
     build(corpus, output, shard_size="16KiB")
