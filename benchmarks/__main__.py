@@ -9,7 +9,7 @@ from benchmarks.bench import Bench
 from tests.support import environment
 
 SUITES = ("peers", "build", "engines", "spread", "chat", "curation", "crawl", "judging", "start_up")
-SUITES += ("reader", "reader_peers", "stand_ins", "export", "looking", "memory", "scale")
+SUITES += ("reader", "reader_peers", "stand_ins", "export", "looking", "memory", "fan_out", "scale")
 
 
 def main():

@@ -12,6 +12,7 @@ import shardmill
 from shardmill.storage import Location, faults
 from shardmill.tasks.run import task
 from tests.support import chats, environment, servers, stores, tokenizers
+from tests.support.browser import chromium
 from tests.support.building import build, counting, write
 
 environment.isolate()
@@ -104,6 +105,12 @@ def small_gpt2(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_smol(tmp_path_factory):
     return tokenizers.abridged(chats.SMOL, tmp_path_factory.mktemp("small_smol"))
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("profile")) as driver:
+        yield driver
 
 
 @pytest.fixture

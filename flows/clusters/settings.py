@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask
+import distributed  # noqa: F401 (Importing it gives Dask's settings their defaults.)
 
 from shardmill.common.text import MIB
 from shardmill.options import RunOptions

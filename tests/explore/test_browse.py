@@ -1,8 +1,6 @@
 """The pages, from the real command. The last tests open them in Chromium."""
 
-import os
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -13,7 +11,6 @@ from unittest.mock import patch
 import httpx
 import psutil
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -150,22 +147,6 @@ def test_long_work_shows_its_progress_and_ends_when_no_one_waits():
         ended.wait()
     assert isinstance(jobs._work["key"].outcome.exception(), background.CancelledError)
     assert jobs.ask("key", work) == {"result": "done", "progress": None}
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-sync"
-    flags += " disable-background-networking disable-component-update"
-    for flag in [*flags.split(), f"user-data-dir={tmp_path_factory.mktemp('profile')}"]:
-        options.add_argument(f"--{flag}")
-    if os.geteuid() == 0:  # Chromium won't start as root otherwise.
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield driver
 
 
 def wait_for(browser, selector):

@@ -7,16 +7,21 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
+import cloudpickle
 import pytest
 from distributed import Client, LocalCluster
 
 from shardmill.common.watchdog import around_write, beat, on_beat
 from shardmill.errors import Abandoned, ShardmillError, Stalled, TransientError
 from shardmill.flows import worker
-from shardmill.flows.executor import _DaskTries
+from shardmill.flows.clusters.base import Cluster
+from shardmill.flows.tries import DaskTries
+from shardmill.options import RunOptions
 from shardmill.options.budget import Budget
 from shardmill.storage import Location
-from shardmill.tasks.run.task import Outcome
+from shardmill.tasks.run.executor import Requirements
+from shardmill.tasks.run.reporter import Reporter
+from shardmill.tasks.run.task import Outcome, Task
 from tests.support.servers import wait_for
 
 BUDGET = Budget(1 << 30)
@@ -93,19 +98,35 @@ def refuse_to_write(budget, on_progress):
     raise Abandoned
 
 
-def assignment(work, stall_timeout=60):
-    return worker.Assignment(work, BUDGET, topic="reports", try_id="try", stall_timeout=stall_timeout, packages={})
+def arguments_for(work, stall_timeout=60):
+    """Return the arguments of `worker.run`."""
+    assignment = worker.Assignment(
+        work,
+        BUDGET,
+        topic="reports",
+        try_id="try",
+        stall_timeout=stall_timeout,
+        report_seconds=0.1,
+        packages={},
+        needed_memory=0,
+    )
+    return cloudpickle.dumps(assignment), worker.code_version()
 
 
-def task_of(work):
-    """Return as much of a Task as one try needs."""
-    unit = SimpleNamespace(label="a shard")
-    return SimpleNamespace(work=work, unit=unit, deaths=0, cancelled=threading.Event(), report=lambda *_: None)
+def try_once(client, work, stall_timeout=60, packages=None):
+    """Send one try as a flow does, and raise its error."""
+    task = Task(SimpleNamespace(label="a shard"), work, retries=0, most_deaths=1, reporter=Reporter())
+    requirements = Requirements(reads=[], packages=packages or {})
+    with closing(DaskTries(Cluster(client), "step", RunOptions(stall_timeout=stall_timeout), requirements)) as tries:
+        tries.send([task])
+        ((_, result),) = wait_for(lambda: tries.poll(0.1), 60, every=0)
+    if isinstance(result, Exception):
+        raise result
 
 
 def test_a_try_that_is_wanted_writes_but_the_threads_that_it_leaves_behind_do_not(client, scene):
     scene.may_go_on.set()
-    future = client.submit(worker.run, assignment(write_twice), pure=False)
+    future = client.submit(worker.run, *arguments_for(write_twice), pure=False)
     future.result(60)
     with pytest.raises(Abandoned):
         scene.contexts[0].run((scene.folder / "third").write, b"3")
@@ -114,12 +135,12 @@ def test_a_try_that_is_wanted_writes_but_the_threads_that_it_leaves_behind_do_no
 
 def test_a_worker_that_joins_late_with_another_tokenizers_does_no_work(client, scene):
     with pytest.raises(ShardmillError, match=r"a worker has tokenizers .*, and the flow has 0\.0\.2"):
-        _DaskTries(client, "step", BUDGET, 60, packages={"tokenizers": "0.0.2"}).run(task_of(write_twice))
+        try_once(client, write_twice, packages={"tokenizers": "0.0.2"})
     assert not scene.folder.walk()
 
 
 def test_a_cancelled_try_begins_no_further_write(cluster, client, scene):
-    future = client.submit(worker.run, assignment(write_twice), pure=False)
+    future = client.submit(worker.run, *arguments_for(write_twice), pure=False)
     assert scene.began.wait(60)
     future.release()
     wait_for(lambda: cluster.workers[0].state.tasks[future.key].state == "cancelled", 60)
@@ -130,14 +151,14 @@ def test_a_cancelled_try_begins_no_further_write(cluster, client, scene):
 
 def test_a_try_that_the_flow_gives_up_as_stalled_begins_no_further_write(client, scene):
     with pytest.raises(Stalled):
-        _DaskTries(client, "step", BUDGET, stall_timeout=2, packages={}).run(task_of(write_twice))
+        try_once(client, write_twice, stall_timeout=2)
     scene.may_go_on.set()
     assert scene.ended.wait(60)
     assert list(scene.folder.walk()) == ["first"]
 
 
 def test_a_stalled_try_stops_writing_before_it_hears_from_the_flow(client, scene):
-    future = client.submit(worker.run, assignment(write_twice, stall_timeout=2), pure=False)
+    future = client.submit(worker.run, *arguments_for(write_twice, stall_timeout=2), pure=False)
     assert scene.began.wait(60)
     time.sleep(2.1)
     scene.may_go_on.set()
@@ -147,21 +168,21 @@ def test_a_stalled_try_stops_writing_before_it_hears_from_the_flow(client, scene
 
 
 def test_a_try_that_beats_may_write_for_longer_than_the_stall_timeout(client, scene):
-    _DaskTries(client, "step", BUDGET, stall_timeout=2, packages={}).run(task_of(work_steadily))
+    try_once(client, work_steadily, stall_timeout=2)
     assert list(scene.folder.walk()) == ["late"]
 
 
 def test_a_try_that_its_worker_gives_up_is_a_transient_fault(client, scene):
     with pytest.raises(TransientError, match="its worker gave it up"):
-        _DaskTries(client, "step", BUDGET, stall_timeout=60, packages={}).run(task_of(refuse_to_write))
+        try_once(client, refuse_to_write)
 
 
-def run_and_compare_hooks(assignment):
+def run_and_compare_hooks(*arguments):
     before = on_beat.get(), around_write.get()
-    worker.run(assignment)
+    worker.run(*arguments)
     return before == (on_beat.get(), around_write.get())
 
 
 def test_a_try_leaves_no_hook_on_its_thread(client, scene):
     scene.may_go_on.set()
-    assert client.submit(run_and_compare_hooks, assignment(write_twice), pure=False).result(60)
+    assert client.submit(run_and_compare_hooks, *arguments_for(write_twice), pure=False).result(60)

@@ -103,11 +103,12 @@ def prefect_server():
 
 
 @contextmanager
-def dask_scheduler(protocol="tcp", env=None):
+def dask_scheduler(protocol="tcp", env=None, has_dashboard=False):
     """Yield the process of a new scheduler, and its address."""
     port, dashboard = free_port(), f"127.0.0.1:{free_port()}"
     command = ["dask", "scheduler", "--host", "127.0.0.1", "--port", port, "--dashboard-address", dashboard]
-    with running([*command, "--no-dashboard", "--protocol", protocol], f"http://{dashboard}/health", env) as process:
+    command += ["--protocol", protocol, "--dashboard" if has_dashboard else "--no-dashboard"]
+    with running(command, f"http://{dashboard}/health", env) as process:
         yield process, f"{protocol}://127.0.0.1:{port}"
 
 
