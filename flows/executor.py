@@ -15,6 +15,7 @@ from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.task_runs import StepDisplay, TaskRun
 from shardmill.flows.tries import DaskTries
 from shardmill.options import RunOptions
+from shardmill.options.run import has_local_workers
 from shardmill.tasks.build.publish import PlanAgain
 from shardmill.tasks.run.executor import Executor, Pool, Requirements
 
@@ -80,10 +81,10 @@ class DaskExecutor(Executor):
         cluster = self._lazy_cluster.get(tasks)
         if self._checked is None:
             with suppress(KeyError):  # A scheduler may have no dashboard.
-                self._until_last_step.enter_context(self._reporter.linked(cluster.client.dashboard_link, DASHBOARD))
+                self._until_last_step.enter_context(self._reporter.linked(cluster.dashboard_link, DASHBOARD))
         if requirements is not self._checked:
             self._checked = requirements
-            if self.options.is_local:  # Local workers reach whatever this process does.
+            if has_local_workers(self.options):  # Local workers reach whatever this process does.
                 requirements = Requirements(reads=[], memory=requirements.memory)
             check_workers(cluster, requirements, self.options.stall_timeout)
         return cluster

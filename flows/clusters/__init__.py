@@ -2,5 +2,6 @@
 
 - `local.py` starts workers on the run's own machine.
 - `joined.py` connects to a scheduler that someone else runs.
-- `named.py` starts the cluster class that `run.cluster` names, with `batch_jobs.py` for Slurm and the like.
+- `named.py` starts the cluster class that `run.cluster` names, with `batch_jobs.py` and `job_guard.py` for Slurm and
+  the like.
 """

@@ -34,6 +34,11 @@ class Cluster:
     def is_connected(self) -> bool:
         return bool(self.client.status == "running")
 
+    @property
+    def dashboard_link(self) -> str:
+        """This raises KeyError if the scheduler has no dashboard."""
+        return str(self.client.dashboard_link)
+
     def grow(self, tasks: int) -> None:
         """Ask for the workers that a step with so many tasks can use."""
 

@@ -12,17 +12,19 @@ import shlex
 import subprocess
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import dask
-from distributed import Client, Security
+from distributed import Client, Security, Status
+from distributed.utils import format_dashboard_link
 
 from shardmill.common.text import parse_size, plural
 from shardmill.errors import ShardmillError
 from shardmill.flows.clusters import settings
 from shardmill.flows.clusters.base import OwnCluster
+from shardmill.flows.clusters.job_guard import JobGuard
 from shardmill.options import RunOptions
 
 _LOOK_SECONDS = 1
@@ -36,7 +38,7 @@ def submits_jobs(cluster_class: Any) -> bool:
     return getattr(cluster_class, "job_cls", None) is not None
 
 
-def with_defaults(cluster_class: Any, given: dict[str, Any], run: RunOptions) -> dict[str, Any]:
+def with_defaults(cluster_class: Any, given: dict[str, Any], run: RunOptions, guard: JobGuard) -> dict[str, Any]:
     """Return the class's arguments, with ours wherever neither the job file nor Dask's configuration has any."""
     section = given.get("config_name") or cluster_class.job_cls.config_name
 
@@ -57,45 +59,30 @@ def with_defaults(cluster_class: Any, given: dict[str, Any], run: RunOptions) ->
         "scheduler_options": {"dashboard_address": run.dashboard_address} | (chosen("scheduler_options") or {}),
         "silence_logs": given.get("silence_logs", logging.CRITICAL),
     }
-    # The scheduler must listen on a network that other users share, and whoever reaches it can run code as we do.
     if "security" not in given and "protocol" not in given:
         has_own_keys = dask.config.get("distributed.comm.tls.ca-file")
-        arguments["security"] = Security() if has_own_keys else True  # With True, keys are made for this run alone.
-        arguments["shared_temp_directory"] = chosen("shared_temp_directory") or os.path.expanduser("~")
+        shared_folder = os.path.expanduser(os.path.expandvars(chosen("shared_temp_directory") or "~"))
+        arguments["security"] = Security() if has_own_keys else _new_keys(guard.make_folder(within=shared_folder))
     return arguments
+
+
+def _new_keys(folder: Path) -> Security:
+    """Return TLS keys for this run alone, in a folder that the jobs can read.
+
+    The scheduler must listen on a network that other users share, and whoever reaches it can run code as we do.
+    """
+    made = Security.temporary()
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    key.write_text(str(made.tls_worker_key))
+    certificate.write_text(str(made.tls_worker_cert))
+    paths = {"tls_ca_file": str(certificate)}
+    for role in ("client", "scheduler", "worker"):
+        paths |= {f"tls_{role}_key": str(key), f"tls_{role}_cert": str(certificate)}
+    return Security(require_encryption=True, **paths)
 
 
 def _rounded_up(size: int) -> int:
     return size if dask.utils.parse_bytes(dask.utils.format_bytes(size)) >= size else math.ceil(size * 1.01)
-
-
-class JobGuard:
-    """A small process that cancels the jobs that it was told of, should ours be killed before it can."""
-
-    def __init__(self, cluster_class: Any) -> None:
-        cancel = shlex.split(cluster_class.job_cls.cancel_command or "kill")
-        # It reads ids until its input ends, as that does when this process dies.
-        script = 'ids=$(cat); [ -z "$ids" ] || exec "$@" $ids'
-        self._process = subprocess.Popen(
-            ["sh", "-c", script, "sh", *cancel],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-    def add(self, job_id: str) -> None:
-        assert self._process.stdin
-        with suppress(BrokenPipeError):
-            os.write(self._process.stdin.fileno(), f"{job_id}\n".encode())
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        """Let it cancel once more. That costs one command, and covers a cluster whose own closing was interrupted."""
-        with suppress(subprocess.TimeoutExpired):
-            self._process.communicate(timeout=_COMMAND_SECONDS)
 
 
 @dataclass
@@ -125,6 +112,15 @@ class BatchCluster(OwnCluster):
     def __exit__(self, *_: object) -> None:
         self._stopped.set()
         self._thread.join(_COMMAND_SECONDS)
+        self.client.sync(self._drop_refused)
+
+    @property
+    def dashboard_link(self) -> str:
+        """Dask's own link would have the scheduler's address, although the dashboard listens only on loopback."""
+        server = self.dask_cluster.scheduler.http_server
+        if server.address == "127.0.0.1":
+            return str(format_dashboard_link(server.address, server.port))
+        return super().dashboard_link
 
     def expects_workers(self) -> bool:
         jobs = list(self._jobs.values())
@@ -155,7 +151,7 @@ class BatchCluster(OwnCluster):
         """Note new jobs, and those that have a worker. This runs on Dask's event loop, which changes both."""
         submitted = {job.job_id: name for name, job in self.dask_cluster.workers.items() if job.job_id}
         for job_id in submitted.keys() - self._jobs.keys():
-            self._guard.add(job_id)
+            self._guard.add_job(job_id)
         self._jobs = {job_id: self._jobs.get(job_id) or _Job(name) for job_id, name in submitted.items()}
         names = {str(worker["name"]) for worker in self.dask_cluster.scheduler_info["workers"].values()}
         names |= {name.rpartition("-")[0] for name in names}  # A job with several workers numbers them.
@@ -184,14 +180,19 @@ class BatchCluster(OwnCluster):
         ended = {job_id: self._jobs[job_id] for job_id in job_ids}
         self._failed_starts += [job_id for job_id, job in ended.items() if job.had_worker_at is None]
         submitted = self.dask_cluster.workers
-        refused = [name for name, job in submitted.items() if not job.job_id]
-        names = [name for name in (*refused, *(job.name for job in ended.values())) if name in submitted]
-        await asyncio.gather(*(submitted.pop(name).close() for name in names))
+        await asyncio.gather(*(submitted.pop(job.name).close() for job in ended.values() if job.name in submitted))
+        await self._drop_refused()
         try:
             await self.dask_cluster
             self._refusal = None
         except (RuntimeError, OSError) as error:  # The queue may only be full, so this is tried again.
             self._refusal = " ".join(str(error).rpartition("stderr:")[2].split())
+
+    async def _drop_refused(self) -> None:
+        """Forget the jobs that the batch system didn't take. Dask would trip over them as it closes."""
+        submitted = self.dask_cluster.workers
+        for name in [name for name, job in submitted.items() if not job.job_id]:
+            submitted.pop(name).status = Status.failed
 
 
 def _slurm_states() -> dict[str, str] | None:

@@ -8,6 +8,7 @@ from distributed import performance_report
 from shardmill.flows.clusters import joined, local, named
 from shardmill.flows.clusters.base import Cluster
 from shardmill.options import RunOptions
+from shardmill.options.run import has_local_workers
 
 
 class LazyCluster:
@@ -46,6 +47,6 @@ class LazyCluster:
         self._until_closed.close()
 
     def _open(self) -> AbstractContextManager[Cluster]:
-        if self._run.is_local:
+        if has_local_workers(self._run):
             return local.start(self._run)
         return named.start(self._run) if self._run.cluster else joined.join(self._run)

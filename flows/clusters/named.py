@@ -15,6 +15,7 @@ from distributed import Client
 from shardmill.errors import ShardmillError, UsageError, missing_extra
 from shardmill.flows.clusters import batch_jobs, settings
 from shardmill.flows.clusters.base import Cluster, OwnCluster
+from shardmill.flows.clusters.job_guard import JobGuard
 from shardmill.options import RunOptions
 
 _OUR_KEYS = ("class", "adapt")
@@ -49,13 +50,13 @@ def start(run: RunOptions) -> Iterator[Cluster]:
     """Yield the cluster without waiting for its workers. The block's end stops them."""
     cluster_class = _find_class(run)
     arguments = {name: value for name, value in run.cluster.items() if name not in _OUR_KEYS}
-    has_jobs = batch_jobs.submits_jobs(cluster_class)
+    guard = None
     with ExitStack() as stack:
         stack.enter_context(settings.applied(settings.of_cluster(run)))
-        guard = stack.enter_context(batch_jobs.JobGuard(cluster_class)) if has_jobs else None
         try:
-            if has_jobs:
-                arguments = batch_jobs.with_defaults(cluster_class, arguments, run)
+            if batch_jobs.submits_jobs(cluster_class):
+                guard = stack.enter_context(JobGuard(cluster_class.job_cls.cancel_command or "kill"))
+                arguments = batch_jobs.with_defaults(cluster_class, arguments, run, guard)
             elif "env" in inspect.signature(cluster_class).parameters:  # as dask-kubernetes' class has
                 arguments["env"] = _with_our_variables(arguments.get("env") or {}, run)
             dask_cluster = stack.enter_context(cluster_class(**arguments))

@@ -14,6 +14,7 @@ import distributed  # noqa: F401 (Importing it gives Dask's settings their defau
 
 from shardmill.common.text import MIB
 from shardmill.options import RunOptions
+from shardmill.options.run import has_local_workers
 
 WORKER_ENVIRONMENT = {
     # Dask's default gives every freed batch back to the kernel, only to fault it in again.
@@ -58,7 +59,7 @@ def of_cluster(run: RunOptions) -> dict[str, Any]:
         _OF_WORKERS_PROCESSES: dask.config.get(_OF_WORKERS_PROCESSES) | WORKER_ENVIRONMENT,
         "distributed.worker.profile.enabled": bool(run.report),
     }
-    if run.is_local:  # No worker is then dropped for missing its heartbeats. Stuck work is left to --stall-timeout.
+    if has_local_workers(run):  # None is dropped for missing its heartbeats. Stuck work is left to --stall-timeout.
         chosen["distributed.scheduler.worker-ttl"] = None
     return chosen
 

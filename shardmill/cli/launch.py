@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from shardmill.flows.server import ServerProcess
 from shardmill.options import Job, RunOptions
+from shardmill.options.run import has_local_workers
 
 if TYPE_CHECKING:
     from shardmill.cli.terminal import Terminal
@@ -52,10 +53,10 @@ def launch_build(job: Job) -> "Summary":
         from shardmill.flows.runs import run_as
 
         cluster = stack.enter_context(closing(LazyCluster(job.run)))
-        if job.run.is_local and plan.new_shards:
+        if has_local_workers(job.run) and plan.new_shards:
             cluster.start_early(plan.new_shards)
         terminal = stack.enter_context(terminal_run(server))
-        body = partial(run_build, job, plan=plan, cluster=cluster if job.run.is_local else None)
+        body = partial(run_build, job, plan=plan, cluster=cluster if has_local_workers(job.run) else None)
         return run_as(build_dataset, dict(job), terminal, body)
 
 

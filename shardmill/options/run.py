@@ -31,11 +31,6 @@ class RunOptions(Options):
     )
     report: Path | None = option(None, "Save Dask's performance report here.", "FILE.html")
 
-    @property
-    def is_local(self) -> bool:
-        """Whether the run starts its workers on its own machine."""
-        return not (self.scheduler or self.scheduler_file or self.cluster)
-
     @field_validator("cluster")
     @classmethod
     def _check_cluster(cls, cluster: dict[str, Any]) -> dict[str, Any]:
@@ -53,3 +48,8 @@ class RunOptions(Options):
         if self.workers and "adapt" in self.cluster:
             raise UsageError("--workers and the cluster's adapt each say how many workers to have. Give one.")
         return self
+
+
+def has_local_workers(run: RunOptions) -> bool:
+    """Return whether the run starts its workers on its own machine."""
+    return not (run.scheduler or run.scheduler_file or run.cluster)

@@ -9,6 +9,7 @@ from shardmill.common.text import format_size, plural
 from shardmill.format.lease import Lease
 from shardmill.format.receipt import Receipt, Receipts
 from shardmill.format.rejects import read_rejects
+from shardmill.options.run import has_local_workers
 from shardmill.pipeline.planning import package_versions
 from shardmill.report.records import too_many_rejects
 from shardmill.storage import Location
@@ -56,7 +57,7 @@ class BuildShards(Step[Shard, Receipt]):
         self.plan = plan
         self.forecast = RejectForecast(plan)
         self._total_weight = sum(shard.weight for shard in plan.shards)
-        if plan.recipe.transform and plan.job.run.is_local:
+        if plan.recipe.transform and has_local_workers(plan.job.run):
             self.most_deaths = 2  # Local workers die of memory, and a retry can't shrink a transform's batches.
 
     def find_receipts(self) -> Receipts:

@@ -40,13 +40,13 @@ Location("s3://test/in.jsonl").write(Location(sys.argv[1]).read())
 PRINT_ROWS = "import json; from tests.support.building import rows; print(json.dumps(rows('s3://test/out')))"
 
 
-def test_the_rows_equal_those_of_one_machine(tmp_path, tmp_path_factory, small_gpt2):
+def test_the_rows_equal_those_of_one_machine(tmp_path, tmp_path_factory, gpt2):
     source, transform = write(tmp_path / "in.jsonl", TEXTS), f"{write(tmp_path / 't.py', TRANSFORM)}:f"
     examples = write(tmp_path / "train.txt", f"__label__hq {ENGLISH} {page(1)}\n__label__cc {GERMAN}\n")
     fasttext.train_supervised(str(examples), dim=4, thread=1, verbose=0).save_model(str(tmp_path / "model.bin"))
     score = f"quality={tmp_path}/model.bin:hq"
-    build(source, tmp_path / "here", small_gpt2, transform=transform, score=[score], dedup="near")
-    flags = ["--tokenizer", small_gpt2, "--transform", transform, "--score", score, "--dedup", "near"]
+    build(source, tmp_path / "here", gpt2, transform=transform, score=[score], dedup="near")
+    flags = ["--tokenizer", gpt2, "--transform", transform, "--score", score, "--dedup", "near"]
     flags += ["--shard-size", "32kB", "--stall-timeout", STALL_SECONDS, "--retries", 5, "--json"]
 
     # Only the flow's host has the transform, the model and the tokenizer.

@@ -88,7 +88,7 @@ def test_jobs_wait_in_the_queue_are_cancelled_and_reach_their_time_limit(slurm, 
     assert column(tmp_path / "out") == number_ids(TEXTS)
     assert set(column(tmp_path / "out", "seen")) == {f"{WORKER_ENVIRONMENT['MALLOC_TRIM_THRESHOLD_']} False tls"}
     assert not slurm.jobs("pending,running")
-    assert not list(tmp_path.glob(".dask-jobqueue*")), "The run's keys were left behind."
+    assert "Dask dashboard: http://127.0.0.1:8787/status" in error
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["terminated", "killed"])
@@ -96,11 +96,12 @@ def test_no_job_outlives_a_run_that_is_stopped(slurm, building, tmp_path, number
     with building(job_extra_directives=["--exclusive"]) as process:  # So one job runs, and the other waits.
         wait_for(lambda: jobs_at_work(tmp_path))
         assert sorted(slurm.jobs().values()) == ["PENDING", "RUNNING"]
-        time.sleep(2)
+        (keys,) = tmp_path.glob(".shardmill-*")
         process.send_signal(number)
         process.wait(60)
         wait_for(lambda: not slurm.unfinished_jobs(), 30, every=1)
     assert list(slurm.jobs().values()) == ["CANCELLED"] * 2
+    assert not keys.exists()
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_dasks_tls_settings_are_honoured(api, tmp_path, output, numbers):
         tls |= {
             f"DASK_DISTRIBUTED__COMM__TLS__{role}__{part}": path for part, path in (("KEY", key), ("CERT", certificate))
         }
-    with dask_scheduler("tls", tls) as (_, address), dask_worker(address, "--no-nanny", env=tls):
+    with dask_scheduler(protocol="tls", env=tls) as (_, address), dask_worker(address, "--no-nanny", env=tls):
         source = write(tmp_path / "in.jsonl", TEXTS)
         cli("build", source, "-o", output, "--tokenizer", numbers, "--scheduler", address, env=api.env | tls)
     assert column(output) == number_ids(TEXTS)

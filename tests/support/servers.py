@@ -103,11 +103,11 @@ def prefect_server():
 
 
 @contextmanager
-def dask_scheduler(protocol="tcp", env=None, has_dashboard=False):
+def dask_scheduler(*flags, protocol="tcp", env=None, has_dashboard=False):
     """Yield the process of a new scheduler, and its address."""
     port, dashboard = free_port(), f"127.0.0.1:{free_port()}"
     command = ["dask", "scheduler", "--host", "127.0.0.1", "--port", port, "--dashboard-address", dashboard]
-    command += ["--protocol", protocol, "--dashboard" if has_dashboard else "--no-dashboard"]
+    command += ["--protocol", protocol, "--dashboard" if has_dashboard else "--no-dashboard", *flags]
     with running(command, f"http://{dashboard}/health", env) as process:
         yield process, f"{protocol}://127.0.0.1:{port}"
 
