@@ -51,7 +51,7 @@ class _SubflowRunner(NodeRunner):
         self._flows = flows
         self._cluster = cluster
         self._terminal = terminal or Reporter()
-        self._graph_ids: dict[str, UUID | None] = {}  # the task run that stands for each subflow, by its node's name
+        self._run_ids: dict[str, UUID] = {}  # of each subflow, by its node's name
 
     def run(self, node: Node, job: Job | ExportJob) -> NodeResult:
         self._terminal.note(f"== {node.name}")
@@ -72,12 +72,13 @@ class _SubflowRunner(NodeRunner):
 
     def _as_subflow(self, node: Node, job: Job | ExportJob, body: Callable[[], Any]) -> NodeResult:
         def noted_body() -> Any:
-            self._graph_ids[node.name] = current_run().parent_task_run_id
+            self._run_ids[node.name] = current_run().id
             return body()
 
         # These states only draw the arrows. With a failed one, Prefect would leave the subflow Pending for good.
+        # The field is for a task run's id, but the graph knows a subflow by its flow run's.
         upstream: list[Any] = [
-            Completed(data=name, state_details=StateDetails(task_run_id=self._graph_ids.get(name)))
+            Completed(data=name, state_details=StateDetails(task_run_id=self._run_ids.get(name)))
             for name in node.upstream
         ]
         subflow = with_body(self._flows[type(job)], noted_body, run_name=node.name)

@@ -15,7 +15,7 @@ import pytest
 
 from shardmill.storage import Location
 from tests.support.building import build, cli, column, counting, jsonl, number_ids, parquet_files, write
-from tests.support.servers import children_of, is_alive, running, wait_for
+from tests.support.servers import children_of, dask_scheduler, dask_worker, is_alive, running, wait_for
 
 TEXTS = counting([7] * 400)
 SHARDMILL = [sys.executable, "-P", "-m", "shardmill"]
@@ -147,6 +147,30 @@ def test_every_corrupt_file_is_listed_and_the_good_work_is_kept(api, tmp_path, o
     assert (run["state_type"], tasks) == ("FAILED", [("COMPLETED", 1)] * 2 + [("FAILED", 1)] * 2)
     result = json.loads(cli(*arguments, *(f"--exclude={path}" for path in excluded), env=api.env).stdout)
     assert (result["rows"], result["shards_built"]) == (200, 0)
+
+
+@pytest.mark.slow
+def test_a_large_step_is_one_task_and_its_failures_are_named_by_file(api, tmp_path, output, numbers):
+    write(tmp_path / "in/big.jsonl", TEXTS)
+    write(tmp_path / "in/cut.jsonl.gz", gzip.compress(jsonl(TEXTS))[:-9])
+    arguments = ["build", tmp_path / "in", "-o", output, "--tokenizer", numbers, "--shard-size", 100]
+    cli(*arguments, env=api.env, status=1)
+    (run,) = api.runs(output.name)
+    names = sorted(task["name"] for task in api.ended_tasks(run, 2))
+    assert re.fullmatch(r"build-shard, 1\d\d tasks", names[0]) and names[1:] == ["cut.jsonl.gz"]
+    errors = [line["message"] for line in api.whole_log(run) if line["level"] == 40]
+    assert errors[0].startswith("cut.jsonl.gz failed: ") and not any("\\n" in error for error in errors)
+
+
+@pytest.mark.slow
+def test_the_failed_task_of_a_verification_has_the_name_of_the_bad_file(api, make_dataset, output):
+    *_, bad = map(Location, make_dataset(100, output=output).files)
+    bad.write(bad.read()[::-1])
+    with dask_scheduler() as (_, address), dask_worker(address, "--no-nanny"):
+        cli("verify", output, "--scheduler", address, env=api.env, status=1)
+    (run,) = api.runs(output.name)
+    failed = [task["name"] for task in api.ended_tasks(run, 1) if task["state_type"] == "FAILED"]
+    assert failed == [bad.url.rpartition("/")[2]]
 
 
 HUNGRY = """

@@ -3,7 +3,6 @@
 import gzip
 import json
 
-import httpx
 import numpy as np
 import pytest
 import yaml
@@ -14,34 +13,22 @@ from tests.support.building import cli, column, counting, jsonl, number_ids, wri
 pytestmark = pytest.mark.slow
 
 TEXTS = counting([7] * 50_000)
-WITH_PID = "import os\nf = lambda batch: {'NAME': [os.getpid()] * len(batch['text'])}"
-
-
-def subflows(api, run):
-    found = api.find("flow_runs", flow_runs={"parent_flow_run_id": {"any_": [run["id"]]}})
-    return {subflow["name"]: subflow for subflow in found}
-
-
-def arrows(api, run):
-    """Return the edges of the graph that the UI draws, by the names of their subflows."""
-    nodes = dict(httpx.get(f"{api.url}/flow_runs/{run['id']}/graph-v2").json()["nodes"])
-    names = {subflow["id"]: name for name, subflow in subflows(api, run).items()}
-    return {(names[parent["id"]], names[key]) for key, node in nodes.items() for parent in node["parents"]}
+WITH_PID = "import os\nf = lambda batch: {'text': batch['text'], 'NAME': [os.getpid()] * len(batch['text'])}"
 
 
 def test_a_branch_fails_and_a_second_run_does_only_what_is_left(api, s3, tmp_path, output, numbers):
     write(Location(s3) / "raw/a.jsonl", TEXTS[:20])
     damaged = write(Location(s3) / "more/cut.jsonl.gz", gzip.compress(jsonl(TEXTS))[:-9])
 
-    def marking(name):
+    def marking(name, *kept):
         code = write(tmp_path / f"{name}.py", WITH_PID.replace("NAME", name))
-        return {"transform": f"{code}:f", "keep": [f"{name}:int"]}
+        return {"transform": f"{code}:f", "keep": [f"{name}:int", *kept]}
 
-    text = {"sources": f"{s3}/raw", "output": f"{s3}/text", "encode": {"no_tokenize": True}, "read": marking("first")}
+    text = {"sources": f"{s3}/raw", "output": f"{s3}/text", "encode": {"no_tokenize": True}}
     builds = {
         "more": {"sources": f"{s3}/more", "output": f"{s3}/more-set", "tokenizer": numbers},
         "tokens": {"sources": f"{s3}/text", "output": f"{s3}/tokens", "tokenizer": numbers, "read": marking("second")},
-        "text": text,
+        "text": text | {"read": marking("first", "text")},
     }
     exports = {
         "flat": {"dataset": f"{s3}/tokens", "output": "flat", "to": "bin", "tokens_only": True},
@@ -54,11 +41,11 @@ def test_a_branch_fails_and_a_second_run_does_only_what_is_left(api, s3, tmp_pat
     assert np.fromfile(tmp_path / "flat/train.bin", "<u2").tolist() == np.ravel(number_ids(TEXTS[:20])).tolist()
     assert column(f"{s3}/text", "first") == column(f"{s3}/tokens", "second"), "They had different workers."
     (run,) = api.runs(output.name)
-    states = {name: subflow["state_name"] for name, subflow in subflows(api, run).items()}
+    states = {name: subflow["state_name"] for name, subflow in api.subflows(run).items()}
     finished = dict.fromkeys(["text", "tokens", "flat"], "Completed")
     assert (run["state_name"], states) == ("Failed", finished | {"more": "Failed", "more-flat": "Skipped"})
-    assert arrows(api, run) == {("text", "tokens"), ("tokens", "flat"), ("more", "more-flat")}
-    assert subflows(api, run)["tokens"]["parameters"]["sources"] == [f"{s3}/text@1"]
+    assert api.arrows(run) == {("text", "tokens"), ("tokens", "flat"), ("more", "more-flat")}
+    assert api.subflows(run)["tokens"]["parameters"]["sources"] == [f"{s3}/text@1"]
 
     write(damaged, gzip.compress(jsonl(TEXTS[:5])))
     results = json.loads(cli("run", job, "--workers", 1, "--json", env=api.env).stdout)
