@@ -4,9 +4,9 @@ INSTALL = -m pip install --quiet --constraint constraints.txt
 # uv is several times as fast. It doesn't read pip's settings, so where those are needed pip takes over.
 install = $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt $(1) || $(BIN)/python $(INSTALL) $(1)
 PYTEST = $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
-	--ignore tests/tokenizer/test_transformers.py --ignore tests/trainers
+	--ignore tests/tokenizer/test_transformers.py --ignore tests/trainers --ignore tests/clusters
 
-.PHONY: demo test test-slow test-trainers lint frameworks benchmark
+.PHONY: demo test test-slow test-clusters test-trainers lint frameworks benchmark
 
 demo: .venv/installed
 	$(BIN)/shardmill build examples/sample.jsonl --output demo-output --tokenizer openai-community/gpt2
@@ -22,6 +22,10 @@ test-slow: .venv/dev .venv-legacy/installed
 	$(PYTEST) -m slow
 	.venv-legacy/bin/python -m pytest --numprocesses 2 -m 'not slow' tests/tokenizer tests/chat \
 		--ignore tests/tokenizer/test_transformers.py
+
+# A real Slurm, and several hosts, in network namespaces. They need root, and mostly wait, so more run at once.
+test-clusters: .venv/dev
+	$(BIN)/python -m pytest --numprocesses 3 tests/clusters
 
 # Hugging Face's trainers, Lightning, and the readers of Megatron and datatrove, on CPU.
 test-trainers: .venv-legacy/trainers

@@ -1,5 +1,6 @@
 """What one flow can plan and keep busy."""
 
+import sys
 import time
 
 from benchmarks.bench import GPT2, SHARDMILL
@@ -9,23 +10,12 @@ from shardmill.storage import Entry, Location
 from shardmill.tasks.plan.planner import make_plan
 
 FILES, TINY_FILES = 1_000_000, 8000
+FIRST_BATCH = "import sys, shardmill; next(iter(shardmill.Stream(sys.argv[1], batch_size=8, seq_len=128)))"
 
 
 def run(bench):
     line = b'{"text": "' + b"A small record. " * 5 + b'"}\n'
-    (source := bench.work / "small.jsonl").write_bytes(line * bench.shards)
-    built = bench.build(source, "--shard-size", len(line), output=(output := bench.empty("many")))
-    assert built.result["shards_built"] == bench.shards
-    command = [*SHARDMILL, "build", source, "-o", output, "--tokenizer", GPT2, "--json"]
-    again = bench.run([*command, "--shard-size", len(line)], bench.prefect)
-    assert again.result["shards_reused"] == bench.shards
-    table(
-        (f"{bench.shards:,} small shards", "measured"),
-        ("peak RSS of the flow's process, MiB", verdict(built.own / MIB, most=600, digits=0)),
-        ("shards a second", f"{bench.shards / built.result['seconds']:.1f}"),
-        ("again, with nothing to do: peak RSS, MiB", verdict(again.own / MIB, most=600, digits=0)),
-        ("again: seconds", f"{again.seconds:.0f}"),
-    )
+    _many_shards(bench, line)
     tiny = bench.empty("tiny")
     for number in range(TINY_FILES):
         (tiny / f"{number}.jsonl").write_bytes(10 * line)
@@ -37,6 +27,27 @@ def run(bench):
             f"seconds to plan a synthetic listing of {FILES:,} files",
             verdict(_plan_synthetic(bench, line), most=60, digits=0),
         ),
+    )
+
+
+def _many_shards(bench, line):
+    """Take a dataset with a shard for each line through all that is done with one."""
+    (source := bench.work / "small.jsonl").write_bytes(line * bench.shards)
+    output = bench.empty("many")
+    build = [*SHARDMILL, "build", source, "-o", output, "--tokenizer", GPT2, "--shard-size", len(line), "--json"]
+    commands = {
+        "the build, with its publishing": [*build, "--workers", 2],
+        "again, with nothing to do": build,
+        "verify, as a flow": [*SHARDMILL, "verify", output, "--workers", 2],
+        "gc": [*SHARDMILL, "gc", output, "--keep-versions", 1, "--yes"],
+        "a stream's first batch": [sys.executable, "-c", FIRST_BATCH, output],
+    }
+    runs = {name: bench.run(command, bench.prefect) for name, command in commands.items()}
+    built, again, *_ = runs.values()
+    assert built.result["shards_built"] == again.result["shards_reused"] == bench.shards
+    table(
+        (f"{bench.shards:,} small shards", "seconds", "peak RSS of its own process, MiB"),
+        *((name, f"{run.seconds:.0f}", verdict(run.own / MIB, most=600, digits=0)) for name, run in runs.items()),
     )
 
 

@@ -4,8 +4,10 @@ COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY shardmill /source/shardmill
 COPY flows /source/flows
 COPY tasks /source/tasks
+# These are all that a build can need, except PyTorch for classifiers. To add that, append transformers.
+ARG EXTRAS=azure,curate,delta,fasttext,gcs,html,jobqueue,trafilatura,warc,xlsx
 RUN python -m venv /opt/shardmill \
-    && /opt/shardmill/bin/pip install --no-cache-dir --constraint /source/constraints.txt /source
+    && /opt/shardmill/bin/pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EXTRAS]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/shardmill /opt/shardmill

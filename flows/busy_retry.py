@@ -26,19 +26,23 @@ class RetryWhenBusy:
 
     def __init__(self, app: App) -> None:
         self._app = app
+        self._one_at_a_time = asyncio.Lock()  # Requests that are tried again would otherwise keep failing each other.
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         received: list[Message] = []
+        if await self._answer_unless_busy(scope, _replaying(received, receive), send):
+            return
         deadline = time.monotonic() + _TRY_SECONDS
         pause = _FIRST_PAUSE
-        while time.monotonic() < deadline:
-            if await self._answer_unless_busy(scope, _replaying(received, receive), send):
-                return
-            await asyncio.sleep(random.uniform(0, pause))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        async with self._one_at_a_time:
+            while time.monotonic() < deadline:
+                if await self._answer_unless_busy(scope, _replaying(received, receive), send):
+                    return
+                await asyncio.sleep(random.uniform(0, pause))
+                pause = min(2 * pause, _LONGEST_PAUSE)
         await self._app(scope, _replaying(received, receive), send)
 
     async def _answer_unless_busy(self, scope: Message, receive: Receive, send: Send) -> bool:

@@ -1,6 +1,7 @@
 """What the source takes from other packages is declared in pyproject.toml, or listed in private_names.py."""
 
 import ast
+import re
 import sys
 import tomllib
 
@@ -87,3 +88,9 @@ def test_a_package_whose_private_names_are_used_has_an_upper_bound(package):
     assert requirements
     for requirement in requirements:
         assert "<" in {specifier.operator for specifier in requirement.specifier}
+
+
+def test_the_docker_image_has_every_extra_but_those_for_training():
+    extras = re.search(r"(?m)^ARG EXTRAS=(.+)", (ROOT / "docker/Dockerfile").read_text())[1].split(",")
+    for_training = {"torch", "lightning", "transformers", "trl", "tensorflow", "jax"}
+    assert set(extras) == PROJECT["optional-dependencies"].keys() - for_training - {"dev", "benchmark"}

@@ -86,6 +86,11 @@ def schema_without_secrets(parameter: str) -> dict[str, Any]:
             by_name["."] = of_value(depth - 1)
         return {**text, "items": text, "patternProperties": by_name}
 
-    if parameter in _NAMED_BY_USERS:
-        return {"if": True, "then": of_value(depth=4, has_settings=False)}
-    return {"if": True, "then": of_value(depth=2)}
+    # The server checks the schema itself for each run that is submitted, so it is no larger than it need be.
+    if parameter in ("builds", "exports"):
+        schema = of_value(depth=4, has_settings=False)
+    elif parameter in ("source_options", "output_options", "run"):
+        schema = of_value(depth=2)
+    else:
+        schema = {**text, "items": text, "additionalProperties": {**text, "items": text}}
+    return {"if": True, "then": schema}

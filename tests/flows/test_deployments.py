@@ -7,6 +7,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 import httpx
@@ -197,7 +198,8 @@ def test_after_serve_is_killed_its_run_is_crashed_and_missed_runs_are_dropped(tm
     write(tmp_path / "in.jsonl", TEXTS)
     unless_told = "time.sleep(600 * (not os.path.exists(__file__ + '.go'))); return batch"
     write(tmp_path / "t.py", STUCK.replace("time.sleep(600)", unless_told))
-    fields = {"cron": "0 0 29 2 *", "sources": "in.jsonl", "output": "out", "tokenizer": numbers}
+    in_12_hours = f"0 {(time.gmtime().tm_hour + 12) % 24} * * *"
+    fields = {"cron": in_12_hours, "sources": "in.jsonl", "output": "out", "tokenizer": numbers}
     job = write(tmp_path / "job.yaml", json.dumps(fields | {"read": {"transform": "t.py:f"}}))
     home, port = tmp_path / "home", free_port()
     is_scheduled = {"tags": {"all_": ["auto-scheduled"]}}

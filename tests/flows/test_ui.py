@@ -2,8 +2,8 @@
 
 import json
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 from selenium.webdriver import Keys
@@ -104,10 +104,10 @@ def test_the_form_refuses_a_secret_and_keeps_a_name_and_a_retry_has_one_tag(serv
 def test_the_form_takes_the_off_that_its_help_asks_for(served, browser):
     page = Page(browser, served, f"deployments/deployment/{served.deployment('build-dataset/job')['id']}/run")
     page.fill("Run Name", "without-a-rule")
-    page.fill("Thresholds", '{"too_few_words": "off"}')
+    page.fill("Thresholds", '{"gopher_short_doc": "off"}')
     page.press("Submit")
     (run,) = wait_for(lambda: served.runs("without-a-rule"), 60, 0.5)
-    assert run["parameters"]["curate"]["thresholds"] == {"too_few_words": "off"}
+    assert run["parameters"]["curate"]["thresholds"] == {"gopher_short_doc": "off"}
     served.ended(run)
 
 
@@ -135,8 +135,9 @@ def test_a_workflow_that_crashes_leaves_nothing_running_and_its_retry_finishes(s
 
 
 def test_the_server_is_never_too_busy_to_take_a_run(served):
-    later = {"state": {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}}
-    path = f"deployments/{served.deployment('build-dataset/job')['id']}/create_flow_run"
-    with ThreadPoolExecutor(4) as pool:
-        statuses = Counter(pool.map(lambda _: served.request("POST", path, later).status_code, range(500)))
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2999-01-01T00:00:00Z"}}
+    fields = {"state": later, "parameters": {"output": "/absent"}}
+    url = f"{served.url}/deployments/{served.deployment('verify-dataset/manual')['id']}/create_flow_run"
+    with httpx.Client(timeout=60) as client:
+        statuses = Counter(client.post(url, json=fields).status_code for _ in range(500))
     assert statuses == {201: 500}
