@@ -19,7 +19,7 @@ from tests.support import servers
 
 FEW, MANY = 500, 3500
 SLOTS = 1000
-SHARDS_FOR_EACH_SLOT = 20
+SHARDS_FOR_EACH_SLOT = 40
 LINE = b'{"text": "' + b"A small record. " * 63 + b'A line."}\n'
 SHARD_SIZE = 64 * len(LINE)  # about 64 KiB
 ENV = settings.as_variables(settings.of_cluster(RunOptions())) | {"PYTHONPATH": str(Path(__file__).parents[1])}

@@ -9,12 +9,9 @@ from shardmill.tasks.build.shard import BuildShard
 from shardmill.tasks.run.task import Outcome
 
 SHARD_SECONDS = 2.5  # as long as a default shard takes a core with GPT-2
-_BEATS = 5
 
 
 def sleep_through(work: BuildShard, receipt: Receipt, budget, on_progress):
-    started = time.monotonic()
-    for beat in range(1, _BEATS + 1):
-        time.sleep(max(started + SHARD_SECONDS * beat / _BEATS - time.monotonic(), 0))
-        on_progress(work.shard.size * beat // _BEATS, 0)
+    time.sleep(SHARD_SECONDS)
+    on_progress(work.shard.size, 0)
     return Outcome(msgspec.structs.replace(receipt, key=work.shard.key))

@@ -1,6 +1,7 @@
 """Run many Dask workers in one process, for the simulation of a large cluster: ADDRESS WORKERS THREADS."""
 
 import asyncio
+import gc
 import sys
 
 import dask
@@ -20,6 +21,10 @@ WITHOUT_MONITORING = {
 async def main(address, workers, threads):
     options = {"nthreads": threads, "memory_limit": None, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     started = [await Worker(address, dashboard=False, **options) for _ in range(workers)]
+    for worker in started:
+        for chore in ("find-missing", "ticks", "shift_counters"):  # None of these sends a message.
+            worker.periodic_callbacks[chore].stop()
+    gc.disable()  # Each search for cycles would go through all of these workers, and hold them all up.
     print("ready", flush=True)
     await started[0].finished()
 

@@ -41,6 +41,8 @@ _DASK_SETTINGS = {
     # for good. So that look is put off beyond any run.
     "distributed.deploy.lost-worker-timeout": "10000h",
     "distributed.scheduler.default-task-durations": {"build-shard": "5s", "scan-shard": "5s"},
+    # Our messages are small. Dask would weigh each, to see whether to serialize it on another thread.
+    "distributed.comm.offload": False,
     # Dask's own monitoring runs less often and keeps less. At the default 20 ms, each tick takes the GIL from a shard.
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "1s",
