@@ -1,5 +1,6 @@
 """What one flow can plan and keep busy."""
 
+import gzip
 import sys
 import time
 
@@ -9,7 +10,7 @@ from shardmill.options import make_job
 from shardmill.storage import Entry, Location
 from shardmill.tasks.plan.planner import make_plan
 
-FILES, TINY_FILES = 1_000_000, 8000
+FILES, FOLDER_FILES, TINY_FILES = 1_000_000, 1000, 8000
 FIRST_BATCH = "import sys, shardmill; next(iter(shardmill.Stream(sys.argv[1], batch_size=8, seq_len=128)))"
 
 
@@ -52,11 +53,17 @@ def _many_shards(bench, line):
 
 
 def _plan_synthetic(bench, line):
-    """The listing is made up, but for the first file, whose columns the plan reads."""
-    folder = bench.empty("listing")
-    (folder / "0.jsonl").write_bytes(line)
-    real, listing = Location.walk, Location(folder).walk()
-    listing |= {f"part-{n // 1000:04}/{n:07}.jsonl.gz": Entry(10**5 + n, f"{n:032x}") for n in range(1, FILES)}
+    """The listing is made up. All its folders are links to one, in case the plan reads the start of a file."""
+    folder, packed = bench.empty("listing"), gzip.compress(line)
+    files = bench.empty("linked")
+    for number in range(FOLDER_FILES):
+        (files / f"{number:03}.jsonl.gz").write_bytes(packed)
+    listing = {}
+    for part in range(FILES // FOLDER_FILES):
+        (folder / f"part-{part:04}").symlink_to(files)
+        for number in range(FOLDER_FILES):
+            listing[f"part-{part:04}/{number:03}.jsonl.gz"] = Entry(len(packed), f"{len(listing):032x}")
+    real = Location.walk
     Location.walk = lambda self, prefix="": listing if self.url == str(folder) else real(self, prefix)
     try:
         start = time.perf_counter()

@@ -4,11 +4,13 @@
 """
 
 import re
+from collections.abc import Iterator
 
 from shardmill.errors import MissingError, UsageError
 from shardmill.explore.card import card_text
 from shardmill.explore.version import Version
-from shardmill.format.manifest import latest_manifest, list_versions
+from shardmill.format.index import read_index
+from shardmill.format.manifest import Manifest, latest_manifest, list_versions
 from shardmill.format.readme import README, BadFrontMatter, with_our_part
 from shardmill.storage import Location
 
@@ -19,8 +21,8 @@ def refresh_card(root: Location) -> None:
         version = Version(root, manifest)
         hub_splits = _hub_names(list(manifest.splits))
         files: dict[str, list[str]] = {name: [] for name in hub_splits.values()}
-        for path, file in version.data_files.items():
-            files[hub_splits[file.split]].append(path)
+        for path, split in _data_files(root, manifest):
+            files[hub_splits[split]].append(path)
         old, new = _old_and_new(root / README, files, card_text(version, hub_splits))
         if new == old:
             return
@@ -33,6 +35,13 @@ def check_card(root: Location) -> None:
     """Raise now if the card couldn't be written once a version is published."""
     if (root / README).stat():
         _old_and_new(root / README, {}, "")
+
+
+def _data_files(root: Location, manifest: Manifest) -> Iterator[tuple[str, str]]:
+    """Yield the path and the split of each data file, in row order."""
+    for batch in read_index(root, manifest, ["files"]):
+        files = batch["files"].flatten()
+        yield from zip(files.field("path").to_pylist(), files.field("split").to_pylist(), strict=True)
 
 
 def _old_and_new(location: Location, files: dict[str, list[str]], text: str) -> tuple[str, str]:

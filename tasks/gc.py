@@ -50,7 +50,7 @@ def _holds_dataset(root: Location) -> bool:
 def _find(root: Location, keep_versions: int | None) -> Garbage:
     _refuse_during_build(root)
     # The files are listed first, so that whatever appears later, such as a waiting build's lease, is never touched.
-    sizes = FolderListing(root, ALL_FOLDERS).sizes
+    sizes = FolderListing(root, ALL_FOLDERS).sizes()
     uploads = _our_uploads(root)
     versions = _all_versions(root)
     kept = versions[-keep_versions:] if keep_versions else versions

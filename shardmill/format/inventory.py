@@ -84,14 +84,22 @@ class FolderListing:
 
     def __init__(self, root: Location, folders: Iterable[str]) -> None:
         folders = list(folders)
-        self.sizes: dict[str, int] = {}
-        listings = map_ahead(lambda folder: (root / folder).walk(), folders)
-        for folder, entries in zip(folders, listings, strict=True):
-            self.sizes.update((f"{folder}/{name}", entry.size) for name, entry in entries.items())
+        listings = map_ahead(lambda folder: (root / folder).sizes(), folders)
+        self._sizes_by_folder = dict(zip(folders, listings, strict=True))
+
+    def size_of(self, path: str) -> int | None:
+        """Return a file's size, or None if it wasn't listed."""
+        folder, _, name = path.partition("/")
+        return self._sizes_by_folder.get(folder, {}).get(name)
 
     def has_all(self, files: Iterable[StoredFile]) -> bool:
         """Return whether each file was listed with its right size."""
-        return all(self.sizes.get(file.path) == file.size for file in files)
+        return all(self.size_of(file.path) == file.size for file in files)
+
+    def sizes(self) -> dict[str, int]:
+        """Return each file's size by its path, in the order of the folders."""
+        by_folder = self._sizes_by_folder.items()
+        return {f"{folder}/{name}": size for folder, sizes in by_folder for name, size in sizes.items()}
 
 
 def is_there(root: Location, file: StoredFile) -> bool:

@@ -20,10 +20,41 @@ _SECTION = re.compile(
     re.DOTALL | re.MULTILINE,
 )
 _CONFIG = "default"
+_ITEM = "    - "  # This is how the YAML library starts the line of a data file.
+_LONG_LIST = re.compile(rf"(?:^{_ITEM}data/[\w./-]+\.parquet\n){{1000,}}+", re.MULTILINE)
 
 
 class BadFrontMatter(Exception):
     """The YAML at the top of a README can't be added to. The message says why."""
+
+
+class _LongLists:
+    """Keeps long lists of data files away from the YAML library, which needs a kilobyte for each line.
+
+    Folding puts one marker in the place of such a list. Equal lists get equal markers.
+    """
+
+    def __init__(self) -> None:
+        self._folded: dict[str, str] = {}  # the lines of each list, by its marker
+
+    def fold(self, paths: list[str]) -> list[str]:
+        lines = "".join(f"{_ITEM}{path}\n" for path in paths)
+        return [self._marker_for(lines)] if _LONG_LIST.fullmatch(lines) else paths
+
+    def fold_within(self, text: str) -> str:
+        return _LONG_LIST.sub(lambda found: f"{_ITEM}{self._marker_for(found[0])}\n", text)
+
+    def unfold(self, text: str) -> str:
+        for marker, lines in self._folded.items():
+            # It may have been written again with another indent.
+            for item in set(re.findall(rf"(?m)^( *- ){marker}$", text)):
+                text = text.replace(f"\n{item}{marker}\n", "\n" + lines.replace(_ITEM, item))
+        return text
+
+    def _marker_for(self, lines: str) -> str:
+        marker = f"files-{hashlib.sha256(lines.encode()).hexdigest()}"
+        self._folded[marker] = lines
+        return marker
 
 
 def with_our_part(readme: str, files_by_split: dict[str, list[str]], text: str) -> str:
@@ -32,8 +63,10 @@ def with_our_part(readme: str, files_by_split: dict[str, list[str]], text: str) 
     readme = readme.replace("\r\n", "\n")
     found = _FRONT_MATTER.match(readme)
     front_matter, body = (found["yaml"], readme[found.end() :]) if found else ("", f"\n{readme}")
-    data_files = [{"split": split, "path": paths} for split, paths in files_by_split.items()]
-    front_matter = _with_config(front_matter, {"config_name": _CONFIG, "data_files": data_files})
+    long_lists = _LongLists()
+    data_files = [{"split": split, "path": long_lists.fold(paths)} for split, paths in files_by_split.items()]
+    ours = {"config_name": _CONFIG, "data_files": data_files}
+    front_matter = long_lists.unfold(_with_config(long_lists.fold_within(front_matter), ours))
     return f"---\n{front_matter}---\n{_with_section(body, text)}".replace("\n", line_end)
 
 

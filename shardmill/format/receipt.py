@@ -3,6 +3,7 @@
 A *shard* is the input of one task, and the files that it writes. Its *key* is a hash of that input and of the settings.
 """
 
+import zlib
 from collections.abc import Iterable, Iterator, MutableMapping
 
 import msgspec
@@ -179,19 +180,33 @@ class Receipt(msgspec.Struct, gc=False):
         return self.counts.tokens - self.held_out_tokens
 
 
-class Receipts(MutableMapping[str, Receipt]):
-    """Receipts by key, in order. They are held as bytes, since as objects they take three to seven times the memory."""
+_ANY_FILE = DataFile("data/train/.parquet", 0, "", "train", "", 0, "", [], [], [])
+_FIELD_NAMES = msgspec.msgpack.encode(Receipt("", "", [SourceRange("", 0, "", 0, 0)], [_ANY_FILE], None, Counts(), []))
+"""Half of an encoded receipt is the names of its fields. With these as zlib's dictionary, they take next to no room."""
+_WINDOW_BITS = -12  # A small window is quick to set up. The minus sign leaves out zlib's header.
+_decoder = msgspec.msgpack.Decoder(Receipt)
 
-    _decoder = msgspec.msgpack.Decoder(Receipt)
+
+def _pack(receipt: Receipt) -> bytes:
+    compressor = zlib.compressobj(level=1, wbits=_WINDOW_BITS, memLevel=4, zdict=_FIELD_NAMES)
+    return compressor.compress(msgspec.msgpack.encode(receipt)) + compressor.flush()
+
+
+def _unpack(packed: bytes) -> Receipt:
+    return _decoder.decode(zlib.decompressobj(_WINDOW_BITS, zdict=_FIELD_NAMES).decompress(packed))
+
+
+class Receipts(MutableMapping[str, Receipt]):
+    """Receipts by key, in order. They are held compressed, since as objects they take many times the memory."""
 
     def __init__(self, receipts: Iterable[Receipt] = ()) -> None:
-        self.encoded = {receipt.key: msgspec.msgpack.encode(receipt) for receipt in receipts}
+        self.encoded = {receipt.key: _pack(receipt) for receipt in receipts}
 
     def __getitem__(self, key: str) -> Receipt:
-        return self._decoder.decode(self.encoded[key])
+        return _unpack(self.encoded[key])
 
     def __setitem__(self, key: str, receipt: Receipt) -> None:
-        self.encoded[key] = msgspec.msgpack.encode(receipt)
+        self.encoded[key] = _pack(receipt)
 
     def __delitem__(self, key: str) -> None:
         del self.encoded[key]

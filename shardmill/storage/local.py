@@ -109,11 +109,12 @@ def walk(folder: str, ancestors: frozenset[int] = frozenset()) -> Iterator[tuple
     """
     try:
         inode = os.stat(folder).st_ino
-        children = [] if inode in ancestors else list(os.scandir(folder))
+        children = [] if inode in ancestors else list(os.scandir(folder))[::-1]
     except (FileNotFoundError, NotADirectoryError):
         return
     beat()
-    for child in children:
+    while children:
+        child = children.pop()  # It keeps its status, which would triple the memory of the list.
         status = _status_of(child)
         if status is None:
             continue

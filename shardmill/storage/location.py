@@ -180,6 +180,15 @@ class Location:
             return found
         return {name: entry for name, entry in found.items() if name.startswith(prefix)}
 
+    def sizes(self) -> dict[str, int]:
+        """Return the size of every file below this folder, by its relative path. That takes less memory than `walk`."""
+
+        def list_sizes() -> dict[str, int]:
+            entries = local.walk(self.url) if self.is_local else self._walk("").items()
+            return {name: entry.size for name, entry in entries}
+
+        return self.call("list", list_sizes)
+
     def _walk(self, prefix: str) -> dict[str, Entry]:
         """List the folder. Only S3 makes use of the `prefix`."""
         if self.is_local:

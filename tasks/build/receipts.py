@@ -66,8 +66,8 @@ def find_receipts(
     others = [shard for shard in shards if shard.key not in found]
     if not others:
         return found
-    receipt_files = FolderListing(root, ["receipts"]).sizes
-    others = [shard for shard in others if receipt_path(shard.key) in receipt_files]
+    receipt_files = FolderListing(root, ["receipts"])
+    others = [shard for shard in others if receipt_files.size_of(receipt_path(shard.key)) is not None]
     keys = [shard.key for shard in others]
     fetched = map_ahead(partial(_read, root), keys, ahead=1 if root.is_local else _FETCHED_AT_ONCE)
     for shard, receipt in zip(others, fetched, strict=True):

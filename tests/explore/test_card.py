@@ -128,3 +128,15 @@ def test_a_hostile_name_stays_text(tmp_path):
     assert card.count("## Version") == 1
     outside_code = card.split("````")[::2]
     assert "<img" in card and not any("<img" in text for text in outside_code)
+
+
+def test_a_long_list_of_files_is_written_and_replaced_as_a_short_one_is():
+    old, new = ([f"data/train/{letter}-{number}.parquet" for number in range(1500)] for letter in "ab")
+    theirs = {"config_name": "mine", "data_files": old}
+    readme = "---\nlicense: mit\nconfigs:\n- config_name: mine\n  data_files:\n"
+    readme += "".join(f"    - {path}\n" for path in old) + "---\nMy words.\n"
+    for paths in (old, new):
+        readme = with_our_part(readme, {"train": paths, "test": paths[:2]}, "text")
+        splits = [{"split": "train", "path": paths}, {"split": "test", "path": paths[:2]}]
+        assert front_matter(readme) == {"license": "mit", "configs": [CONFIG | {"data_files": splits}, theirs]}
+        assert with_our_part(readme, {"train": paths, "test": paths[:2]}, "text") == readme

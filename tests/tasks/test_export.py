@@ -119,7 +119,7 @@ def test_an_export_from_before_there_was_a_meta_file_only_gets_that(dataset, tmp
     claim = json.loads(files["export.json"])
     write(
         output / "export.json",
-        json.dumps({key: claim[key] for key in claim if key != "seed"} | {"files": ["train.bin"]}),
+        json.dumps({key: claim[key] for key in claim if key not in ("seed", "dataset")} | {"files": ["train.bin"]}),
     )
     assert (export(dataset, output, "bin").parts_written, contents(output)) == (0, files)
 
