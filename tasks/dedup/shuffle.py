@@ -164,7 +164,7 @@ class _SortRound(Step[_SortUnit, Sorted]):
         if self._shuffle.repair:
             return {}
         stored = FolderListing(self._shuffle.root, ["curation"])
-        keys = [unit.key for unit in self.units if curation_path(unit.key, "json") in stored.sizes]
+        keys = [unit.key for unit in self.units if stored.size_of(curation_path(unit.key, "json")) is not None]
         receipts = map_ahead(self._read_receipt, keys)
         return {receipt.key: receipt for receipt in receipts if receipt and stored.has_all([receipt.file])}
 
