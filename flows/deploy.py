@@ -10,7 +10,7 @@ from prefect import Flow, get_client
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
-from prefect.schedules import Cron
+from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
 
 from shardmill.errors import UsageError
@@ -36,14 +36,23 @@ def job_deployments(jobs: list[JobFile], pool: str | None = None) -> list[Runner
     for job in jobs:
         if job.name == MANUAL or names.count(job.name) > 1:
             raise UsageError(f'{job.path}: the name "{job.name}" is taken. Set another with name: in the file.')
+        schedule = schedule_of(job)
         try:
-            deployments.append(_job_deployment(job, pool))
+            deployments.append(_job_deployment(job, schedule, pool))
         except ValueError as error:
             raise UsageError(f"{job.path}: {with_field_names(str(error))}") from None
     return deployments
 
 
-def _job_deployment(job_file: JobFile, pool: str | None) -> RunnerDeployment:
+def schedule_of(job: JobFile) -> Schedule | None:
+    """Return a job file's schedule, or raise if it has a mistake."""
+    try:
+        return Cron(job.cron, timezone=job.timezone) if job.cron else None
+    except ValueError as error:
+        raise UsageError(f"{job.path}: {error}") from None
+
+
+def _job_deployment(job_file: JobFile, schedule: Schedule | None, pool: str | None) -> RunnerDeployment:
     flow: Flow[..., Any]
     if job_file.is_workflow:
         flow = run_workflow
@@ -54,7 +63,7 @@ def _job_deployment(job_file: JobFile, pool: str | None) -> RunnerDeployment:
     return _deployment(
         flow,
         job_file.name,
-        schedule=Cron(job_file.cron, timezone=job_file.timezone) if job_file.cron else None,
+        schedule=schedule,
         parameters=parameters,
         work_pool_name=pool,
         concurrency_limit=1,  # A run that comes due during another waits for it.

@@ -16,6 +16,7 @@ from shardmill.flows.task_runs import StepDisplay, TaskRun
 from shardmill.flows.tries import DaskTries
 from shardmill.options import RunOptions
 from shardmill.options.run import has_local_workers
+from shardmill.storage import Location
 from shardmill.tasks.build.publish import PlanAgain
 from shardmill.tasks.run.executor import Executor, Pool, Requirements
 
@@ -78,6 +79,9 @@ class DaskExecutor(Executor):
 
     def _connect(self, tasks: int, requirements: Requirements) -> Cluster:
         assert self._lazy_cluster is not None and self._until_last_step is not None
+        scheduler_file = self.options.scheduler_file
+        if scheduler_file and self._checked is None and not Location(scheduler_file).stat():
+            self._reporter.note(f"Looking for the scheduler file {scheduler_file}.")
         cluster = self._lazy_cluster.get(tasks)
         if self._checked is None:
             with suppress(KeyError):  # A scheduler may have no dashboard.

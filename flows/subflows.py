@@ -55,7 +55,12 @@ class _SubflowRunner(NodeRunner):
 
     def run(self, node: Node, job: Job | ExportJob) -> NodeResult:
         self._terminal.note(f"== {node.name}")
-        result = self._as_subflow(node, job, partial(reported, partial(self._work, job), self._terminal))
+        try:
+            result = self._as_subflow(node, job, partial(reported, partial(self._work, job), self._terminal))
+        except ShardmillError as error:
+            first_line = node.worded(str(error)).partition("\n")[0]
+            self._terminal.note(f"Failed: {first_line}")
+            raise
         for line in (result.facts if isinstance(result, Summary) else str(result)).split("\n"):
             self._terminal.note(line)
         return result

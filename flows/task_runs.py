@@ -13,7 +13,7 @@ from prefect.client.schemas import StateType
 from prefect.runtime import flow_run
 
 from shardmill.common.text import inert, listed, plural
-from shardmill.errors import ShardmillError
+from shardmill.errors import BadFilesError, ShardmillError
 from shardmill.flows.reporter import PrefectReporter
 from shardmill.flows.sender import api_request
 from shardmill.tasks.run.task import Task
@@ -110,7 +110,7 @@ class StepDisplay:
 
     def _show_failure(self, task: Task, task_run: TaskRun) -> None:
         name = inert(task.unit.label)
-        bad_files = task.error.files if isinstance(task.error, ShardmillError) else []
+        bad_files = task.error.files if isinstance(task.error, BadFilesError) else []
         if bad_files:  # A unit may have many files, of which the others are healthy.
             name = listed([url.rpartition("/")[2] for url in bad_files], most=1)
             task_run.rename(name)

@@ -10,17 +10,21 @@ EMPTY_PATH = 'a path is empty, as when a variable is not set. Give a path or a U
 class ShardmillError(Exception):
     """Something went wrong that the message explains in full."""
 
+
+class BadFilesError(ShardmillError):
+    """Particular files are at fault."""
+
     @property
     def files(self) -> list[str]:
-        """The files that are at fault, if the error is one of particular files."""
-        return []
+        """Their URLs."""
+        raise NotImplementedError
 
 
 class UsageError(ShardmillError, ValueError):
     """The call itself is wrong: an option, a name or a path."""
 
 
-class SourceError(ShardmillError):
+class SourceError(BadFilesError):
     """Some source files can't be read. `causes` says why, by URL. The build could publish without those files."""
 
     def __init__(self, causes: dict[str, str]) -> None:

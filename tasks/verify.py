@@ -5,7 +5,7 @@ from functools import partial
 
 from shardmill.common.text import MIB, format_size, plural
 from shardmill.common.threads import map_ahead
-from shardmill.errors import DatasetError
+from shardmill.errors import BadFilesError, DatasetError
 from shardmill.format.funnel import TRANSFORM, add_funnels
 from shardmill.format.index import REPAIR, read_receipts
 from shardmill.format.inventory import files_of_version, find_damage
@@ -70,7 +70,7 @@ def _totals_agree(manifest: Manifest, receipts: list[Receipt]) -> bool:
     )
 
 
-class _BadFiles(DatasetError):
+class _BadFiles(DatasetError, BadFilesError):
     """Some files are missing or damaged. It is an error, so that Prefect shows their task as failed."""
 
     def __init__(self, problems: dict[str, str]) -> None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack
 
 from distributed import performance_report
 
+from shardmill.errors import ShardmillError
 from shardmill.flows.clusters import joined, local, named
 from shardmill.flows.clusters.base import Cluster
 from shardmill.options import RunOptions
@@ -18,12 +19,13 @@ class LazyCluster:
         self._run = run
         self._cluster: Cluster | None = None
         self._is_ready = False
+        self._failure: ShardmillError | None = None
         self._until_closed = ExitStack()
 
     def start_early(self, tasks: int) -> Cluster:
         """Ask for the workers that so many tasks can use. They load while the caller goes on."""
         if self._cluster is None:
-            self._cluster = self._until_closed.enter_context(self._open())
+            self._cluster = self._open_once()
         self._cluster.grow(tasks)
         return self._cluster
 
@@ -45,6 +47,16 @@ class LazyCluster:
         self._cluster = None
         self._is_ready = False
         self._until_closed.close()
+
+    def _open_once(self) -> Cluster:
+        """If this has failed for one node of a workflow, the others needn't each wait for the same answer."""
+        if self._failure:
+            raise self._failure
+        try:
+            return self._until_closed.enter_context(self._open())
+        except ShardmillError as error:
+            self._failure = error
+            raise
 
     def _open(self) -> AbstractContextManager[Cluster]:
         if has_local_workers(self._run):

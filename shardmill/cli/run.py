@@ -10,7 +10,7 @@ from shardmill.cli.options import apply_flags, run_flags
 from shardmill.cli.rows import print_json
 from shardmill.common.text import inert
 from shardmill.errors import UsageError
-from shardmill.options import make_job
+from shardmill.options import make_job, with_field_names
 
 if TYPE_CHECKING:
     from shardmill.options.workflow import Workflow
@@ -20,23 +20,32 @@ if TYPE_CHECKING:
 @click.argument("job_file", metavar="JOB.yaml")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as one JSON object, by name.")
 @click.option("--dry-run", is_flag=True, help="Check everything, say what each would do, and write nothing.")
-def run(job_file: str, as_json: bool, dry_run: bool, **run_values: Any) -> None:
+@click.option("--replace", is_flag=True, help="Let each build change its tokenizer, or drop over half of its sources.")
+def run(job_file: str, as_json: bool, dry_run: bool, replace: bool, **run_values: Any) -> None:
     """Run the builds and exports of a job file as one flow, each after those whose outputs it reads.
 
     Running the same command again does only what is missing or has changed. Flags override the file's run options.
     """
-    from shardmill.options.job_file import load_job_file
+    from shardmill.cli.launch import check_cluster
+    from shardmill.options.job_file import allow_replacing, load_job_file
     from shardmill.options.workflow import make_workflow
 
     loaded = load_job_file(job_file)
     flags = apply_flags(loaded.parameters, run_values)
+    if replace:
+        allow_replacing(loaded.parameters)
+    if dry_run and loaded.cron:
+        from shardmill.flows.deploy import schedule_of
+
+        schedule_of(loaded)
     if not loaded.is_workflow:
         build_job(make_job(loaded.parameters, flags), as_json=as_json, dry_run=dry_run)
         return
     try:
         workflow = make_workflow(loaded.parameters, flags)
+        check_cluster(workflow.run)
     except UsageError as error:
-        raise UsageError(f"{loaded.path}: {error}") from None
+        raise UsageError(f"{loaded.path}: {error if flags else with_field_names(str(error))}") from None
     if dry_run:
         _dry_run(workflow, as_json)
     else:
@@ -47,11 +56,9 @@ run.params += run_flags()
 
 
 def _dry_run(workflow: "Workflow", as_json: bool) -> None:
-    from shardmill.cli.launch import check_cluster
     from shardmill.tasks.run.executor import Executor
     from shardmill.tasks.workflow.rehearsal import forecast_workflow
 
-    check_cluster(workflow.run)
     forecasts = Executor(workflow.run).call("check", partial(forecast_workflow, workflow))
     if as_json:
         print_json({node.name: {"after": list(node.upstream), **vars(forecasts[node.name])} for node in workflow.nodes})
@@ -63,12 +70,11 @@ def _dry_run(workflow: "Workflow", as_json: bool) -> None:
 
 
 def _run(workflow: "Workflow", name: str, as_json: bool) -> None:
-    from shardmill.cli.launch import check_cluster, terminal_run
+    from shardmill.cli.launch import terminal_run
     from shardmill.tasks.run.executor import Executor
     from shardmill.tasks.workflow.rehearsal import check_workflow
 
     # This is done before Prefect is loaded, so that a mistake shows at once.
-    check_cluster(workflow.run)
     Executor(workflow.run).call("check", partial(check_workflow, workflow))
     with terminal_run() as terminal:
         from shardmill.flows.definitions import build_dataset, export_dataset, run_workflow

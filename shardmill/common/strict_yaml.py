@@ -10,6 +10,14 @@ def load_yaml(content: bytes | str) -> Any:
     return yaml.load(content, _LoaderOfUniqueKeys)
 
 
+def load_job_yaml(content: bytes) -> Any:
+    """Do the same, and keep as text what YAML would turn into something that nobody meant.
+
+    That is a key such as `no` or `2024`, and a time such as `12:00:00`, which YAML takes for a number in base 60.
+    """
+    return yaml.load(content, _LoaderOfJobs)
+
+
 class _LoaderOfUniqueKeys(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Check the keys as they were written. Those that `<<` merges in come later, and may be overridden."""
@@ -24,4 +32,15 @@ class _LoaderOfUniqueKeys(yaml.SafeLoader):
                     f'"{key.value}" is given twice, in lines {lines[key.value]} and {line}. Join the two into one.'
                 )
             lines[key.value] = line
+        return mapping
+
+
+class _LoaderOfJobs(_LoaderOfUniqueKeys):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        mapping = super().compose_mapping_node(anchor)
+        for key, value in mapping.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                key.tag = self.DEFAULT_SCALAR_TAG
+            if value.tag == "tag:yaml.org,2002:int" and ":" in value.value:
+                value.tag = self.DEFAULT_SCALAR_TAG
         return mapping

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from shardmill.common.strict_yaml import load_yaml
+from shardmill.common.strict_yaml import load_job_yaml
 from shardmill.errors import UsageError
 from shardmill.options.declare import Options, holds_paths
 from shardmill.options.job import GROUPS, Job
@@ -66,6 +66,14 @@ def refuse_relative_paths(parameters: dict[str, Any]) -> None:
     _PathRewriter(refuse, folder=None).rewrite(parameters)
 
 
+def allow_replacing(parameters: dict[str, Any]) -> None:
+    """Set write.replace in a job's parameters, or in those of each build of a workflow."""
+    for build in _nodes(parameters, "builds") if _is_workflow(parameters) else [parameters]:
+        write = build.get("write") or {}
+        if isinstance(write, dict):
+            build["write"] = write | {"replace": True}
+
+
 def _is_workflow(parameters: dict[str, Any]) -> bool:
     return "builds" in parameters or "exports" in parameters
 
@@ -78,7 +86,7 @@ def _nodes(parameters: dict[str, Any], section: str) -> list[dict[str, Any]]:
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        fields = load_yaml(path.read_bytes())
+        fields = load_job_yaml(path.read_bytes())
     except OSError as error:
         raise UsageError(f"can't read the job file {path}: {error.strerror}. Check the path.") from None
     except yaml.YAMLError as error:

@@ -77,7 +77,7 @@ def _explain(problem: Any, model: type[Options], flags: dict[str, str]) -> str:
     if isinstance(cause, UsageError):
         concerns_one_field = place and place not in GROUPS
         return f"{place}: {cause}" if concerns_one_field else str(cause)
-    wanted = "Input should map names to values" if problem["type"] == "model_type" else problem["msg"]
+    wanted = "Input should map names to values" if problem["type"] in ("model_type", "dict_type") else problem["msg"]
     if isinstance(problem["input"], int | float):  # Text is never repeated, since it may be a secret.
         return f"{place}: {wanted}, not {problem['input']}."
     return f"{place}: {wanted}."

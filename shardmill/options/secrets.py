@@ -28,6 +28,7 @@ _SECRET_IN_TEXT = re.compile(
     rf"""|^\s*export\s+{_NAME}=(?!["']?[$`/~])"""  # a line for a batch job's script that spells a secret out
 )
 _NAMED_BY_USERS = ("splits", "builds", "exports")  # The keys within these are no names of settings.
+_HOLD_SETTINGS = ("source_options", "output_options", "run")
 
 
 def refuse_secrets(value: Any) -> Any:
@@ -78,19 +79,19 @@ def schema_without_secrets(parameter: str) -> dict[str, Any]:
     harmless = [{"type": ["null", "boolean"]}, {"type": "string", "pattern": _HARMLESS_VALUE.pattern}]
     setting = {"if": {"anyOf": harmless}, "else": refusal}
     text = {"if": {"type": "string", "pattern": _SECRET_IN_TEXT.pattern}, "then": refusal}
+    of_texts = {**text, "items": text, "additionalProperties": {**text, "items": text}}
 
-    def of_value(depth: int, *, has_settings: bool = True) -> dict[str, Any]:
+    def of_settings(depth: int) -> dict[str, Any]:
         # Prefect takes no schema that refers to itself.
-        by_name = {_SECRET_NAME.pattern: setting} if has_settings else {}
+        by_name: dict[str, Any] = {_SECRET_NAME.pattern: setting}
         if depth:
-            by_name["."] = of_value(depth - 1)
+            by_name["."] = of_settings(depth - 1)
         return {**text, "items": text, "patternProperties": by_name}
 
     # The server checks the schema itself for each run that is submitted, so it is no larger than it need be.
     if parameter in ("builds", "exports"):
-        schema = of_value(depth=4, has_settings=False)
-    elif parameter in ("source_options", "output_options", "run"):
-        schema = of_value(depth=2)
+        of_node = {"properties": dict.fromkeys(_HOLD_SETTINGS, of_settings(depth=2)), "additionalProperties": of_texts}
+        schema: dict[str, Any] = {"additionalProperties": of_node}
     else:
-        schema = {**text, "items": text, "additionalProperties": {**text, "items": text}}
+        schema = of_settings(depth=2) if parameter in _HOLD_SETTINGS else of_texts
     return {"if": True, "then": schema}

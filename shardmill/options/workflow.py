@@ -92,6 +92,8 @@ class WorkflowOptions(Options):
 
 def make_workflow(parameters: dict[str, Any], flags: dict[str, str] | None = None) -> Workflow:
     """Return the workflow that these parameters describe, or raise one message with the mistakes of all its nodes."""
+    if misplaced := [name for name in parameters if name in Job.model_fields and name != "run"]:
+        raise UsageError(f"a workflow has no {listed(misplaced)} of its own. Put that into each build that needs it.")
     options = make_options(WorkflowOptions, parameters, flags)
     if not options.builds and not options.exports:
         raise UsageError("there is nothing to run. List at least one build under builds:, or export under exports:.")
@@ -153,7 +155,7 @@ def _find_upstream(node: Node, nodes: list[Node]) -> tuple[str, ...]:
         for other in nodes:
             is_export = isinstance(other.job, ExportJob)
             if place == other.output or (is_export and _holds(other.output, place)):
-                _check_same_store(node, other)
+                _check_can_read(node, other)
                 upstream.append(other.name)
             elif other is not node and version is None and _overlaps(place, other.output):
                 raise UsageError(
@@ -163,8 +165,12 @@ def _find_upstream(node: Node, nodes: list[Node]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(upstream))
 
 
-def _check_same_store(node: Node, upstream: Node) -> None:
-    """Raise if a node would look for an output with other settings, and so perhaps in another store."""
+def _check_can_read(node: Node, upstream: Node) -> None:
+    """Raise if an output is no source, or would be looked for with other settings, and so perhaps in another store."""
+    if isinstance(upstream.job, ExportJob) and upstream.job.to != "parquet":
+        raise UsageError(
+            f"{node.title} reads the output of {upstream.title}, which only a trainer can. Read its dataset."
+        )
     reads_with = node.job.source_options
     lacking = [name for name, value in upstream.job.output_options.items() if reads_with.get(name) != value]
     if lacking:

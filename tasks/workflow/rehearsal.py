@@ -4,6 +4,7 @@ A node may read a dataset that doesn't exist yet, or whose columns are about to 
 stand-in for that dataset. Nothing is written to any output.
 """
 
+import re
 import tempfile
 from dataclasses import dataclass
 
@@ -103,7 +104,8 @@ class _Rehearsal:
 
     def _with_real_urls(self, message: str) -> str:
         for output, stand_in in sorted(self._stand_ins.items(), key=lambda pair: -len(pair[1])):
-            message = message.replace(stand_in, output)
+            # The real dataset will have files of other names.
+            message = re.sub(rf"{re.escape(stand_in)}/data/\S+\.parquet", stand_in, message).replace(stand_in, output)
         return message
 
     def _forecast(self, node: Node, plan: Plan | ExportPlan | None) -> Forecast:

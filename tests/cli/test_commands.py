@@ -112,7 +112,7 @@ MISTAKES = {
     "doesn't exist": (2, {"source": "absent.jsonl"}),
     "matches no file": (2, {"source": "*.csv"}),
     "Its columns: text, id": (2, {"--text-column": "body"}),
-    "the Hub has no tokenizer.json": (2, {"--tokenizer": "openai-community/no-such-tokenizer"}),
+    "the Hub has no model of that name": (2, {"--tokenizer": "openai-community/no-such-tokenizer"}),
     "is too small": (2, {"--worker-memory": "100MiB"}),
     "of 512 B is too small": (2, {"--worker-memory": "512"}),
     "--workers: Input should be greater than or equal to 1, not 0.": (2, {"--workers": "0"}),

@@ -13,7 +13,7 @@ from tests.support.building import build, write
 @pytest.mark.parametrize(
     ("message", "expected"),
     [
-        ("Raise --max-rejected, or pass --exclude.", "Raise read.max_rejected, or pass read.exclude."),
+        ("Raise --max-rejected, or pass --exclude.", "Raise write.max_rejected, or pass read.exclude."),
         ('There is no column "--keep". See --keep.', 'There is no column "--keep". See read.keep.'),
         (
             "line 3:\n  > run it with --workers 2\nSee --workers.",

@@ -4,10 +4,10 @@ import pytest
 
 from shardmill.errors import UsageError
 from shardmill.flows.clusters import named
-from shardmill.flows.clusters.joined import join
+from shardmill.flows.clusters.lazy import LazyCluster
 from shardmill.options import RunOptions
 from tests.support.building import cli, column, counting, job, number_ids, write
-from tests.support.servers import dask_scheduler, dask_worker
+from tests.support.servers import dask_scheduler, dask_worker, free_port
 
 TEXTS = counting([7] * 40)
 SEES = """
@@ -20,11 +20,13 @@ def f(batch):
 
 @pytest.mark.slow
 def test_a_named_class_is_started_with_our_settings_and_may_adapt(api, tmp_path, output, numbers):
-    settings = ["class=distributed.LocalCluster", "n_workers=0", "host=127.0.0.1", "dashboard_address=127.0.0.1:0"]
+    settings = ["class=distributed.LocalCluster", "n_workers=0", "host=127.0.0.1"]
     settings += ["threads_per_worker=1", 'adapt={"maximum": 1}']
     flags = ["--transform", f"{write(tmp_path / 't.py', SEES)}:f", "--keep", "seen:string"]
     flags += [f"--cluster={setting}" for setting in settings]
-    cli("build", write(tmp_path / "in.jsonl", TEXTS), "-o", output, "--tokenizer", numbers, *flags, env=api.env)
+    flags += ["--dashboard-address", dashboard := f"127.0.0.1:{free_port()}"]
+    done = cli("build", write(tmp_path / "in.jsonl", TEXTS), "-o", output, "--tokenizer", numbers, *flags, env=api.env)
+    assert f"http://{dashboard}/status" in done.stderr
     assert (column(output), set(column(output, "seen"))) == (number_ids(TEXTS), {"2 False"})
 
 
@@ -42,8 +44,12 @@ def test_a_bad_scheduler_file_is_not_waited_for_for_ever(tmp_path, content, prob
     file = tmp_path / "scheduler.json"
     if content:
         write(file, content)
-    with pytest.raises(UsageError, match=problem), join(RunOptions(scheduler_file=str(file), stall_timeout=0.1)):
-        pass
+    cluster = LazyCluster(RunOptions(scheduler_file=str(file), stall_timeout=0.1))
+    with pytest.raises(UsageError, match=problem) as first:
+        cluster.get(tasks=1)
+    with pytest.raises(UsageError) as second:
+        cluster.get(tasks=1)
+    assert second.value is first.value
 
 
 @pytest.mark.parametrize(
@@ -53,6 +59,7 @@ def test_a_bad_scheduler_file_is_not_waited_for_for_ever(tmp_path, content, prob
         ({"cluster": {"class": "dask_jobqueue.SlurmCluster"}}, "can't be imported"),
         ({"cluster": {"class": "os.getcwd"}}, "no class of Dask clusters"),
         ({"cluster": {"class": "dask_jobqueue.SLURMCluster"}}, "Set --workers"),
+        ({"cluster": {"class": "dask_jobqueue.SLURMCluster", "core": 4}, "workers": 4}, "Use cores"),
         ({"cluster": {"class": "distributed.LocalCluster"}, "scheduler": "tcp://127.0.0.1:1"}, "Give one"),
         ({"cluster": {"class": "distributed.LocalCluster", "adapt": {}}, "workers": 2}, "Give one"),
     ],

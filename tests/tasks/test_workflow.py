@@ -132,8 +132,9 @@ MISTAKES = {
     "run within": ("clean", {"run": {"workers": 1}}, "Move run: to the top"),
     "a source": ("text", {"sources": "rwa"}, "the build text: .*rwa"),
     "a tokenizer": ("tokens", {"tokenizer": "./absent.json"}, r"the build tokens: .*absent\.json"),
-    "a column to come": ("tokens", {"read": {"keep": ["url"]}}, r"(?s)the build tokens: .*url"),
+    "a column to come": ("tokens", {"read": {"keep": ["url"]}}, r"the build tokens: \S*sets/clean has no .*url"),
     "an export of text": ("flat", {"dataset": "sets/clean"}, r"the export flat: .*sets/clean"),
+    "a trainer's files": ("text", {"sources": "flat"}, "only a trainer can"),
     "a secret": ("clean", {"source_options": {"secret": "hunter2"}}, "looks like a secret"),
 }
 
@@ -184,6 +185,61 @@ def test_a_version_that_is_named_is_read_whatever_is_published_later(chain, save
 def test_a_workflow_keeps_its_meaning_as_a_deployments_parameters(chain, save):
     workflow = load(save(chain | {"run": {"workers": 3}}))
     assert make_workflow(json.loads(json.dumps(workflow.as_parameters()))) == workflow
+
+
+def test_a_build_reads_an_export_with_its_splits(chain, save, tmp_path):
+    chain["builds"]["text"]["splits"] = {"held": str(write(tmp_path / "held.jsonl", TEXTS[25:]))}
+    chain["exports"]["plain"] = {"dataset": "sets/clean", "output": "plain", "to": "parquet"}
+    chain["builds"]["tokens"]["sources"] = "plain"
+    run(save(chain)).raise_if_failed()
+    assert column(tmp_path / "sets/tokens") == number_ids(TEXTS[:20])
+    assert column(tmp_path / "sets/tokens", split="held") == number_ids(TEXTS[25:])
+    assert not run(save(chain)).has_written
+
+    claim = tmp_path / "plain/export.json"
+    write(claim, json.dumps(json.loads(claim.read_text()) | {"is_complete": False}))
+    with pytest.raises(UsageError, match="isn't complete"):
+        build(tmp_path / "plain", tmp_path / "other")
+
+
+def test_another_tools_export_json_is_data(tmp_path, numbers):
+    write(tmp_path / "in/export.json", json.dumps([{"text": text} for text in TEXTS]))
+    build(tmp_path / "in", tmp_path / "out", numbers)
+    assert column(tmp_path / "out") == number_ids(TEXTS)
+
+
+def test_a_dataset_that_shrinks_stops_the_next_build_unless_that_is_meant(chain, save, tmp_path):
+    write(tmp_path / "raw/b.jsonl", counting([7] * 3000))
+    run(save(chain))
+    chain["builds"]["clean"]["read"] = {"sample": 0.05}
+    with pytest.raises(ShardmillError, match=r"the build tokens failed: .*write\.replace"):
+        run(save(chain)).raise_if_failed()
+    assert "tokens  would build" in shown("run", save(chain), "--dry-run", "--replace")
+
+
+def test_names_and_times_are_read_as_they_were_typed(tmp_path):
+    text = """
+builds:
+  no: &first {sources: raw, output: a, encode: {no_tokenize: yes}}
+  2024: {<<: *first, output: b}
+run: {workers: 1, cluster: {class: dask_jobqueue.SLURMCluster, walltime: 12:00:00}}
+"""
+    workflow = load(write(tmp_path / "job.yaml", text))
+    assert [node.name for node in workflow.nodes] == ["no", "2024"]
+    assert workflow.run.cluster["walltime"] == "12:00:00"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tokenizer": "gpt2"}, "Put that into each build"),
+        ({"cron": "every night"}, "every night"),
+        ({"run": {"cluster": {"class": "dask_jobqueue.SLURMCluster"}}}, r"Set run\.workers"),
+    ],
+)
+def test_a_mistake_at_the_top_of_the_file_shows_in_a_dry_run(chain, save, fields, message):
+    with pytest.raises(UsageError, match=message):
+        shown("run", save(chain | fields), "--dry-run")
 
 
 def test_the_shipped_workflow_is_in_order():

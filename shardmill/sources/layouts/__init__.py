@@ -1,8 +1,9 @@
-"""Find the folders that must not be read file by file: Hub datasets, tables with a log, and saved datasets."""
+"""Find the folders that must not be read file by file: Hub datasets, tables with a log, saved datasets and exports."""
 
 from shardmill.format.manifest import Manifest
 from shardmill.format.readme import README
 from shardmill.options import ReadOptions
+from shardmill.sources.layouts.exported import find_exports
 from shardmill.sources.layouts.hub import find_hub_datasets
 from shardmill.sources.layouts.lakes import find_tables, open_table
 from shardmill.sources.layouts.layout import Layout
@@ -35,6 +36,7 @@ def find_layouts(
             layouts.append(open_table(Location(root, folder.options), table_format))
     present = set(names)
     layouts += find_saved_datasets(folder, wanted, present)
+    layouts += find_exports(folder, wanted)
     if is_whole:
         # A shardmill dataset has a card too, but its manifest is what counts.
         own_cards = {f"{layout.root.url}/{README}" for layout in layouts if layout.manifest}
