@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import httpx
 from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, UsageError
 from shardmill.flows.server import ServerProcess
 
 _START_SECONDS = 180
@@ -43,7 +43,7 @@ def prefect_server(launch: Callable[[], ServerProcess]) -> Iterator[str]:
 
 
 def check_healthy(url: str) -> None:
-    """Raise unless the configured server, which is at `url`, answers."""
+    """Raise unless the configured server, which is at `url`, answers and lets us in."""
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
@@ -52,6 +52,14 @@ def check_healthy(url: str) -> None:
                 f"can't reach the Prefect server at {url}: {error}. Start it, or unset PREFECT_API_URL to use an "
                 "embedded one."
             )
+        try:
+            client.request("GET", "/hello")  # Its health is told to anyone, but this is not.
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code == httpx.codes.UNAUTHORIZED:
+                raise UsageError(
+                    f"the Prefect server at {url} refuses these credentials. Set PREFECT_API_AUTH_STRING to its "
+                    "USER:PASSWORD, or PREFECT_API_KEY for Prefect Cloud."
+                ) from None
 
 
 def _wait_until_serving(server: ServerProcess) -> None:

@@ -70,6 +70,35 @@ def jobs_at_work(folder):
     return sorted(path.name.removeprefix("began-") for path in folder.glob("began-*"))
 
 
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        pytest.param({"queue": "absent"}, "takes no job: .*invalid partition", id="refused"),
+        pytest.param({"python": "/absent/python"}, "ended without starting a worker.*log_directory", id="failing"),
+    ],
+)
+def test_jobs_that_can_never_work_end_the_run_with_the_cause(slurm, building, cluster, message):
+    with building(**cluster) as process:
+        error = process.communicate(timeout=150)[1]
+    assert (process.returncode, "Traceback" in error) == (1, False), error
+    assert re.search(message, error), error
+    assert not slurm.jobs("pending,running")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["terminated", "killed"])
+def test_no_job_outlives_a_run_that_is_stopped(slurm, building, tmp_path, number):
+    with building(job_extra_directives=["--exclusive"]) as process:  # So one job runs, and the other waits.
+        wait_for(lambda: jobs_at_work(tmp_path))
+        assert sorted(slurm.jobs().values()) == ["PENDING", "RUNNING"]
+        (keys,) = tmp_path.glob(".shardmill-*")
+        process.send_signal(number)
+        process.wait(60)
+        wait_for(lambda: not slurm.unfinished_jobs(), 30, every=1)
+    assert list(slurm.jobs().values()) == ["CANCELLED"] * 2
+    assert not keys.exists()
+
+
+# This one is last, so that pytest-xdist runs it beside the other long test, of several hosts.
 def test_jobs_wait_in_the_queue_are_cancelled_and_reach_their_time_limit(slurm, building, tmp_path):
     slurm.hold_queue(True)
     with building(walltime="00:01:00") as process:
@@ -89,31 +118,3 @@ def test_jobs_wait_in_the_queue_are_cancelled_and_reach_their_time_limit(slurm, 
     assert set(column(tmp_path / "out", "seen")) == {f"{WORKER_ENVIRONMENT['MALLOC_TRIM_THRESHOLD_']} False tls"}
     assert not slurm.jobs("pending,running")
     assert "Dask dashboard: http://127.0.0.1:8787/status" in error
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["terminated", "killed"])
-def test_no_job_outlives_a_run_that_is_stopped(slurm, building, tmp_path, number):
-    with building(job_extra_directives=["--exclusive"]) as process:  # So one job runs, and the other waits.
-        wait_for(lambda: jobs_at_work(tmp_path))
-        assert sorted(slurm.jobs().values()) == ["PENDING", "RUNNING"]
-        (keys,) = tmp_path.glob(".shardmill-*")
-        process.send_signal(number)
-        process.wait(60)
-        wait_for(lambda: not slurm.unfinished_jobs(), 30, every=1)
-    assert list(slurm.jobs().values()) == ["CANCELLED"] * 2
-    assert not keys.exists()
-
-
-@pytest.mark.parametrize(
-    ("cluster", "message"),
-    [
-        pytest.param({"queue": "absent"}, "takes no job: .*invalid partition", id="refused"),
-        pytest.param({"python": "/absent/python"}, "ended without starting a worker.*log_directory", id="failing"),
-    ],
-)
-def test_jobs_that_can_never_work_end_the_run_with_the_cause(slurm, building, cluster, message):
-    with building(**cluster) as process:
-        error = process.communicate(timeout=150)[1]
-    assert (process.returncode, "Traceback" in error) == (1, False), error
-    assert re.search(message, error), error
-    assert not slurm.jobs("pending,running")

@@ -228,6 +228,8 @@ def test_a_signal_stops_the_run_and_leaves_no_process(api, tmp_path, output, num
     ]
     with running(command, env=api.env, start_new_session=True, stderr=subprocess.PIPE, text=True) as process:
         wait_for((tmp_path / "t.py.began").exists)
+        (run,) = api.runs(output.name)
+        wait_for(lambda: api.of_run("task_runs", run))
         children = children_of(process)
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # a terminal signals the group
         error = process.communicate(timeout=60)[1]

@@ -145,6 +145,7 @@ def test_cancelling_in_prefect_stops_every_process(served, tmp_path, output, num
     pid = int(wait_for(lambda: mark.exists() and mark.read_text()))
     (worker,) = [child for child in children_of(served.process) if child.pid == pid]
     processes, (run,) = [worker.parent(), *worker.parent().children()], served.runs(output.name)
+    wait_for(lambda: len(served.of_run("task_runs", run)) == 2)
     prefect(served, "flow-run", "cancel", run["id"])
     wait_for(lambda: not any(map(is_alive, processes)), 60)
     wait_for(lambda: served.runs(output.name)[0]["state_type"] == "CANCELLED", 60, 0.5)
@@ -207,6 +208,7 @@ def test_after_serve_is_killed_its_run_is_crashed_and_missed_runs_are_dropped(tm
     with serving(job, home=home, port=port) as api:
         killed = api.start("build-dataset/job")
         wait_for((tmp_path / "t.py.pid").exists)
+        wait_for(lambda: len(api.of_run("task_runs", killed)) == 2)  # The shard's is shown a moment after it begins.
         missed = wait_for(lambda: api.find("flow_runs", flow_runs=is_scheduled))
         for member in [*children_of(api.process), api.process]:
             member.kill()
