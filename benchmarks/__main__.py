@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--pages", type=Path, help="for crawl: JSON Lines with each page's html and its main text")
     parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--repeat", type=int, default=3, help="runs of which each median is taken")
-    parser.add_argument("--shards", type=int, default=5000, help="for scale; 100,000 take most of an hour")
+    parser.add_argument("--shards", type=int, default=5000, help="for scale; 100,000 take half an hour")
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"), help="needs about 40 GB")
     options = parser.parse_args()
     environment.isolate()

@@ -22,7 +22,10 @@ def describe_parameters(function: Callable[..., Any], model: type[Options]) -> N
 
 @dataclass(frozen=True)
 class _WithoutSecrets:
-    """With this in a parameter's type, the server refuses a secret before it has stored it."""
+    """An annotation that adds the rules against secrets to one parameter's JSON schema.
+
+    Prefect's server checks each submitted run against that schema, and so refuses a secret before storing it.
+    """
 
     parameter: str
 

@@ -27,7 +27,7 @@ def clear_leftovers(client: SyncPrefectClient, run_id: UUID, final_state: StateT
 
 
 def clear_after_crash(flow: Any, flow_run: FlowRun, state: Any) -> None:
-    """This is a hook of our flows. Whoever started a run's process calls it when that dies: `serve`, or a worker."""
+    """Clear a crashed run's leftovers. This is our flows' `on_crashed` hook, which `serve` or a worker calls."""
     with get_client(sync_client=True) as client:
         clear_leftovers(client, flow_run.id, StateType.CRASHED)
 

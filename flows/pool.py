@@ -28,7 +28,10 @@ class DaskPool(Pool):
         self._ended_lately: deque[int] = deque(maxlen=_TURNS_AHEAD)  # how many tasks ended in each of the last turns
 
     def capacity(self) -> int:
-        """Very short units would leave the workers idle between two turns, so a few turns' worth are sent on top."""
+        """Return how many tasks to have in flight.
+
+        Very short units would leave the workers idle between two turns, so a few turns' worth are sent on top.
+        """
         return _TASKS_PER_SLOT * max(self._tries.slots, 1) + sum(self._ended_lately)
 
     def submit(self, task: Task) -> None:

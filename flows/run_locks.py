@@ -26,7 +26,10 @@ class Attempt(NamedTuple):
 
 
 class RunLock:
-    """Making this takes the lock of an attempt. If Prefect's home can't be written, there will be no proof."""
+    """The lock that shows an attempt to be alive, from its making until `release`.
+
+    If Prefect's home can't be written, no lock is taken, and the run is never taken for dead.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         self._path = attempt.path

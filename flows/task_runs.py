@@ -101,7 +101,7 @@ class StepDisplay:
             self._unfinished.pop(task).end(None)
 
     def close(self, error: BaseException | None) -> None:
-        """`error` is what cut the step short, if anything did."""
+        """End the task runs that are still shown as running. `error` is what cut the step short, if anything did."""
         for task_run in self._unfinished.values():
             task_run.cancel()
         if self._whole:

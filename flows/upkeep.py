@@ -95,7 +95,7 @@ class Upkeep:
             self._suspected.add(deployment)
 
     def _remove_secrets(self, client: SyncPrefectClient) -> None:
-        """The server refuses a secret unless validation is switched off. A run that starts removes its own."""
+        """Remove secrets from runs that haven't started. They get there only if validation was switched off."""
         for state in (StateType.SCHEDULED, StateType.CANCELLED):
             unstarted = {"state": {"type": {"any_": [state]}}, "start_time": {"is_null_": True}}
             for run in _runs_of(client, self._deployments, unstarted):

@@ -12,11 +12,11 @@ class ShardmillError(Exception):
 
 
 class BadFilesError(ShardmillError):
-    """Particular files are at fault."""
+    """An error for which particular files are at fault."""
 
     @property
     def files(self) -> list[str]:
-        """Their URLs."""
+        """The URLs or paths of the files that are at fault."""
         raise NotImplementedError
 
 

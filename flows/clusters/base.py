@@ -36,7 +36,7 @@ class Cluster:
 
     @property
     def dashboard_link(self) -> str:
-        """This raises KeyError if the scheduler has no dashboard."""
+        """The URL of Dask's dashboard. Asking for it raises KeyError if the scheduler has none."""
         return str(self.client.dashboard_link)
 
     def grow(self, tasks: int) -> None:
@@ -82,7 +82,10 @@ class OwnCluster(Cluster):
 
 
 def _census(keys: list[Any], spent_topic: str, dask_scheduler: Scheduler) -> tuple[dict[str, Any], list[str | None]]:
-    """This runs on the scheduler. `Client.scheduler_info` would send kilobytes of metrics for each worker."""
+    """Return the fields of a `Census`. This runs on the scheduler.
+
+    `Client.scheduler_info` would send kilobytes of metrics for each worker.
+    """
     dask_scheduler._broker.truncate(spent_topic)  # noqa: SLF001 (Dask has no public way to forget events.)
     workers = {
         address: (str(worker.name), worker.nthreads, worker.memory_limit)

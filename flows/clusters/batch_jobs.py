@@ -116,7 +116,7 @@ class BatchCluster(OwnCluster):
 
     @property
     def dashboard_link(self) -> str:
-        """Dask's own link would have the scheduler's address, although the dashboard listens only on loopback."""
+        """The dashboard's URL. Dask's own has the scheduler's address, even if the dashboard is only on loopback."""
         server = self.dask_cluster.scheduler.http_server
         if server.address == "127.0.0.1":
             return str(format_dashboard_link(server.address, server.port))

@@ -20,8 +20,9 @@ done
 
 
 class JobGuard:
-    """At the end of its `with` block, or of this process, it cancels the jobs and removes the folder that it knows of.
+    """A child process that cancels the batch jobs and removes the folder that it has been told of.
 
+    It does that at the end of its `with` block, or when our process dies.
     After an orderly end the jobs are cancelled already. Doing it again covers a closing that was interrupted.
     """
 

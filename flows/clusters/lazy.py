@@ -49,7 +49,7 @@ class LazyCluster:
         self._until_closed.close()
 
     def _open_once(self) -> Cluster:
-        """If this has failed for one node of a workflow, the others needn't each wait for the same answer."""
+        """Open the cluster. A failure is remembered, so that a workflow's later nodes don't each wait for it again."""
         if self._failure:
             raise self._failure
         try:

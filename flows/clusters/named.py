@@ -41,10 +41,9 @@ def _find_class(run: RunOptions) -> Any:
         ) from None
     if not (inspect.isclass(cluster_class) and hasattr(cluster_class, "scale")):
         raise UsageError(f"--cluster names {name}, which is no class of Dask clusters. Check it.")
-    is_sized = run.workers or "adapt" in run.cluster or run.cluster.get("n_workers")
-    if batch_jobs.submits_jobs(cluster_class) and not is_sized:
-        raise UsageError(f"{name} starts no worker unless it is told to. Set --workers to the number to ask for.")
     if batch_jobs.submits_jobs(cluster_class):
+        if not (run.workers or "adapt" in run.cluster or run.cluster.get("n_workers")):
+            raise UsageError(f"{name} starts no worker unless it is told to. Set --workers to the number to ask for.")
         _check_names(cluster_class, run.cluster)
     return cluster_class
 

@@ -121,9 +121,8 @@ def apply_flags(parameters: dict[str, Any], values: dict[str, Any]) -> dict[str,
         for field in job_fields()
         if field.name in values and context.get_parameter_source(field.name) == click.core.ParameterSource.COMMANDLINE
     ]
-    if any(field.name in ("scheduler", "scheduler_file") for field in typed) and isinstance(
-        parameters.get("run"), dict
-    ):
+    names_a_scheduler = any(field.name in ("scheduler", "scheduler_file") for field in typed)
+    if names_a_scheduler and isinstance(parameters.get("run"), dict):
         for name in ("scheduler", "scheduler_file", "cluster"):  # The flag overrides any other cluster.
             parameters["run"].pop(name, None)
     for field in typed:

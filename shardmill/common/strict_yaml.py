@@ -11,7 +11,7 @@ def load_yaml(content: bytes | str) -> Any:
 
 
 def load_job_yaml(content: bytes) -> Any:
-    """Do the same, and keep as text what YAML would turn into something that nobody meant.
+    """Parse a job file as `load_yaml` does, but keep as text what YAML would misread.
 
     That is a key such as `no` or `2024`, and a time such as `12:00:00`, which YAML takes for a number in base 60.
     """

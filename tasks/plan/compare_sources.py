@@ -30,7 +30,7 @@ def with_sources_compared(plan: Plan, requirements: Requirements, executor: Exec
 
 
 def compared_here(plan: Plan) -> Plan:
-    """Do the same in this process, as a dry run must."""
+    """Return the plan with its touched files compared in this process. A dry run has no workers to do that."""
     return with_sources_compared(plan, Requirements(reads=[]), Executor(plan.job.run), Reporter())
 
 

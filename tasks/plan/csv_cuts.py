@@ -70,7 +70,7 @@ class _UncutFile:
 
 
 class _FindCuts(Step[_UncutFile, list[FileRange]]):
-    """It stores no receipts: its results go into the shards that are built next."""
+    """The step that finds each file's cuts. It stores no receipts, since the cuts go into the shards."""
 
     name = "find-cuts"
     progress_name = "CSV bytes searched for cuts"
