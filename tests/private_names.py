@@ -49,6 +49,13 @@ OF_BUILDING_AND_READING = [
     *_names("distributed", "distributed.worker_state_machine.WorkerState", "flows/worker.py", attributes=["tasks"]),
     *_names("distributed", "distributed.Scheduler", "flows/clusters/base.py", set_at_run_time=["_broker"]),
     *_names("distributed", "distributed.broker.Broker", "flows/clusters/base.py", attributes=["truncate"]),
+    *_names("distributed", "distributed.dashboard.scheduler", "flows/clusters/dashboard.py", attributes=["connect"]),
+    *_names(
+        "distributed",
+        "distributed.Scheduler",
+        "flows/clusters/dashboard.py",
+        set_at_run_time=["http_application", "http_server"],
+    ),
     *_names("fsspec", "fsspec.AbstractFileSystem", "shardmill/storage/location.py", attributes=["_strip_protocol"]),
     *_names("fsspec", "fsspec.implementations.http.HTTPStreamFile", "shardmill/storage/web.py", set_at_run_time=["r"]),
     *_names("gcsfs", "gcsfs.core.GCSFileSystem", "shardmill/storage/remote.py", attributes=["_request"]),

@@ -15,7 +15,7 @@ from distributed import Client, LocalCluster
 from distributed.system import memory_limit
 
 from shardmill.common.text import parse_size
-from shardmill.flows.clusters import settings
+from shardmill.flows.clusters import dashboard, settings
 from shardmill.flows.clusters.base import Cluster, OwnCluster
 from shardmill.options import RunOptions
 from shardmill.options.budget import Budget
@@ -39,12 +39,14 @@ def start(run: RunOptions) -> Iterator[Cluster]:
             memory_limit=budget.total,
             host="127.0.0.1",
             dashboard_address=run.dashboard_address,
+            scheduler_kwargs={"dashboard": False},
             worker_dashboard_address=None,
             local_directory=scratch,
             silence_logs=logging.CRITICAL,
         ) as dask_cluster,
         Client(dask_cluster, set_as_default=False) as client,
     ):
+        dashboard.load_on_first_visit(dask_cluster.scheduler)
         yield LocalWorkers(client, most_workers=run.workers or default_workers(budget))
 
 

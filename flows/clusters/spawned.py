@@ -12,4 +12,5 @@ gc.disable()
 import shardmill.flows.worker  # noqa: E402, F401
 
 gc.freeze()
+gc.set_threshold(50_000)  # A batch of parsed records is many objects too, and has no cycles.
 gc.enable()

@@ -49,6 +49,11 @@ class Conversation:
     trained_turns: dict[int, dict[str, list[Span]]]
     variables: dict[str, Any]  # Further variables for the template, such as enable_thinking.
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the template gets nothing but the messages, and no turn is trained only in part."""
+        return not (self.tools or self.documents or self.variables or any(self.trained_turns.values()))
+
 
 # A whole record
 

@@ -57,7 +57,7 @@ class SpanFinder:
 
     def __init__(self, template: ChatTemplate, style: ChatStyle, added_tokens: list[str]) -> None:
         self.style = style
-        self._template = template
+        self.template = template
         self._any_stop = any_of(style.stops)
         self._end_of_answer = any_of([*style.stops, *style.answer_ending.closers])
         self._end_of_calls = any_of([*style.stops, *style.call_ending.closers])
@@ -68,7 +68,7 @@ class SpanFinder:
         self, messages: list[Message], tools: list[Any] | None, documents: list[Any] | None = None
     ) -> RenderedConversation:
         """Render messages, at least one of which is the assistant's. Raise `BadConversation` if a span is in doubt."""
-        render = partial(self._template.render, tools=tools, documents=documents)
+        render = partial(self.template.render, tools=tools, documents=documents)
         text = render(messages)
         marked, rendering = _render_with_marks(render, messages, text)
 
@@ -222,7 +222,7 @@ class SpanFinder:
         """
 
         def is_switch(text: str) -> bool:
-            return any(self._template.mentions(quote + text + quote) for quote in "\"'")
+            return any(self.template.mentions(quote + text + quote) for quote in "\"'")
 
         return is_switch(system_text.strip()) or all(
             word in rendered or is_switch(word) for word in system_text.split()

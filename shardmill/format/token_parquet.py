@@ -1,4 +1,4 @@
-"""Write and read Parquet files whose columns are all lists of int32, none of them null or empty.
+"""Write and read Parquet files whose columns are all lists of int32 or of booleans, none of them null or empty.
 
 Parquet gives every value of a list two *levels*: a repetition level, which says whether it starts a row, and a
 definition level, which says whether it is null. pyarrow works out, counts and encodes both for every value, which takes
@@ -10,7 +10,6 @@ values are stored as four *byte planes*: first the lowest byte of every value, t
 on. The numbers of the fields and the constants are those of parquet.thrift.
 """
 
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -23,7 +22,10 @@ from shardmill.format.arrays import Array, compact, offsets, to_numpy
 from shardmill.format.thrift import Long, Struct, decode_numbers, encode, varint
 
 CHUNKS_KEY = b"shardmill.chunks"
-"""The footer has each column chunk's checksum under this key, by row group. TokenColumn can read a file that has it."""
+"""The footer has each column chunk's checksum under this key, by row group. TokenColumn can read a file that has it.
+
+A file with booleans lacks the key, since a reader would take them for ids.
+"""
 
 _MAGIC = b"PAR1"
 _PAGE_VALUES = 1 << 19
@@ -35,6 +37,7 @@ _NO_ROW_STARTS = 0xFF  # This is a byte of repetition levels in which no row sta
 _PRESENT = 3  # This is the definition level of a value that isn't null, in a list that isn't null.
 
 _FORMAT_VERSION = 2
+_TYPE_BOOLEAN = 0
 _TYPE_INT32 = 1
 _TYPE_LIST = 3  # This is both the converted type and the field of logicalType that says LIST.
 _OPTIONAL = 1
@@ -58,10 +61,12 @@ class TokenWriter:
     It has those methods of pyarrow's ParquetWriter that shardmill uses, so that either can write a data file.
     """
 
-    def __init__(self, write: Callable[[bytes], object], names: list[str], parquet_encoding: str) -> None:
+    def __init__(self, write: Callable[[bytes], object], schema: pa.Schema, parquet_encoding: str) -> None:
         self._write = write
-        self._names = names
-        self._page_encoding = _BYTE_STREAM_SPLIT if parquet_encoding == "split" else _PLAIN
+        self._types = {
+            column.name: _TYPE_BOOLEAN if column.type.value_type == pa.bool_() else _TYPE_INT32 for column in schema
+        }
+        self._encoding_of_ids = _BYTE_STREAM_SPLIT if parquet_encoding == "split" else _PLAIN
         self._codec = pa.Codec("zstd", _ZSTD_LEVEL)
         self._row_groups: list[Struct] = []
         self._metadata: list[Struct] = []
@@ -74,7 +79,7 @@ class TokenWriter:
     def write_batch(self, batch: pa.RecordBatch, row_group_size: int) -> None:
         assert row_group_size == batch.num_rows
         start = self._position
-        chunks = [self._write_chunk(name, batch[name]) for name in self._names]
+        chunks = [self._write_chunk(name, batch[name]) for name in self._types]
         row_group: Struct = {
             1: [chunk.footer_entry for chunk in chunks],  # columns
             2: Long(sum(chunk.uncompressed_size for chunk in chunks)),  # total_byte_size
@@ -91,10 +96,11 @@ class TokenWriter:
             self._metadata.append({1: key, 2: value})
 
     def close(self) -> None:
-        self.add_key_value_metadata({CHUNKS_KEY: msgspec.json.encode(self._checksums)})
+        if _TYPE_BOOLEAN not in self._types.values():
+            self.add_key_value_metadata({CHUNKS_KEY: msgspec.json.encode(self._checksums)})
         file_metadata: Struct = {
             1: _FORMAT_VERSION,  # version
-            2: _schema(self._names),  # schema
+            2: _schema(self._types),  # schema
             3: Long(self._rows),  # num_rows
             4: self._row_groups,  # row_groups
             5: self._metadata,  # key_value_metadata
@@ -105,27 +111,28 @@ class TokenWriter:
 
     def _write_chunk(self, name: str, column: pa.Array) -> _WrittenChunk:
         edges = offsets(column)
-        values = column.values[edges[0] : edges[-1]]
-        assert not column.null_count and not values.null_count
+        flat = column.values[edges[0] : edges[-1]]
+        assert not column.null_count and not flat.null_count
         assert (edges[1:] > edges[:-1]).all()
-        ids = to_numpy(values)
+        values = to_numpy(flat)
+        encoding = _PLAIN if self._types[name] == _TYPE_BOOLEAN else self._encoding_of_ids
         row_starts = edges[:-1] - edges[0]
 
         start = self._position
         uncompressed_size = 0
         self._chunk_hash.reset()
-        for page_start in range(0, len(ids), _PAGE_VALUES):
+        for page_start in range(0, len(values), _PAGE_VALUES):
             page_stop = page_start + _PAGE_VALUES
             first_row, stop_row = row_starts.searchsorted((page_start, page_stop))
             starts_in_page = row_starts[first_row:stop_row] - page_start
-            uncompressed_size += self._write_page(ids[page_start:page_stop], starts_in_page)
+            uncompressed_size += self._write_page(values[page_start:page_stop], starts_in_page, encoding)
 
         column_metadata: Struct = {
-            1: _TYPE_INT32,  # type
-            2: [_RLE, self._page_encoding],  # encodings
+            1: self._types[name],  # type
+            2: [_RLE, encoding],  # encodings
             3: [name, "list", "element"],  # path_in_schema
             4: _CODEC_ZSTD,  # codec
-            5: Long(len(ids)),  # num_values
+            5: Long(len(values)),  # num_values
             6: Long(uncompressed_size),  # total_uncompressed_size
             7: Long(self._position - start),  # total_compressed_size
             9: Long(start),  # data_page_offset
@@ -136,21 +143,14 @@ class TokenWriter:
         }
         return _WrittenChunk(column_chunk, uncompressed_size, self._chunk_hash.hexdigest())
 
-    def _write_page(self, ids: Array, row_starts: Array) -> int:
+    def _write_page(self, values: Array, row_starts: Array, encoding: int) -> int:
         """Write one page, and return its size before compression, header included."""
-        levels = _encode_levels(len(ids), row_starts)
-        body = np.empty(len(levels) + ids.nbytes, np.uint8)
-        body[: len(levels)] = np.frombuffer(levels, np.uint8)
-        values = body[len(levels) :]
-        if self._page_encoding == _PLAIN:
-            values[:] = ids.view(np.uint8)
-        else:
-            _split_into_planes(ids.view(np.uint32), values.reshape(_VALUE_BYTES, -1))
+        body = _page_body(values, row_starts, encoding)
         compressed = self._codec.compress(body, asbytes=True)
 
         data_page_header: Struct = {
-            1: len(ids),  # num_values
-            2: self._page_encoding,  # encoding
+            1: len(values),  # num_values
+            2: encoding,  # encoding
             3: _RLE,  # definition_level_encoding
             4: _RLE,  # repetition_level_encoding
         }
@@ -219,14 +219,14 @@ class TokenColumn:
         return np.concatenate([*row_starts, [values_before]])
 
 
-def _schema(names: list[str]) -> list[Struct]:
+def _schema(types: dict[str, int]) -> list[Struct]:
     """Return the schema's tree, depth first. A list takes three elements: the column, its repetition and its values."""
     # The fields are 1 type, 3 repetition_type, 4 name, 5 num_children, 6 converted_type and 10 logicalType.
-    elements: list[Struct] = [{4: "schema", 5: len(names)}]
-    for name in names:
+    elements: list[Struct] = [{4: "schema", 5: len(types)}]
+    for name, value_type in types.items():
         elements.append({3: _OPTIONAL, 4: name, 5: 1, 6: _TYPE_LIST, 10: {_TYPE_LIST: {}}})
         elements.append({3: _REPEATED, 4: "list", 5: 1})
-        elements.append({1: _TYPE_INT32, 3: _OPTIONAL, 4: "element"})
+        elements.append({1: value_type, 3: _OPTIONAL, 4: "element"})
     return elements
 
 
@@ -235,8 +235,23 @@ def _length_of(data: bytes) -> bytes:
 
 
 def _signed_crc32(data: bytes) -> int:
-    crc = zlib.crc32(data)
+    from isal import isal_zlib  # It is faster than zlib, but an install for reading alone lacks it.
+
+    crc = isal_zlib.crc32(data)
     return crc if crc < 2**31 else crc - 2**32
+
+
+def _page_body(values: Array, row_starts: Array, encoding: int) -> Array:
+    """Return the bytes of a page before compression: its levels, and then its values."""
+    levels = np.frombuffer(_encode_levels(len(values), row_starts), np.uint8)
+    if values.dtype == np.bool_:
+        return np.concatenate([levels, np.packbits(values, bitorder="little")])
+    if encoding == _PLAIN:
+        return np.concatenate([levels, values.view(np.uint8)])
+    body = np.empty(len(levels) + values.nbytes, np.uint8)
+    body[: len(levels)] = levels
+    _split_into_planes(values.view(np.uint32), body[len(levels) :].reshape(_VALUE_BYTES, -1))
+    return body
 
 
 def _encode_levels(value_count: int, row_starts: Array) -> bytes:

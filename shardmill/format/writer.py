@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from shardmill.common.text import MIB
 from shardmill.format.arrays import Array, checksum, is_list, offsets, row_bytes, running_total
-from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS
+from shardmill.format.columns import DOC_LENGTHS, INPUT_IDS, LOSS_MASK
 from shardmill.format.receipt import DataFile, StoredFile
 from shardmill.format.token_parquet import TokenWriter
 from shardmill.storage import Location, open_upload
@@ -27,6 +27,8 @@ GROUPS_PER_FILE = 256
 CHECKSUMS_KEY = b"shardmill.checksums"
 """The footer has a checksum of the values of each column of each row group under this key."""
 
+# These lists are never null or empty. A kept column may be, and is left to pyarrow.
+_COLUMNS_OF_TOKEN_WRITER = {DOC_LENGTHS, INPUT_IDS, LOSS_MASK}
 _TOKEN_BYTES = 4
 _TRAILER_BYTES = 8  # A Parquet file ends with four bytes of the footer's length, and four of magic.
 
@@ -102,8 +104,8 @@ class _ParquetFile:
     def __init__(self, upload: HashedUpload, schema: pa.Schema, parquet_encoding: str, *, tokenized: bool) -> None:
         self._upload = upload
         self._writer: Any
-        if tokenized and set(schema.names) <= {INPUT_IDS, DOC_LENGTHS}:
-            self._writer = TokenWriter(upload.write, schema.names, parquet_encoding)
+        if tokenized and set(schema.names) <= _COLUMNS_OF_TOKEN_WRITER:
+            self._writer = TokenWriter(upload.write, schema, parquet_encoding)
         else:
             self._writer = pq.ParquetWriter(upload, schema, **parquet_options(schema, parquet_encoding))
         # Each of these lists has an item for each row group.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,16 @@ import pyarrow.compute as pc
 from shardmill.format.arrays import Array, byte_values, running_total
 
 _BYTES_PER_ID = 4
+
+
+class Wrapping(NamedTuple):
+    """The ids that go before and after every document, such as its end token."""
+
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+
+
+NO_WRAPPING = Wrapping()
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,16 @@ class Tokens:
         ids = np.concatenate([np.empty(0, np.int32), *documents], dtype=np.int32, casting="unsafe")
         mask = None if masks is None else np.concatenate([np.empty(0, np.bool_), *masks])
         return cls(ids, running_total(lengths), mask)
+
+    @classmethod
+    def of_wrapped(cls, documents: Sequence[Array], wrapping: Wrapping) -> "Tokens":
+        """Do what `of` and then `wrapped` do, with one copy in place of two. The documents' ids must have 32 bits."""
+        prefix = np.array(wrapping.prefix, np.int32).tobytes()
+        suffix = np.array(wrapping.suffix, np.int32).tobytes()
+        pieces: list[Any] = [piece for document in documents for piece in (prefix, document, suffix)]
+        lengths = np.fromiter(map(len, documents), np.int64, len(documents))
+        added = len(wrapping.prefix) + len(wrapping.suffix)
+        return cls(np.frombuffer(bytearray().join(pieces), np.int32), running_total(lengths + added))
 
     @classmethod
     def join(cls, batches: Sequence["Tokens"]) -> "Tokens":

@@ -18,7 +18,7 @@ from shardmill.common.text import KIB, MIB
 from shardmill.format.arrays import Array, byte_values, from_numpy, offsets, string_array
 from shardmill.format.tokenizer import LEGACY
 from shardmill.options.budget import Budget
-from shardmill.records.tokens import Tokens
+from shardmill.records.tokens import NO_WRAPPING, Tokens, Wrapping
 from shardmill.tokenizer.fast import FastEngine, fast_engine
 from shardmill.tokenizer.reference import Reference
 from shardmill.tokenizer.resolve import TokenizerSpec
@@ -62,14 +62,15 @@ def borrow_engines(
 
 
 class Encoder:
-    """Turns one shard's texts into ids, without adding special tokens.
+    """Turns one shard's texts into ids, with no special tokens but those of the `wrapping`.
 
     With `fast`, a fast engine gets every text that it can be trusted with, and `tokenizers` gets the others.
     `encode` raises `EnginesDiffer` if the two disagree on a sample.
     """
 
-    def __init__(self, engines: Engines, budget: Budget, *, fast: bool) -> None:
+    def __init__(self, engines: Engines, budget: Budget, *, fast: bool, wrapping: Wrapping = NO_WRAPPING) -> None:
         self.engines = engines
+        self._wrapping = wrapping
         self._model = engines.reference.outline.model
         self._fast = _load_fast_engine(engines) if fast else None
         self._word_cache_limit = budget.word_cache
@@ -111,9 +112,8 @@ class Encoder:
         return Tokens.join(batches) if batches else Tokens.of([])
 
     def _encode_batch(self, texts: pa.Array) -> Tokens:
-        reference = self.engines.reference
         if self._fast is None:
-            return reference.encode(texts)
+            return self._encode_with_reference(texts)
         doubtful_rows = self._fast.doubtful(texts)
         if len(doubtful_rows) == 0:
             return self._encode_fast(self._fast, texts)
@@ -122,14 +122,17 @@ class Encoder:
         groups = []
         if len(sure_rows) > 0:
             groups.append(self._encode_fast(self._fast, texts.take(from_numpy(sure_rows))))
-        groups.append(reference.encode(texts.take(from_numpy(doubtful_rows))))
+        groups.append(self._encode_with_reference(texts.take(from_numpy(doubtful_rows))))
         original_order = np.argsort(np.concatenate([sure_rows, doubtful_rows]))
         return Tokens.join(groups)[original_order]
+
+    def _encode_with_reference(self, texts: pa.Array) -> Tokens:
+        return self.engines.reference.encode(texts).wrapped(*self._wrapping)
 
     def _encode_fast(self, fast: FastEngine, texts: pa.Array) -> Tokens:
         rss_before = self._process.memory_info().rss
         try:
-            tokens = fast.encode(texts)
+            tokens = fast.encode(texts, self._wrapping)
         except (KeyboardInterrupt, SystemExit, MemoryError):
             raise
         except BaseException as error:  # A Rust panic is no Exception.
@@ -161,7 +164,6 @@ class Encoder:
 
     def _check_samples(self, fast: FastEngine, texts: pa.Array, tokens: Tokens) -> None:
         """Take the samples that are due, spread evenly over this batch. `tokens` are the fast engine's."""
-        reference = self.engines.reference
         edges = offsets(texts)
         self._unsampled_bytes += int(edges[-1] - edges[0])
         samples, self._unsampled_bytes = divmod(self._unsampled_bytes, _BYTES_BETWEEN_SAMPLES)
@@ -169,13 +171,13 @@ class Encoder:
         for start in sorted(starts):
             stop = _stop_within(edges, start, _SAMPLE_BYTES)
             if stop > start:
-                expected = reference.encode(texts[start:stop])
+                expected = self._encode_with_reference(texts[start:stop])
                 actual = tokens[start:stop]
             else:  # The text is longer than a sample, so both engines encode its opening.
                 opening_bytes = texts[start].as_buffer()[:_SAMPLE_BYTES].to_pybytes()
                 opening = string_array([opening_bytes.decode(errors="ignore")])
-                expected = reference.encode(opening)
-                actual = fast.encode(opening)
+                expected = self._encode_with_reference(opening)
+                actual = fast.encode(opening, self._wrapping)
             if not actual.equals(expected):
                 raise EnginesDiffer(f"{fast.name} gave other ids than tokenizers for a sample")
 

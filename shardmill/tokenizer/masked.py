@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from shardmill.chat.cells import strings_in
 from shardmill.chat.conversation import read_conversation
 from shardmill.chat.preference import one_side
 from shardmill.chat.probing import learn_style
+from shardmill.chat.skeletons import Skeletons
 from shardmill.chat.spans import SpanFinder
 from shardmill.chat.template import BadConversation, EqualSides, NothingToTrain
 from shardmill.chat.tool_calls import adapt_to_style
@@ -72,10 +73,12 @@ class MaskedEncoder:
         if special_tokens and not options.parse_special_tokens:
             self._forbidden_tokens = re.compile("|".join(re.escape(token) for token in special_tokens))
 
-        self._span_finder = SpanFinder(spec.chat, spec.style, self._added_tokens) if spec.chat and spec.style else None
+        self._skeletons = None
+        if spec.chat and spec.style:
+            self._skeletons = Skeletons(SpanFinder(spec.chat, spec.style, self._added_tokens))
         self._span_finder_for = lru_cache(_CACHED_SPAN_FINDERS)(self._new_span_finder)
         # A chat template writes its own special tokens. Plain text gets those of any document.
-        self._is_chat = self._span_finder is not None
+        self._is_chat = self._skeletons is not None
         self._prefix = () if self._is_chat else spec.prefix
         self._suffix = () if self._is_chat else spec.suffix
 
@@ -130,14 +133,15 @@ class MaskedEncoder:
 
     def _render_conversation(self, record: dict[str, Any]) -> _RenderedRecord:
         conversation = read_conversation(record, only_last=self._options.train_on == "last")
-        finder = self._span_finder
+        assert self._skeletons
+        finder = self._skeletons.finder
         if conversation.variables:
             finder = self._span_finder_for(json.dumps(conversation.variables, default=str))
-        assert finder
         messages = adapt_to_style(conversation.messages, finder.style)
         self._refuse_special_tokens([messages, conversation.tools, conversation.documents, conversation.variables])
 
-        found = finder.find(messages, conversation.tools, conversation.documents)
+        found = self._skeletons.find(messages) if conversation.is_plain else None
+        found = found or finder.find(messages, conversation.tools, conversation.documents)
         if found.losses and not self._options.allow_template_loss:
             raise BadConversation(
                 f"the chat template leaves out {found.losses[0]}; pass another --chat-template, or "
@@ -190,9 +194,11 @@ class MaskedEncoder:
     def _encode_with_probes(self, texts: Iterable[SpannedText]) -> list[list[Array]]:
         """Encode all in one batch. Return a list for each text, which has its own ids and then those of its probes."""
         groups = [[spanned.text, *spanned.probes()] for spanned in texts]
-        tokens = self._encoder.encode(string_array([text for group in groups for text in group]))
+        distinct = list(dict.fromkeys(text for group in groups for text in group))  # Most probes are the same header.
+        tokens = self._encoder.encode(string_array(distinct))
         encoded = (tokens.ids[start:end] for start, end in pairwise(tokens.edges.tolist()))
-        return [list(islice(encoded, len(group))) for group in groups]
+        ids_of = dict(zip(distinct, encoded, strict=True))
+        return [[ids_of[text] for text in group] for group in groups]
 
     def _with_special_tokens(self, ids: Array, mask: Array) -> tuple[Array, Array]:
         """Return the ids and the mask with the tokens around a document. Those that end it are trained on."""

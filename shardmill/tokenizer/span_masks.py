@@ -3,8 +3,9 @@
 tokenizers 1.x gives no offsets. So a place is found among the tokens by encoding the text up to that place. Such a
 piece of the text is a *probe*.
 
-A span's *closer* is the added token that it ends with, such as <|im_end|>. A token is sure to start there, so each
-probe starts at the last closer, and not at the start of the text. A closer's own place is found by its id.
+A span's *closer* is the added token that it ends with, such as <|im_end|>. A token is sure to start there, so a
+probe starts at the last closer before its place, and not at the start of the text. A closer's own place is found by
+its id.
 """
 
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardmill.chat.matching import any_of
 from shardmill.chat.template import BadConversation, Span
 from shardmill.format.arrays import Array
 from shardmill.tokenizer.reference import Reference
@@ -26,15 +28,19 @@ class SpannedText:
     closers: list[str]  # Each span's closer, or "" if it has none.
 
     def probes(self) -> list[str]:
-        """Return a probe for the start of each span, and one for its end unless it has a closer."""
+        """Return a probe for the start of each span, and one for its end unless it has a closer.
+
+        The span's closer often closes the user's turn before it too. The probe is then only the answer's header.
+        """
         probes = []
         last_closer_at = 0
         for (start, end), closer in zip(self.spans, self.closers, strict=True):
-            probes.append(self.text[last_closer_at:start])
             if closer:
+                *earlier, header = self.text[last_closer_at:start].split(closer)
+                probes.append(closer + header if earlier else header)
                 last_closer_at = end - len(closer)
             else:
-                probes.append(self.text[last_closer_at:end])
+                probes += [self.text[last_closer_at:start], self.text[last_closer_at:end]]
         return probes
 
 
@@ -45,14 +51,15 @@ class MaskFinder:
         self._reference = reference
         added_tokens = reference.outline.added_tokens
         self._closer_ids = {str(token["content"]): token["id"] for token in added_tokens if token["content"].strip()}
-        self._closer_lengths = sorted({len(closer) for closer in self._closer_ids}, reverse=True)
+        # It is matched against a text that is reversed, so that one match finds the longest token that ends there.
+        self._reversed_closer = any_of(closer[::-1] for closer in self._closer_ids)
+        self._longest_closer = max(map(len, self._closer_ids), default=0)
 
     def closer_at(self, text: str, end: int) -> str:
         """Return the longest added token that ends at `end` in the text, or "" if none does."""
-        for length in self._closer_lengths:
-            if length <= end and text[end - length : end] in self._closer_ids:
-                return text[end - length : end]
-        return ""
+        ending = text[max(end - self._longest_closer, 0) : end]
+        found = self._reversed_closer.match(ending[::-1])
+        return found[0][::-1] if found else ""
 
     def mask(self, spanned: SpannedText, ids: Array, probes: Iterator[Array]) -> Array:
         """Return which of a text's `ids` are trained on. `probes` gives the ids of `spanned.probes()`.
@@ -65,12 +72,19 @@ class MaskFinder:
         # The last closer is at this character of the text, and at this position among the ids.
         last_closer_at = 0
         base = 0
-        for (_, span_end), closer in zip(spanned.spans, spanned.closers, strict=True):
-            tokens_before, _ = self._find_edge(ids[base:], next(probes))
-            start = base + tokens_before
+        for (span_start, span_end), closer in zip(spanned.spans, spanned.closers, strict=True):
+            probe = next(probes)
+            probe_base = base
+            if closer and closer in text[last_closer_at:span_start]:  # The probe starts at the last of those.
+                if closer in closer_positions:
+                    probe_base = closer_positions[closer][text.count(closer, 0, span_start) - 1]
+                else:
+                    probe = self._reference.encode_one(text[last_closer_at:span_start])
+            tokens_before, _ = self._find_edge(ids[probe_base:], probe)
+            start = probe_base + tokens_before
+
             if closer in closer_positions:
-                earlier_occurrences = text.count(closer, 0, span_end) - 1
-                end = int(closer_positions[closer][earlier_occurrences]) + 1
+                end = closer_positions[closer][text.count(closer, 0, span_end) - 1] + 1
                 is_straddled = False
             else:
                 probe = self._reference.encode_one(text[last_closer_at:span_end]) if closer else next(probes)
@@ -82,14 +96,14 @@ class MaskFinder:
                 base = end - 1
         return mask
 
-    def _closer_positions(self, spanned: SpannedText, ids: Array) -> dict[str, Array]:
+    def _closer_positions(self, spanned: SpannedText, ids: Array) -> dict[str, list[int]]:
         """Return where each closer is among the ids. One that didn't become its own token every time is left out."""
         positions = {}
         for closer in set(spanned.closers):
             if closer:
                 found = (ids == self._closer_ids[closer]).nonzero()[0]
                 if len(found) == spanned.text.count(closer):
-                    positions[closer] = found
+                    positions[closer] = found.tolist()
         return positions
 
     def _find_edge(self, ids: Array, probe: Array) -> tuple[int, bool]:

@@ -82,3 +82,18 @@ def test_ctrl_c_as_the_workers_begin_prints_no_traceback(api, tmp_path, sources,
         os.killpg(process.pid, signal.SIGINT)
         error = process.communicate(timeout=60)[1]
     assert (process.returncode, "Traceback" in error) == (130, False), error
+
+
+@pytest.mark.slow
+def test_the_dashboard_is_loaded_by_its_first_visit():
+    script = """
+import sys, httpx
+from shardmill.flows.clusters import local
+from shardmill.options import RunOptions
+with local.start(RunOptions(dashboard_address="127.0.0.1:0")) as cluster:
+    assert "bokeh.models" not in sys.modules
+    for page in ("", "status", "status", "tasks"):
+        answer = httpx.get(cluster.dashboard_link.removesuffix("status") + page, follow_redirects=True, timeout=60)
+        assert answer.status_code == 200 and "Bokeh" in answer.text, page
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

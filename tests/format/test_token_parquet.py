@@ -26,7 +26,7 @@ ids = st.sampled_from([8, 16, 24, 31]).flatmap(
 
 def written(groups, split=True):
     sink = io.BytesIO()
-    writer = TokenWriter(sink.write, ["a", "b"], "split" if split else "plain")
+    writer = TokenWriter(sink.write, pa.schema({"a": KIND, "b": KIND}), "split" if split else "plain")
     for rows in groups:
         batch = pa.record_batch({"a": pa.array([[0], *rows], KIND), "b": pa.array([[0], *rows[::-1]], KIND)})[1:]
         writer.write_batch(batch, len(batch))
@@ -77,3 +77,21 @@ def test_other_readers_see_damage_by_the_page_checksum():
     data[100] ^= 1
     with pytest.raises(OSError, match="CRC"):
         pq.ParquetFile(io.BytesIO(data), page_checksum_verification=True).read()
+
+
+@pytest.mark.parametrize("encoding", ["split", "plain"])
+def test_masks_that_span_pages_are_read_by_others_and_never_as_ids(tmp_path, encoding):
+    random = np.random.default_rng(0)
+    masks = [(random.random(length) < 0.5).tolist() for length in (1, 7, 8, 9, 50, 3)]
+    rows = [{"ids": list(range(len(mask))), "mask": mask} for mask in masks]
+    schema = pa.schema({"ids": KIND, "mask": pa.list_(pa.bool_())})
+    with open(tmp_path / "file", "wb") as file, patch.object(token_parquet, "_PAGE_VALUES", 13):
+        writer = TokenWriter(file.write, schema, encoding)
+        writer.write_batch(pa.RecordBatch.from_pylist(rows, schema)[1:], len(rows) - 1)
+        writer.add_key_value_metadata({b"key": b"value"})
+        writer.close()
+    stored = pq.ParquetFile(tmp_path / "file", page_checksum_verification=True)
+    assert (stored.schema_arrow, stored.read().to_pylist()) == (schema, rows[1:])
+    assert stored.metadata.metadata == {b"key": b"value"}
+    assert polars.read_parquet(tmp_path / "file").to_dicts() == rows[1:]
+    assert duckdb.read_parquet(str(tmp_path / "file")).fetchall() == [tuple(row.values()) for row in rows[1:]]

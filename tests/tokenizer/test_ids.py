@@ -116,8 +116,8 @@ def test_blank_texts_are_skipped_and_counted(tmp_path, gpt2):
 def test_a_shard_is_redone_when_gigatoken_differs(tmp_path, gpt2, monkeypatch):
     real = Gigatoken.encode
 
-    def wrong(self, texts):
-        tokens = real(self, texts)
+    def wrong(self, texts, *wrapping):
+        tokens = real(self, texts, *wrapping)
         return Tokens(tokens.ids + ("long one" in texts[0].as_py()), tokens.edges)
 
     monkeypatch.setattr(Gigatoken, "encode", wrong)

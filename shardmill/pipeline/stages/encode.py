@@ -20,7 +20,7 @@ from shardmill.options.shape import ColumnRole
 from shardmill.pipeline.long_documents import check_room
 from shardmill.pipeline.stage import Account, Batches, Context, StreamingStage
 from shardmill.records.batch import PAIR, Records, Values, as_list
-from shardmill.records.tokens import Tokens
+from shardmill.records.tokens import NO_WRAPPING, Tokens, Wrapping
 from shardmill.sources.columns import ColumnRequest
 from shardmill.tokenizer.encoder import Encoder, borrow_engines
 from shardmill.tokenizer.masked import Masked, MaskedEncoder
@@ -68,8 +68,10 @@ class Encode(StreamingStage):
     def run(self, batches: Batches, account: Account, context: Context) -> Batches:
         spec = self._spec
         columns = self.recipe.shape_columns
+        is_one_text = len(columns) == 1 and not self.recipe.shape.has_loss_mask
+        wrapping = Wrapping(spec.prefix, spec.suffix) if is_one_text else NO_WRAPPING  # The others add their own.
         with borrow_engines(spec, partial(context.read_asset, spec.info.definition)) as engines:
-            encoder = Encoder(engines, context.budget, fast=context.fast and spec.why_slow is None)
+            encoder = Encoder(engines, context.budget, fast=context.fast and spec.why_slow is None, wrapping=wrapping)
             masked = MaskedEncoder(encoder, spec, self.recipe.encode) if self.recipe.shape.has_loss_mask else None
             for records in batches:
                 inputs = {role: records.inputs[column.name] for role, column in columns.items()}
@@ -79,8 +81,7 @@ class Encode(StreamingStage):
                 elif len(inputs) > 1:
                     yield _encode_two_texts(records, inputs, encoder, spec, account)
                 else:
-                    tokens = encoder.encode(inputs[ColumnRole.TEXT])
-                    yield replace(records, tokens=tokens.wrapped(spec.prefix, spec.suffix))
+                    yield replace(records, tokens=encoder.encode(inputs[ColumnRole.TEXT]))
 
     @property
     def _spec(self) -> TokenizerSpec:

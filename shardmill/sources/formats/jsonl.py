@@ -8,7 +8,7 @@ import codecs
 import json
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -157,6 +157,7 @@ class _LineParser:
         self._request = request
         self._names_for_lists = comma_separated(request.options.columns)
         self._surrogates = 0  # The lone surrogates that were replaced in the current block.
+        self._paths_among = lru_cache(1)(self._match_paths)  # Neighbouring records mostly have the same fields.
 
     def parse_block(self, block: Block) -> Parsed:
         self._surrogates = 0
@@ -218,8 +219,7 @@ class _LineParser:
             return {name: self._parsed(value) for name, value in fields.items()}
         record = {}
         used = set()
-        for column in request.wanted:
-            path = (column.name,) if column.name in fields else match_path(column.name, fields)
+        for column, path in self._paths_among(tuple(fields)):
             value = ABSENT
             if path:
                 used.add(path[0])
@@ -233,6 +233,10 @@ class _LineParser:
         if request.closed and len(used) < len(fields):  # A closed request allows no field but the wanted ones.
             raise _BadRecord(unexpected_columns(name for name in fields if name not in used))
         return record
+
+    def _match_paths(self, names: tuple[str, ...]) -> list[tuple[ColumnRequest, tuple[str, ...] | None]]:
+        """Return each wanted column, with its path in a record whose fields have these names."""
+        return [(column, match_path(column.name, names)) for column in self._request.wanted or ()]
 
     def _parsed_for(self, column: ColumnRequest, value: Any) -> Any:
         try:

@@ -5,7 +5,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from shardmill.format.arrays import Array
-from shardmill.records.tokens import Tokens
+from shardmill.records.tokens import NO_WRAPPING, Tokens, Wrapping
 from shardmill.tokenizer.fast.bpe import Gigatoken
 from shardmill.tokenizer.fast.pieces import Tokie, is_known_to_tokie
 from shardmill.tokenizer.reference import Outline
@@ -20,8 +20,8 @@ class FastEngine(Protocol):
     def doubtful(self, texts: pa.Array) -> Array:
         """Return the row numbers, in order, of the texts that must go to `tokenizers`."""
 
-    def encode(self, texts: pa.Array) -> Tokens:
-        """Return the ids of the texts, without adding special tokens."""
+    def encode(self, texts: pa.Array, wrapping: Wrapping = NO_WRAPPING) -> Tokens:
+        """Return the ids of the texts, with no special tokens but those of the `wrapping`."""
 
     def reload(self) -> None:
         """Empty the engine's cache of words."""

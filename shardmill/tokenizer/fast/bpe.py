@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.format.arrays import Array, byte_values, offsets, running_total, string_array
-from shardmill.records.tokens import Tokens
+from shardmill.records.tokens import NO_WRAPPING, Tokens, Wrapping
 from shardmill.tokenizer.fast.doubtful import doubtful_rows
 from shardmill.tokenizer.reference import Outline, Reference
 
@@ -86,17 +86,20 @@ class Gigatoken:
     def doubtful(self, texts: pa.Array) -> Array:
         return doubtful_rows(texts, symbols=self._cuts_at_symbols, also=self._lacking_bytes)
 
-    def encode(self, texts: pa.Array) -> Tokens:
-        tokens = self._encode_many(texts) if len(texts) > _MANY_TEXTS else self._encode_each(texts)
+    def encode(self, texts: pa.Array, wrapping: Wrapping = NO_WRAPPING) -> Tokens:
+        if len(texts) > _MANY_TEXTS:
+            tokens = self._encode_many(texts).wrapped(*wrapping)
+        else:
+            tokens = Tokens.of_wrapped(self._encode_each(texts), wrapping)
         if self._first_stand_in is None:
             return tokens
         return self._without_stand_ins(tokens, self._first_stand_in)
 
-    def _encode_each(self, texts: pa.Array) -> Tokens:
+    def _encode_each(self, texts: pa.Array) -> list[Array]:
         data = byte_values(texts).data
         edges = offsets(texts)
         spans = pairwise((edges - edges[0]).tolist())
-        return Tokens.of([self._backend.encode(bytes(data[start:end])) for start, end in spans])
+        return [self._backend.encode(bytes(data[start:end])) for start, end in spans]
 
     def _encode_many(self, texts: pa.Array) -> Tokens:
         """Encode with the batch call, which takes and returns Awkward arrays. Neither way needs a copy of the data."""

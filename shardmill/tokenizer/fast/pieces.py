@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.format.arrays import Array, running_total, string_array
-from shardmill.records.tokens import Tokens
+from shardmill.records.tokens import NO_WRAPPING, Tokens, Wrapping
 from shardmill.tokenizer.reference import Outline, Reference
 
 # A character is tried in each of these texts. tokie has other code for a text that is all ASCII, and for long
@@ -93,16 +93,16 @@ class Tokie:
             if not np.array_equal(actual.document(row), expected.document(row)):
                 self._verdicts[points[row // len(_CONTEXTS)]] = _DIFFERENT
 
-    def encode(self, texts: pa.Array) -> Tokens:
+    def encode(self, texts: pa.Array, wrapping: Wrapping = NO_WRAPPING) -> Tokens:
         ids, lengths = self._backend.encode_batch_flat(texts.to_pylist(), add_special_tokens=False)
         tokens = Tokens(ids.view(np.int32), running_total(lengths.astype(np.int64)))
         # tokie gives a lone space for a text that the normalizer leaves nothing of. `tokenizers` does those again.
         one_token_rows = np.flatnonzero(lengths == 1)
         their_ids = tokens.ids[tokens.edges[one_token_rows]]
         lone_space_rows = one_token_rows[their_ids == self._space_id]
-        if len(lone_space_rows) == 0:
-            return tokens
-        return tokens.replaced(lone_space_rows, self._reference.encode(texts.take(pa.array(lone_space_rows))))
+        if len(lone_space_rows) > 0:
+            tokens = tokens.replaced(lone_space_rows, self._reference.encode(texts.take(pa.array(lone_space_rows))))
+        return tokens.wrapped(*wrapping)
 
 
 @contextmanager
