@@ -1,6 +1,7 @@
 """Measure shardmill on any JSON Lines corpus with a "text" field, beside bare scripts and its peers."""
 
 import argparse
+import compileall
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -22,6 +23,8 @@ def main():
     parser.add_argument("--work", type=Path, default=Path("benchmark-work"), help="needs about 40 GB")
     options = parser.parse_args()
     environment.isolate()
+    for package in ("shardmill", "tasks", "flows"):  # An install has done this, and so have the peers'.
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with ExitStack() as stack:
         bench = Bench(options.corpus, options.work.absolute(), options.repeat, options.shards, stack, options.pages)
         for suite in options.only:

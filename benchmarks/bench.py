@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from huggingface_hub import hf_hub_download
 
 import shardmill
+from benchmarks import synthetic
 from benchmarks.measure import measure
 from shardmill.storage import Location, open_upload
 from tests.support import servers
@@ -31,6 +32,8 @@ PEERS = {
     "ray": ["ray[data]==2.61.0", "tokenizers==1.0.0"],
     "daft": ["daft==0.7.26", "numpy", "tokenizers==1.0.0"],
     "litdata": ["litdata==0.2.76", "torch==2.13.0", "pyarrow"],
+    "mosaic": ["mosaicml-streaming==0.13.0", "torch==2.13.0", "pyarrow"],
+    "zephon": ["zephon[cloud,parquet]==0.2.0", "torch==2.13.0"],
 }
 PEERS["fineweb"] = [*PEERS["curation"], "trafilatura==2.4.0", "warcio", "faust-cchardet", "python-magic"]
 
@@ -51,6 +54,14 @@ class Bench:
                 with open(staging / f"{source.name.partition('.jsonl')[0]}.jsonl", "wb") as file:
                     file.writelines([data] * times)
             staging.rename(folder)
+        return folder
+
+    @cached_property
+    def unrepeated(self):
+        """A folder of 2 GB in which no document repeats, and new words keep coming."""
+        folder = self.work / "corpus-2GB"
+        if not folder.exists():
+            synthetic.growing(self.empty("staging"), self.files(1), 2 * 10**9).rename(folder)
         return folder
 
     def files(self, times):
@@ -113,8 +124,9 @@ class Bench:
             [*SHARDMILL, "build", source, *options], (self.prefect if has_server else {}) | (env or {}), [source]
         )
 
-    def bare(self, times, engine="gigatoken", tokenizer=GPT2, end=GPT2_END, workers=2):
-        arguments = [engine, definition(tokenizer), end, workers, self.empty("bare") / "out", *self.files(times)]
+    def bare(self, times, engine="gigatoken", tokenizer=GPT2, end=GPT2_END, workers=2, *, only_tokenizer=False):
+        output = "none" if only_tokenizer else self.empty("bare") / "out"
+        arguments = [engine, definition(tokenizer), end, workers, output, *self.files(times)]
         return self.run([sys.executable, SCRIPTS / "bare.py", *arguments], inputs=[self.corpus(times)])
 
     def dataset(self, times):

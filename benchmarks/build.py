@@ -17,17 +17,19 @@ def run(bench):
     runs = in_turn(
         bench.repeat,
         bare=partial(bench.bare, 10),
+        alone=partial(bench.bare, 10, only_tokenizer=True),
         local=partial(bench.build, bench.corpus(10)),
         gzip=partial(bench.build, packed, output=bench.work / "unpacked"),
         s3=partial(bench.build, bench.upload(bench.corpus(10)), output=bench.s3 / "out"),
     )
     expected = parquet_hash(sorted((bench.work / "bare/out").iterdir()))
     assert streamed_hash(bench.work / "output") == streamed_hash(bench.work / "unpacked") == expected
-    bare, local, gzipped, s3 = map(reported, runs.values())
+    bare, alone, local, gzipped, s3 = map(reported, runs.values())
     table(
         ("GPT-2, 10x, leaving out start-up", "shardmill", "baseline", "ratio of rates"),
-        ("local disk, against the bare script", f"{local:.1f} s", f"{bare:.1f} s", verdict(bare / local, 0.9)),
-        ("S3 to S3, against that script on a local disk", f"{s3:.1f} s", f"{bare:.1f} s", verdict(bare / s3, 0.75)),
+        ("local disk, against the bare script", f"{local:.1f} s", f"{bare:.1f} s", verdict(bare / local, 1.1)),
+        ("local disk, against the tokenizer alone", f"{local:.1f} s", f"{alone:.1f} s", f"{alone / local:.2f}"),
+        ("S3 to S3, against that script on a local disk", f"{s3:.1f} s", f"{bare:.1f} s", verdict(bare / s3, 0.85)),
         ("gzip, against plain files", f"{gzipped:.1f} s", f"{local:.1f} s", verdict(local / gzipped, 0.7)),
     )
     peaks = {name: max(run.result["peak_worker_memory"] for run in runs[name]) for name in ("local", "s3")}

@@ -26,7 +26,7 @@ def run(bench):
     table(
         (f"{len(dataset):,} conversations, with the same ids", "the whole command"),
         *((name, f"{seconds:.1f} s") for name, seconds in times.items()),
-        ("times as fast", verdict(times["datasets"] / times["shardmill"], 3)),
+        ("times as fast", verdict(times["datasets"] / times["shardmill"], 4)),
     )
 
 

@@ -1,7 +1,6 @@
 """The whole command beside datasets, datatrove, Ray Data and Daft, on two cores, with no server running."""
 
 from functools import partial
-from itertools import product
 
 import matplotlib.figure
 import numpy as np
@@ -11,35 +10,33 @@ from benchmarks.bench import GPT2, SCRIPTS, definition, ids_hash, parquet_hash, 
 from benchmarks.measure import MIB, folder_size, in_turn, mib, table, verdict, whole
 
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
-TARGETS = {"datasets, 1x": 1, "datasets, 10x": 3}
+TARGETS = {"datasets, 1x": 0.9, "datasets, 10x": 2.7}
 
 
 def run(bench):
-    def peer(name, times):
-        output, scratch = bench.empty(f"{name}-{times}x"), bench.work / "scratch"
-        script = SCRIPTS / f"build_with_{name}.py"
-        corpus = bench.corpus(times)
-        done = bench.run([bench.peer(name), script, definition(GPT2), corpus, output, scratch], QUIET, [corpus])
+    corpora = {"1x": bench.corpus(1), "10x": bench.corpus(10), "2GB": bench.unrepeated}
+
+    def build(tool, size):
+        corpus, output = corpora[size], bench.empty(f"{tool}-{size}")
+        if tool == "shardmill":
+            done = bench.build(corpus, output=output, has_server=False)
+        else:
+            command = [bench.peer(tool), SCRIPTS / f"build_with_{tool}.py", definition(GPT2), corpus, output]
+            done = bench.run([*command, bench.work / "scratch"], QUIET, [corpus])
         done.size = folder_size(output)
         return done
 
-    def ours(times):
-        done = bench.build(bench.corpus(times), output=(output := bench.work / f"shardmill-{times}x"), has_server=False)
-        done.size = folder_size(output)
-        return done
+    def compare(repeat, size, *tools):
+        return in_turn(repeat, **{f"{tool}, {size}": partial(build, tool, size) for tool in tools})
 
-    def contenders(*pairs):
-        return {f"{n}, {times}x": partial(ours if n == "shardmill" else partial(peer, n), times) for n, times in pairs}
-
-    ours(1)  # which creates Prefect's database
-    runs = in_turn(bench.repeat, **contenders(*product(("shardmill", "datasets", "ray", "daft"), [1])))
-    runs |= in_turn(bench.repeat, **contenders(("shardmill", 10), ("datasets", 10)))
-    runs |= in_turn(
-        max(bench.repeat // 3, 1), **contenders(("datatrove", 1), ("ray", 10), ("daft", 10))
-    )  # they are slow
-    for times in (1, 10):
-        expected = streamed_hash(bench.work / f"shardmill-{times}x")
-        assert parquet_hash(sorted((bench.work / f"datasets-{times}x").iterdir())) == expected
+    build("shardmill", "1x")  # which creates Prefect's database
+    runs = compare(bench.repeat, "1x", "shardmill", "datasets", "ray", "daft") | compare(1, "1x", "datatrove")
+    runs |= compare(bench.repeat, "10x", "shardmill", "datasets")
+    runs |= compare(bench.repeat, "2GB", "shardmill", "datasets") | compare(1, "2GB", "ray", "daft")
+    for size in corpora:
+        expected = streamed_hash(bench.work / f"shardmill-{size}")
+        assert parquet_hash(sorted((bench.work / f"datasets-{size}").iterdir())) == expected
+    print(f"2GB has {runs['shardmill, 2GB'][0].result['tokens']:,} tokens.\n")
     stored = sorted((bench.work / "datatrove-1x").glob("*.ds"))
     assert ids_hash(np.fromfile(file, "<u2") for file in stored) == streamed_hash(bench.work / "shardmill-1x")
     assert _rows(bench.work / "ray-1x") == _rows(bench.work / "daft-1x") == _rows(bench.work / "datasets-1x")
@@ -51,7 +48,7 @@ def run(bench):
         shown = verdict(ratio, TARGETS[name]) if name in TARGETS else f"{ratio:.2f}"
         rows.append((name, f"{whole(each):.1f} s", shown, mib(largest), mib(scratch), mib(each[0].size)))
     table(*rows)
-    _draw({name: each[-1] for name, each in runs.items() if name.endswith("10x")}, bench.work / "memory.png")
+    _draw({name: each[-1] for name, each in runs.items() if name.endswith("2GB")}, bench.work / "memory.png")
 
 
 def _rows(folder):

@@ -1,4 +1,4 @@
-"""Shuffled 8 x 2048 batches into a PyTorch loop, beside litdata and datasets. None has loader workers."""
+"""Shuffled 8 x 2048 batches into a PyTorch loop, beside four other readers. None has loader workers."""
 
 from functools import partial
 
@@ -12,26 +12,34 @@ _SETTINGS = QUIET | {"LITDATA_DISABLE_VERSION_CHECK": "1"}
 
 
 def run(bench):
-    dataset, chunks = bench.dataset(10), bench.work / "litdata-10x"
+    dataset = bench.dataset(10)
     files = shardmill.Dataset(dataset).files
 
     def peer(name, folder, *arguments):
         return bench.run([bench.peer(name), SCRIPTS / f"read_with_{name}.py", *arguments], _SETTINGS, [folder])
 
-    if not (chunks / "index.json").exists():
-        peer("litdata", dataset, "write", chunks, *files)
+    def converted(name):
+        folder = bench.work / f"{name}-10x"
+        if not (folder / "index.json").exists():
+            peer(name, dataset, "write", folder, *files)
+        return folder
+
+    folders = [dataset, converted("litdata"), converted("mosaic")]
     rows = [("10x", "M tokens/s", "peak RSS", "extra disk", "shardmill's rate over it")]
-    for store, ours, theirs in (("local", dataset, chunks), ("S3", bench.upload(dataset), bench.upload(chunks))):
+    for store, (ours, chunks, shards) in (("local", folders), ("S3", map(bench.upload, folders))):
         runs = in_turn(
             bench.repeat,
             shardmill=partial(read, bench, "torch", ours),
-            litdata=partial(peer, "litdata", theirs, "read", theirs),
+            litdata=partial(peer, "litdata", chunks, "read", chunks),
             datasets=partial(peer, "datasets", ours, *shardmill.Dataset(str(ours)).files),
+            mosaic=partial(peer, "mosaic", shards, "read", shards),
         )
-        targets = {"litdata": 2, "datasets": 2}
+        runs |= in_turn(1, zephon=partial(peer, "zephon", ours, ours / "data/train"))
+        targets = {"litdata": 2.5, "datasets": 2}
         for name, each in runs.items():
             rate = reported(each, "rate")
-            ratio = verdict(reported(runs["shardmill"], "rate") / rate, targets[name]) if name in targets else ""
+            lead = reported(runs["shardmill"], "rate") / rate
+            ratio = verdict(lead, targets[name]) if name in targets else f"{lead:.2f}"
             memory, disk = max(run.largest for run in each), max(run.scratch for run in each)
             rows.append((f"{name}, {store}", f"{rate / 1e6:.0f}", mib(memory), mib(disk), ratio))
     table(*rows)

@@ -1,12 +1,15 @@
 """The least that could work: msgspec, one tokenizer and Parquet, with a process for each core.
 
 python bare.py ENGINE TOKENIZER_JSON EOS_ID WORKERS OUTPUT FILE...
+
+With the output "none" it writes nothing, and gives only the seconds that each process spends within the tokenizer.
 """
 
 import json
 import multiprocessing
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -47,12 +50,25 @@ def tokenizers_encoder(definition):
     return encode
 
 
+@cache
+def load_encoder():
+    return {"gigatoken": gigatoken_encoder, "tokenizers": tokenizers_encoder}[engine](Path(tokenizer).read_text())
+
+
+def time_tokenizer(number):
+    encode, decoder, seconds = load_encoder(), msgspec.json.Decoder(Record), 0
+    with open(files[number], "rb") as source:
+        while block := source.read(1 << 20) + source.readline():
+            texts = [record.text.encode() for record in decoder.decode_lines(block)]
+            started = time.perf_counter()
+            encode(texts)
+            seconds += time.perf_counter() - started
+    return seconds
+
+
 def convert(number):
-    global encode
     started = time.time()
-    encode = encode or {"gigatoken": gigatoken_encoder, "tokenizers": tokenizers_encoder}[engine](
-        Path(tokenizer).read_text()
-    )
+    encode = load_encoder()
     decoder, schema = msgspec.json.Decoder(Record), pa.schema({"input_ids": pa.list_(pa.int32())})
     options = {"compression": "zstd", "compression_level": 1, "use_dictionary": False, "write_statistics": False}
     options["column_encoding"] = {"input_ids.list.element": "BYTE_STREAM_SPLIT"}
@@ -70,8 +86,11 @@ def convert(number):
 
 if __name__ == "__main__":
     engine, tokenizer, eos, workers, output, *files = sys.argv[1:]
-    encode = None
-    Path(output).mkdir(parents=True)
     with multiprocessing.get_context("fork").Pool(int(workers)) as pool:
-        starts, ends = zip(*pool.map(convert, range(len(files)), chunksize=1), strict=True)
-    print(json.dumps({"seconds": max(ends) - min(starts)}))
+        if output == "none":
+            seconds = sum(pool.map(time_tokenizer, range(len(files)), chunksize=1)) / int(workers)
+        else:
+            Path(output).mkdir(parents=True)
+            starts, ends = zip(*pool.map(convert, range(len(files)), chunksize=1), strict=True)
+            seconds = max(ends) - min(starts)
+    print(json.dumps({"seconds": seconds}))

@@ -15,7 +15,7 @@ files = map(pq.ParquetFile, shardmill.Dataset(sys.argv[2]).files)
 groups = [file.read_row_group(n).combine_chunks().to_batches()[0] for file in files for n in range(file.num_row_groups)]
 schema, sink, start = groups[0].schema, pa.MockOutputStream(), time.perf_counter()
 if sys.argv[1] == "shardmill":
-    writer = TokenWriter(sink.write, schema.names, "split")
+    writer = TokenWriter(sink.write, schema, "split")
 else:
     writer = pq.ParquetWriter(sink, schema, **parquet_options(schema, "split"))
 for group in groups:
