@@ -103,10 +103,12 @@ def import_extra(module: str, extra: str, need: str) -> Any:
 
 
 def missing_extra(extra: str, need: str) -> UsageError:
-    return UsageError(f"{need}, and that needs an extra. Run: pip install 'shardmill[{extra}]'")
+    return UsageError(f"{need}, and that needs an extra. In shardmill's clone, run: pip install '.[{extra}]'")
 
 
 def check_whole_install() -> None:
     """Raise if this install lacks the packages for building, as one on a training node may."""
     if find_spec("prefect") is None:
-        raise UsageError("this install of shardmill only reads. For its commands and flows, run: pip install shardmill")
+        raise UsageError(
+            "this install only reads. For the commands and flows, run this in shardmill's clone: pip install ."
+        )

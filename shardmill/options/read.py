@@ -37,7 +37,9 @@ class ReadOptions(Options):
     transform: str | None = option(
         None, "A batched function to run on the records, as MODULE:FN or FILE.py:FN.", "MODULE:FN", in_key=False
     )
-    transform_version: str = option("", "Change this to rebuild after editing what the transform imports.", "TEXT")
+    transform_version: str = option(
+        "", "Change this to rebuild after changing a package or a file that the transform uses.", "TEXT"
+    )
     transform_batch_size: int | None = option(
         None, "The most records that a transform gets at once. 1,000 if unset.", "N", ge=1
     )

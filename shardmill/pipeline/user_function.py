@@ -20,6 +20,7 @@ import pyarrow as pa
 from shardmill.common.cache import Slot, worker_cache
 from shardmill.errors import ShardmillError, UsageError
 from shardmill.options.read import PASSED_FUNCTIONS, name_of_function
+from shardmill.pipeline.own_modules import digest_of_own_modules, imported_names
 from shardmill.pipeline.pickled_function import pickle_function
 from shardmill.pipeline.transform_imports import allow_imports_from, forget_edited_imports, imports_noted
 
@@ -47,6 +48,7 @@ class UserFunction:
     module: str | None = None  # the module that the file is, if the user named one
     import_root: str  # the folder from which its own imports are found
     version: str  # --transform-version
+    imports_digest: str  # a hash of the user's own modules that it imports, or "" if there are none
     pickle_digest: str | None = None  # set if `source` is a pickle
     purpose: Purpose = TRANSFORMING
 
@@ -60,7 +62,8 @@ class UserFunction:
 
     @property
     def sha256(self) -> str:
-        return self.pickle_digest or hashlib.sha256(self.source).hexdigest()
+        own = self.pickle_digest or hashlib.sha256(self.source).hexdigest()
+        return hashlib.sha256((own + self.imports_digest).encode()).hexdigest() if self.imports_digest else own
 
     def __call__(self, batch: Columns, where: str) -> Columns:
         columns = _as_columns(self.run(batch, where))
@@ -122,14 +125,15 @@ class UserFunction:
 def pickle_transform(name: str, version: str) -> UserFunction:
     """Return the transform that was passed from Python as a function, and that the option names."""
     passed = PASSED_FUNCTIONS[name]
-    pickled, digest = pickle_function(passed)
+    pickled = pickle_function(passed)
     return UserFunction(
         function=name_of_function(passed),
-        source=pickled,
+        source=pickled.data,
         path=name,
         import_root=os.getcwd(),
         version=version,
-        pickle_digest=digest,
+        imports_digest=digest_of_own_modules(pickled.modules, os.getcwd()),
+        pickle_digest=pickled.digest,
     )
 
 
@@ -142,12 +146,16 @@ def load_named_function(name: str, version: str, purpose: Purpose = TRANSFORMING
     path = Path(target).expanduser().absolute() if is_file else _file_of_module(target)
     if path is None or path.suffix != ".py" or not path.is_file():
         raise UsageError(f"{purpose.flag} {name}: can't find {target}. Check the name and the working folder.")
+    source = path.read_bytes()
+    package = "" if is_file else target.rpartition(".")[0]
+    import_root = str(path.parent) if is_file else os.getcwd()
     loaded = UserFunction(
         function=function,
-        source=path.read_bytes(),
+        source=source,
         path=str(path),
         module=None if is_file else target,
-        import_root=str(path.parent) if is_file else os.getcwd(),
+        import_root=import_root,
+        imports_digest=digest_of_own_modules([package, *imported_names(source, package)], import_root),
         version=version,
         purpose=purpose,
     )

@@ -25,16 +25,14 @@ def splits_by_name(names: list[str], where: str) -> dict[str, str] | None:
 
 
 def may_be_held_out(names: list[str]) -> list[str]:
-    """Return the files that look held out and deserve a warning, where `splits_by_name` has found no splits.
+    """Return the files that deserve a warning, where `splits_by_name` has found no splits and raised no error.
 
-    If every name has a keyword, those are the ones whose keyword means validation or test. Otherwise the keyword must
-    also be bare: "test.txt" counts, and "Turing test.txt" doesn't.
+    If every name has a keyword, those are the ones whose keyword means validation or test.
     """
     splits = keyword_splits(names)
-    held_out = [name for name, split in splits.items() if split != TRAIN]
-    if len(splits) == len(names):
-        return held_out
-    return [name for name in held_out if is_bare_keyword(name)]
+    if len(splits) < len(names):
+        return []
+    return [name for name, split in splits.items() if split != TRAIN]
 
 
 def _splits_of_numbered_files(names: list[str]) -> dict[str, str] | None:
@@ -56,7 +54,12 @@ def _splits_by_keyword(names: list[str], where: str) -> dict[str, str] | None:
     split_names = set(splits.values())
     all_have_keywords = len(splits) == len(names)
     few_have_keywords = 2 * len(splits) < len(names)
+    held_out = [name for name, split in splits.items() if split != TRAIN]
+    without_split = [name for name in names if name not in splits]
 
+    plainly_held_out = [name for name in held_out if is_bare_keyword(name)]  # "test.txt", but not "Turing test.txt"
+    if plainly_held_out and without_split:
+        raise _unclear_splits(where, plainly_held_out, without_split)
     if len(split_names) < 2:  # Files that are all "test" are what the user chose to train on.
         return None
     if _look_like_titles(list(splits), few_have_keywords=few_have_keywords):
@@ -64,12 +67,13 @@ def _splits_by_keyword(names: list[str], where: str) -> dict[str, str] | None:
     if all_have_keywords:
         return splits
 
-    bare_splits = {split for name, split in splits.items() if is_bare_keyword(name)}
-    if few_have_keywords and len(bare_splits) < 2:  # The keywords are there by chance.
+    if few_have_keywords:  # The keywords are there by chance.
         return None
-    held_out = [name for name, split in splits.items() if split != TRAIN]
-    without_split = [name for name in names if name not in splits]
-    raise UsageError(
+    raise _unclear_splits(where, held_out, without_split)
+
+
+def _unclear_splits(where: str, held_out: list[str], without_split: list[str]) -> UsageError:
+    return UsageError(
         f"in {where}, {listed(held_out, 3)} looks held out, but {listed(without_split, 3)} names no split. Say which "
         "files are held out, with --split NAME=SOURCE, or leave some out with --exclude. --split train=SOURCE trains "
         "on them all."

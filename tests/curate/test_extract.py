@@ -221,4 +221,4 @@ build(*sys.argv[1:])
 def test_only_the_main_text_needs_the_extra(tmp_path, crawl):
     command = [sys.executable, "-c", WITHOUT_THE_EXTRA, crawl, tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert done.stdout == "7\n" and done.stderr.endswith("pip install 'shardmill[html]'\n")
+    assert done.stdout == "7\n" and done.stderr.endswith("pip install '.[html]'\n")

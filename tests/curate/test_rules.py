@@ -233,5 +233,5 @@ def test_the_extra_is_loaded_only_for_the_flags_that_need_it(tmp_path):
     assert subprocess.check_output(command, text=True).splitlines() == [
         "2",
         "1",
-        *["pip install 'shardmill[curate]'"] * 2,
+        *["pip install '.[curate]'"] * 2,
     ]

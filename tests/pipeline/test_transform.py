@@ -78,7 +78,7 @@ def test_the_batch_size_can_be_set(run, tmp_path):
 
 
 @pytest.mark.parametrize("indent", ["", "    "], ids=["at the top", "when called"])
-def test_a_new_version_reloads_edited_helpers_in_a_process_that_lives_on(tmp_path, indent):
+def test_an_edited_helper_rebuilds_even_in_a_process_that_lives_on(tmp_path, indent):
     outer, inner = f"outer{len(indent)}", f"inner{len(indent)}"
     write(tmp_path / f"{outer}.py", f"from {inner} import MARK")
     lines = ["def f(batch):", "    return {'text': [MARK]}"]
@@ -86,5 +86,34 @@ def test_a_new_version_reloads_edited_helpers_in_a_process_that_lives_on(tmp_pat
     code, source = write(tmp_path / "t.py", "\n".join(lines)), write(tmp_path / "in.jsonl", ["a"])
     for version in "12":
         write(tmp_path / f"{inner}.py", f"MARK = '{version}'")
-        build(source, tmp_path / "out", transform=f"{code}:f", transform_version=version)
+        build(source, tmp_path / "out", transform=f"{code}:f")
         assert column(tmp_path / "out", "text") == [version]
+    write(tmp_path / "unrelated.py", "MARK = 3")
+    assert build(source, tmp_path / "out", transform=f"{code}:f").built == 0
+
+
+def test_a_helper_that_a_package_imports_relatively_is_tracked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "tidying/__init__.py", "")
+    write(tmp_path / "tidying/main.py", "from . import marks\ndef f(batch): return {'text': [marks.MARK]}")
+    source = write(tmp_path / "in.jsonl", ["a"])
+    for mark in "12":
+        write(tmp_path / "tidying/marks.py", f"MARK = '{mark}'")
+        build(source, tmp_path / "out", transform="tidying.main:f")
+        assert column(tmp_path / "out", "text") == [mark]
+
+
+def test_the_helpers_of_a_function_that_is_passed_from_python_are_tracked(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = write(tmp_path / "in.jsonl", ["a"])
+
+    def mark_all(batch):
+        from marks_of_passed import MARK
+
+        return {"text": [MARK]}
+
+    for mark in "12":
+        write(tmp_path / "marks_of_passed.py", f"MARK = '{mark}'")
+        build(source, tmp_path / "out", transform=mark_all)
+        assert column(tmp_path / "out", "text") == [mark]
+    assert build(source, tmp_path / "out", transform=mark_all).built == 0

@@ -26,4 +26,4 @@ def test_reading_needs_nothing_of_building(make_dataset, s3, tmp_path):
     total = sum(int(batch["input_ids"].sum()) for batch in shardmill.Stream(make_dataset(40, output=s3), 2, 8))
     command = [os.environ.get("SHARDMILL_READER", sys.executable), "-c", SCRIPT, s3]
     lines = subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()
-    assert lines == [str(total), "pip install tokenizers", "pip install shardmill"]
+    assert lines == [str(total), "pip install tokenizers", "pip install ."]

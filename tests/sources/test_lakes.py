@@ -127,7 +127,7 @@ def test_a_shallow_clone_is_read_whole_or_refused(place, tmp_path):
 def test_without_the_extra_the_error_gives_the_command(tmp_path, monkeypatch):
     deltalake.write_deltalake(tmp_path / "in/table", pa.table({"text": ["a"]}))
     monkeypatch.setitem(sys.modules, "deltalake", None)
-    with pytest.raises(UsageError, match=r"is a Delta table.*pip install 'shardmill\[delta\]'"):
+    with pytest.raises(UsageError, match=r"is a Delta table.*pip install '.\[delta\]'"):
         build(tmp_path / "in", tmp_path / "out")
 
 

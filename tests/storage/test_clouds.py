@@ -113,5 +113,5 @@ def test_googles_refusals_are_not_retried(google, monkeypatch, caplog, status):
 @pytest.mark.parametrize(("scheme", "module", "extra"), [("gs", "gcsfs.core", "gcs"), ("abfs", "adlfs", "azure")])
 def test_a_missing_driver_gives_the_command_that_installs_it(monkeypatch, scheme, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UsageError, match=rf"pip install 'shardmill\[{extra}\]'"):
+    with pytest.raises(UsageError, match=rf"pip install '.\[{extra}\]'"):
         Location(f"{scheme}://elsewhere/file").read()
