@@ -1,13 +1,17 @@
-"""The files under format_1/ and format_2/ stand for what users have stored. Never write them again."""
+"""The files under format_1/, format_2/ and format_3/ stand for what users have stored. Never write them again."""
 
 import json
+import shutil
 
+import numpy as np
 import pytest
 
 import shardmill
 from shardmill.storage import Location
 from shardmill.tasks.verify import verify
 from tests.support.building import ROOT, cli, counting, number_ids
+from tests.support.exporting import export
+from tests.support.looking import asked, examples, shown
 
 FROZEN = ROOT / "tests/format"
 
@@ -71,4 +75,68 @@ def test_a_state_of_a_mix_gives_the_same_batches_and_keeps_its_order(name, world
         stream = shardmill.Stream(mix, size, 4, rank=rank, **options)
         stream.load_state_dict(saved["state"])
         assert stream.state_dict() == saved["state"]
+        assert [batch["input_ids"].tolist() for batch in stream] == [b[rank * size :][:size] for b in saved["rest"]]
+
+
+# format_3/ is from the release that brought states of format 3. Its dataset `clean` was built from these texts, each
+# with a URL: A, B, A, the test item, E, E with one more word, one on a blocked host, and one that scores too low.
+A, B, _, E, BLOCKED, LOW = counting([8, 9, 13, 60, 8, 2])
+ITEM = " ".join(str(100 + n * n * 7 % 97) for n in range(13))
+THIRD = FROZEN / "format_3"
+
+
+def test_the_evidence_and_the_whole_text_of_drops_are_still_shown():
+    by_line = {found["position"]: found for found in examples(THIRD / "clean")}
+    assert by_line["line 4"]["test_item"] == ITEM
+    assert by_line["line 6"]["repeats"]["position"] == "line 5"
+    assert "blocked.example" in str(by_line["line 7"]["evidence"])
+    whole = {found["position"]: found["content"] for found in examples(THIRD / "clean", "--all")}
+    assert whole == {"line 3": A, "line 4": ITEM, "line 6": f"{E} 1", "line 7": BLOCKED, "line 8": LOW}
+
+
+def test_fates_hosts_and_scores_are_still_known():
+    assert "row 1" in shown("fate", THIRD / "clean", "--url", "https://site.example/2")
+    assert "dropped by dedup as exact" in shown("fate", THIRD / "clean", "--url", "https://site.example/3")
+    hosts = [line.split()[:3] for line in shown("inspect", THIRD / "clean", "--by", "host").splitlines()[1:]]
+    assert hosts == [["site.example", "7", "3"], ["blocked.example", "1", "0"]]
+    dataset = shardmill.Dataset(THIRD / "clean")
+    assert [(dataset[n]["text"], dataset[n]["words"]) for n in range(len(dataset))] == [(A, 8), (B, 9), (E, 60)]
+    assert "words" in str(asked("inspect", THIRD / "clean")[0]["scores"])
+
+
+def test_lineage_still_tells_of_an_upstream_dataset_that_is_gone():
+    (upstream,) = asked("inspect", THIRD / "tokens")[0]["lineage"]["upstream"]
+    assert (upstream["url"], upstream["version"], upstream["job"]["curate"]["dedup"]) == (
+        "/data/frozen/clean",
+        1,
+        "near",
+    )
+    assert "dedup: near" in shown("inspect", THIRD / "clean", "--job")
+
+
+def test_masks_from_our_own_page_writer_still_open():
+    (batch,) = shardmill.Stream(THIRD / "masked", batch_size=2, shuffle=False)
+    assert batch["input_ids"].tolist() == [[1, 2, 3, 4, 0, 5, 6, 0], [7, 8, 9, 10, 11, 12, 0, 0]]
+    assert batch["labels"].tolist() == [[-100, -100, 3, 4, 0, -100, 6, 0], [-100] * 3 + [10, 11, 12, 0, -100]]
+
+
+def test_an_export_is_still_known_to_be_complete(tmp_path):
+    output = shutil.copytree(THIRD / "exported", tmp_path / "exported")
+    assert np.fromfile(output / "train.bin", np.uint16).tolist() == [n for ids in number_ids([A, B, E]) for n in ids]
+    result = export(THIRD / "tokens", output, "bin")
+    assert (result.parts_written, result.parts_reused) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["changes", "epochs"])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_state_of_a_mix_with_changes_or_epochs_gives_the_same_batches(name, world_size):
+    saved, tokens, plain = json.loads((THIRD / f"{name}.json").read_text()), THIRD / "tokens", THIRD / "plain"
+    if name == "changes":
+        mix = shardmill.Mix({tokens: 3, plain: 1}, changes={4: {tokens: 1, plain: 2}, 9: {plain: 1}})
+    else:
+        mix = shardmill.Mix.from_epochs({tokens: 2, plain: 0.5})
+    size = 2 // world_size
+    for rank in range(world_size):
+        stream = shardmill.Stream(mix, size, 4, seed=7, epochs=2, rank=rank, world_size=world_size)
+        stream.load_state_dict(saved["state"])
         assert [batch["input_ids"].tolist() for batch in stream] == [b[rank * size :][:size] for b in saved["rest"]]
