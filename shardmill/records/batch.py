@@ -145,7 +145,9 @@ class Records:
         columns = [*self.inputs.items(), *self.columns.items()]
         # Conversations, which stay Python lists, go last, so that they don't crowd out a kept id.
         columns.sort(key=lambda column: isinstance(column[1], list))
-        content = ", ".join(f"{name}: {_shortened(values[row])}" for name, values in columns)
+        # A column such as `tools` is read for every record, though few have it.
+        present = [(name, values[row]) for name, values in columns if values[row] is not None]
+        content = ", ".join(f"{name}: {_shortened(value)}" for name, value in present)
         return Reject(
             file=self.origins.url(row),
             position=self.origins.place(row),

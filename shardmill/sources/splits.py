@@ -25,14 +25,16 @@ def splits_by_name(names: list[str], where: str) -> dict[str, str] | None:
 
 
 def may_be_held_out(names: list[str]) -> list[str]:
-    """Return the files that deserve a warning, where `splits_by_name` has found no splits and raised no error.
+    """Return the files that look held out and deserve a warning, where `splits_by_name` took their names for titles.
 
-    If every name has a keyword, those are the ones whose keyword means validation or test.
+    If every name has a keyword, those are the ones whose keyword means validation or test. Otherwise the keyword must
+    also be bare: "test.txt" counts, and "Turing test.txt" doesn't.
     """
     splits = keyword_splits(names)
-    if len(splits) < len(names):
-        return []
-    return [name for name, split in splits.items() if split != TRAIN]
+    held_out = [name for name, split in splits.items() if split != TRAIN]
+    if len(splits) == len(names):
+        return held_out
+    return [name for name in held_out if is_bare_keyword(name)]
 
 
 def _splits_of_numbered_files(names: list[str]) -> dict[str, str] | None:
@@ -58,7 +60,8 @@ def _splits_by_keyword(names: list[str], where: str) -> dict[str, str] | None:
     without_split = [name for name in names if name not in splits]
 
     plainly_held_out = [name for name in held_out if is_bare_keyword(name)]  # "test.txt", but not "Turing test.txt"
-    if plainly_held_out and without_split:
+    may_be_titles = _look_like_titles(plainly_held_out, few_have_keywords=few_have_keywords)
+    if plainly_held_out and without_split and not may_be_titles:
         raise _unclear_splits(where, plainly_held_out, without_split)
     if len(split_names) < 2:  # Files that are all "test" are what the user chose to train on.
         return None

@@ -68,11 +68,19 @@ def test_names_give_splits_but_titles_do_not(splits, expected):
     assert splits([name for names in expected.values() for name in names]) == expected
 
 
-def test_split_overrules_the_names_and_a_lone_held_out_name_gets_a_warning(splits, tmp_path):
+def test_split_overrules_the_names_and_a_lone_held_out_name_is_never_trained_on_unasked(splits, tmp_path):
     both = ["test.jsonl", "train.jsonl"]
     assert splits(both, source=None, splits={"train": [tmp_path / "in"]}) == {"train": both}
-    assert splits(["data.jsonl"], exclude=["train.jsonl"]) == {"train": ["data.jsonl", "test.jsonl"]}
-    assert "--split" in splits.built.warnings[0]
+    with pytest.raises(UsageError, match=r"test.jsonl looks held out, but data.jsonl names no split.*--split"):
+        splits(["data.jsonl"], exclude=["train.jsonl"])
+
+
+@pytest.mark.parametrize(
+    "names", [["data.txt", "dev.txt"], ["a.txt", "b.txt", "test/c.txt"], ["a.jsonl", "b.jsonl", "validation-1.jsonl"]]
+)
+def test_a_held_out_name_among_others_gets_a_question(splits, names):
+    with pytest.raises(UsageError, match="looks held out"):
+        splits(names)
 
 
 CARD = """---
