@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+import shardmill
 from tests.docs import options_page
 from tests.support.building import ROOT, build, write
+from tests.support.walkthrough import follow
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_options_page_is_current():
@@ -34,6 +36,20 @@ def test_the_source_files_that_the_manual_names_exist():
             assert (ROOT / path).exists(), f"{page}: {path}"
 
 
+def test_nothing_says_to_install_shardmill_by_its_name():
+    """No package index has it, and that name there could be a stranger's."""
+    sources = [file for folder in ("shardmill", "tasks", "flows", "examples") for file in (ROOT / folder).rglob("*.py")]
+    for file in PAGES + sources:
+        assert not re.search(r"pip install ['\"]?shardmill", file.read_text()), file
+
+
+@pytest.mark.slow
+def test_the_nightly_walkthrough_prints_what_it_shows(tmp_path):
+    follow(ROOT / "docs/walkthroughs/nightly.md", tmp_path)
+    first, second = (shardmill.Dataset(tmp_path / f"tour/sets/web@{version}").files for version in (1, 2))
+    assert second[:-1] == first
+
+
 @pytest.mark.parametrize("with_torch", [False, True])
 @pytest.mark.slow
 def test_the_python_examples_run(tmp_path, prefect_api, with_torch):
@@ -42,7 +58,8 @@ def test_the_python_examples_run(tmp_path, prefect_api, with_torch):
         pytest.importorskip("torchdata")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     build(ROOT / "examples/sample.jsonl", tmp_path / "demo-output", "openai-community/gpt2")
-    pages = [page for page in PAGES if page.name != "training.md"]  # that is run where the trainers are installed
+    # Those that are left out are run where the trainers are installed.
+    pages = [page for page in PAGES if page.name != "training.md" and page.parent.name != "walkthroughs"]
     blocks = [block for page in pages for block in re.findall(r"(?s)```python\n(.*?)```", page.read_text())]
     blocks = [block for block in blocks if ("torch" in block) == with_torch]
     assert blocks

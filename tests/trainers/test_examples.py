@@ -9,4 +9,4 @@ def test_the_examples_of_the_training_page_run(tmp_path, monkeypatch):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/training.md").read_text())
     monkeypatch.chdir(tmp_path)
     done = python(write(tmp_path / "script.py", "\n".join(blocks)))
-    assert (len(blocks), done.returncode) == (5, 0), done.stderr
+    assert (len(blocks), done.returncode) == (4, 0), done.stderr
