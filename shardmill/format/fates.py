@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
 from shardmill.format.arrays import Array, from_numpy
-from shardmill.format.index import read_checked
+from shardmill.format.index import open_parquet, read_checked
 from shardmill.format.origins import Within
 from shardmill.format.receipt import StoredFile
 from shardmill.format.side_table import ASCENDING, HASHES, TEXT, SideTableWriter, dictionary_column
@@ -103,4 +102,4 @@ class FatesWriter:
 
 
 def read_fates(root: Location, file: StoredFile) -> Iterator[pa.RecordBatch]:
-    yield from pq.ParquetFile(pa.BufferReader(read_checked(root, file))).iter_batches(use_threads=False)
+    yield from open_parquet(read_checked(root, file)).iter_batches(use_threads=False)

@@ -82,6 +82,15 @@ def store(root: Location, path: str, data: bytes) -> StoredFile:
     return StoredFile(path, len(data), hashlib.sha256(data).hexdigest())
 
 
+def open_parquet(data: bytes, read_dictionary: list[str] | None = None) -> pq.ParquetFile:
+    """Open a Parquet file that is in memory.
+
+    With `pre_buffer`, a thread of Arrow's would hold the bytes. If it let go of them as Python ended, it would abort
+    the process.
+    """
+    return pq.ParquetFile(pa.BufferReader(data), read_dictionary=read_dictionary, pre_buffer=False)
+
+
 def read_checked(root: Location, file: StoredFile) -> bytes:
     """Return the content of a small stored file, or raise if it is missing or doesn't match its checksum."""
     location = inside(root, file.path)
@@ -95,7 +104,7 @@ def read_checked(root: Location, file: StoredFile) -> bytes:
 
 
 def read_index(root: Location, manifest: Manifest, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    file = pq.ParquetFile(pa.BufferReader(read_checked(root, manifest.index)), pre_buffer=False)
+    file = open_parquet(read_checked(root, manifest.index))
     yield from file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
 
 

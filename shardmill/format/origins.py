@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from shardmill.format.arrays import Array, from_numpy, to_numpy
-from shardmill.format.index import read_checked
+from shardmill.format.index import open_parquet, read_checked
 from shardmill.format.receipt import StoredFile
 from shardmill.format.side_table import ASCENDING, TEXT, SideTableWriter, dictionary_column
 from shardmill.storage import Location
@@ -117,8 +116,8 @@ class ShardOrigins:
     """The origins of one shard, held in memory to be looked up in either direction."""
 
     def __init__(self, root: Location, file: StoredFile) -> None:
-        data = pa.BufferReader(read_checked(root, file))
-        table = pq.ParquetFile(data, read_dictionary=["split", "member", "unit"]).read(use_threads=False)
+        stored = open_parquet(read_checked(root, file), read_dictionary=["split", "member", "unit"])
+        table = stored.read(use_threads=False)
         self._table = table.unify_dictionaries().combine_chunks().to_batches()[0]
         self._rows = to_numpy(self._table["row"])
         self._numbers = to_numpy(self._table["number"])

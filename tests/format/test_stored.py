@@ -1,6 +1,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 
 import duckdb
 import polars
@@ -11,7 +13,7 @@ from shardmill.errors import DatasetError
 from shardmill.format import writer
 from shardmill.format.index import encode_index, read_receipts
 from shardmill.storage import Location
-from tests.support.building import build, column, counting, number_ids, parquet_files, write
+from tests.support.building import ROOT, build, column, counting, number_ids, parquet_files, write
 
 TEXTS = counting([3, 50, 7, 200, 1] * 40)
 
@@ -73,3 +75,21 @@ def test_a_path_that_leaves_the_dataset_is_refused(built, path):
         )
         with pytest.raises(DatasetError, match="outside the dataset"):
             shardmill.Dataset(built)
+
+
+def test_reading_fates_and_origins_starts_no_thread_of_arrow():
+    """One that still held a buffer of Python's as the command ended would abort it."""
+    script = """
+import sys, psutil, pyarrow.parquet
+from shardmill.format.fates import read_fates
+from shardmill.format.index import read_receipts
+from shardmill.format.manifest import read_manifest
+from shardmill.format.origins import ShardOrigins
+from shardmill.storage import Location
+root = Location(sys.argv[1])
+(receipt,) = read_receipts(root, read_manifest(root))
+threads = psutil.Process().num_threads()
+assert list(read_fates(root, receipt.fates)) and ShardOrigins(root, receipt.origins)
+assert psutil.Process().num_threads() <= threads
+"""
+    subprocess.run([sys.executable, "-c", script, ROOT / "tests/format/format_3/clean"], check=True)

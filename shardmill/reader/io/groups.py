@@ -112,7 +112,9 @@ class GroupReader:
             fetched = self._fetch_chunks(file, footer, number, columns)
             reader = pq.ParquetReader()
             source = RandomAccessFile(file.size, fetched.view)
-            reader.open(source, metadata=footer.metadata, page_checksum_verification=footer.checksums is None)
+            checks_pages = footer.checksums is None
+            # `open_parquet` says why nothing is pre-buffered.
+            reader.open(source, metadata=footer.metadata, pre_buffer=False, page_checksum_verification=checks_pages)
             table = reader.read_row_group(number, list(fetched.chunks), use_threads=False)
             arrays = {name: one_array(table[name]) for name in columns}
         if any(len(array) != self._catalog.rows[group] for array in arrays.values()):
