@@ -65,5 +65,6 @@ def _dry_run(job: Job, as_json: bool) -> None:
     tokens = f"{estimated.tokens:,} tokens, " if plan.recipe.tokenizer else ""
     click.echo(f"{plural(files, 'file')}, {format_size(plan.source_bytes)}")
     click.echo(f"{plural(shards, 'shard')}: {shards - reused:,} to {verb}, {reused:,} to reuse")
-    click.echo(f"Estimated from a sample: {estimated.rows:,} rows, {tokens}{format_size(estimated.size)} of output")
+    rows = plural(estimated.rows, "row")
+    click.echo(f"Estimated from a sample: {rows}, {tokens}{format_size(estimated.size)} of output")
     click.echo("Nothing was written.")

@@ -8,7 +8,7 @@ import re
 from shardmill.common.text import listed
 from shardmill.errors import UsageError
 from shardmill.format.splits import TRAIN
-from shardmill.sources.files import stem_and_suffix
+from shardmill.sources.files import ARCHIVES, stem_and_suffix
 from shardmill.sources.kinds import TABLES
 from shardmill.sources.split_keywords import BARE_KEYWORD, KEYWORD, is_bare_keyword, keyword_splits
 
@@ -76,10 +76,14 @@ def _splits_by_keyword(names: list[str], where: str) -> dict[str, str] | None:
 
 
 def _unclear_splits(where: str, held_out: list[str], without_split: list[str]) -> UsageError:
+    if stem_and_suffix(where)[1] in ARCHIVES:  # --split can't name what lies within one file.
+        remedy = "Put the word train in the names of those to train on, or unpack it and pass --split NAME=FILE"
+    else:
+        name, split = next(iter(keyword_splits(held_out).items()))
+        remedy = f"Say which files are held out, as with --split {split}={where}/{name}"
     return UsageError(
-        f"in {where}, {listed(held_out, 3)} looks held out, but {listed(without_split, 3)} names no split. Say which "
-        "files are held out, with --split NAME=SOURCE, or leave some out with --exclude. --split train=SOURCE trains "
-        "on them all."
+        f"in {where}, {listed(held_out, 3)} looks held out, but {listed(without_split, 3)} names no split. {remedy}. "
+        f"Or leave some out with --exclude, or train on them all with --split train={where}."
     )
 
 

@@ -1,5 +1,6 @@
 """URL@VERSION, lineage, job files, and following a row upstream."""
 
+import re
 import shutil
 
 import pytest
@@ -159,12 +160,13 @@ def test_the_printed_job_stays_at_the_version_that_was_read(chain):
 def test_released_datasets_open_in_every_command(manifests, tmp_path):
     url = f"{manifests.parent}@1"
     assert "How it was made" in shown("inspect", url)
-    assert make_job(yaml.safe_load(shown("inspect", url, "--job"))).sources
+    job = shown("inspect", url, "--job")
+    assert make_job(yaml.safe_load(re.sub(r"(?m)^warning: .*", "", job))).sources
     assert asked("inspect", url, "--by", "file") and asked("trace", url, "--row", 0)
     assert asked("search", url, "1")[0]["row"] == 0
     assert asked("diff", url, url)[0]["added"] == 0
     assert asked("fate", url, "--id", "none") == []
-    assert export(url, tmp_path, "parquet").tokens
+    assert export(url, tmp_path, "parquet").parts_written
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,9 @@ def test_names_give_splits_but_titles_do_not(splits, expected):
 def test_split_overrules_the_names_and_a_lone_held_out_name_is_never_trained_on_unasked(splits, tmp_path):
     both = ["test.jsonl", "train.jsonl"]
     assert splits(both, source=None, splits={"train": [tmp_path / "in"]}) == {"train": both}
-    with pytest.raises(UsageError, match=r"test.jsonl looks held out, but data.jsonl names no split.*--split"):
+    with pytest.raises(
+        UsageError, match=r"test.jsonl looks held out, but data.jsonl names no split.*--split test=/.*/in/test.jsonl"
+    ):
         splits(["data.jsonl"], exclude=["train.jsonl"])
 
 

@@ -156,7 +156,7 @@ class _Indexer:
         files = f"{len(files_and_numbers):,} files of " if len(files_and_numbers) > 1 else ""
         note = f"Decontaminating against {plural(used, 'text')} in {files}{source}."
         if too_short:
-            note += f" Too short to match alone: {plural(too_short, 'text')} of under {LEAST_WORDS} words."
+            note += f" It also has {plural(too_short, 'text')} of under {LEAST_WORDS} words, too short to match alone."
         if questions:
             note += " A short question matches with its choices."
         self._listing.notes.append(note)
