@@ -30,7 +30,7 @@ def steps_of(block):
 
 def comparable(line):
     """Leave out what differs from run to run: rates, and numbers with a decimal point, such as times and losses."""
-    line = re.sub(r"\d[\d,]*\.\d+(?![.\d])|[\d,]+(?= tokens/s)|[KM]iB", "#", line)
+    line = re.sub(r"\d[\d,]*\.\d+|[\d,]+(?= tokens/s)|[KM]iB", "#", line)
     return " ".join(line.split())
 
 

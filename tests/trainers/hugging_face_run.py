@@ -85,3 +85,4 @@ if __name__ == "__main__":
     results["resumed"] = train("Trainer", url, tokenizer, f"{folder}/next", f"{folder}/Trainer/checkpoint-12")
     results["refusals"] = list(refusals(url, folder))
     Path(folder, f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
+    torch.distributed.destroy_process_group()  # A thread of gloo's that is still at work would abort the exit.

@@ -211,7 +211,7 @@ def test_dpo_resumes_exactly_and_refuses_what_it_cannot_do(tmp_path, make_datase
 
 
 ON_TWO_PROCESSES = """
-import json, sys
+import json, sys, torch
 from pathlib import Path
 from shardmill import Dataset
 from tests.trainers.hugging_face_run import label_sum, make
@@ -222,6 +222,7 @@ trainer = dpo("DPOTrainer", folder, Dataset(folder / "set"), {"per_device_eval_b
 moe = make("Trainer", folder, experts(), {"per_device_eval_batch_size": 5}, compute_metrics=label_sum)
 results = [trainer.evaluate()["eval_loss"], moe.evaluate(Dataset.from_parquet(folder / "in.parquet"))["eval_rows"]]
 (folder / f"{trainer.args.world_size}-{trainer.args.process_index}.json").write_text(json.dumps(results))
+torch.distributed.destroy_process_group()  # A thread of gloo's that is still at work would abort the exit.
 """
 
 
