@@ -32,9 +32,10 @@ class Run:
 
 def folder_size(folder):
     total = 0
-    for path in Path(folder).rglob("*"):
-        with suppress(OSError):
-            total += path.stat().st_size if path.is_file() else 0
+    for parent, _, names in os.walk(folder):  # Unlike rglob, this passes over a folder that has just been removed.
+        for name in names:
+            with suppress(OSError):
+                total += Path(parent, name).stat().st_size
     return total
 
 
