@@ -8,7 +8,7 @@ from benchmarks.measure import in_turn, mib, reported, table, verdict
 from benchmarks.peers import QUIET
 from benchmarks.reader import read
 
-_SETTINGS = QUIET | {"LITDATA_DISABLE_VERSION_CHECK": "1"}
+_SETTINGS = QUIET | {"LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_ALLOW_HTTP": "true"}
 
 
 def run(bench):
@@ -25,21 +25,24 @@ def run(bench):
         return folder
 
     folders = [dataset, converted("litdata"), converted("mosaic")]
-    rows = [("10x", "M tokens/s", "peak RSS", "extra disk", "shardmill's rate over it")]
     for store, (ours, chunks, shards) in (("local", folders), ("S3", map(bench.upload, folders))):
         runs = in_turn(
             bench.repeat,
             shardmill=partial(read, bench, "torch", ours),
             litdata=partial(peer, "litdata", chunks, "read", chunks),
             datasets=partial(peer, "datasets", ours, *shardmill.Dataset(str(ours)).files),
-            mosaic=partial(peer, "mosaic", shards, "read", shards),
         )
-        runs |= in_turn(1, zephon=partial(peer, "zephon", ours, ours / "data/train"))
+        runs |= in_turn(
+            1,  # These are slow.
+            mosaic=partial(peer, "mosaic", shards, "read", shards),
+            zephon=partial(peer, "zephon", ours, ours / "data/train"),
+        )
+        rows = [("10x", "M tokens/s", "peak RSS", "extra disk", "shardmill's rate over it")]
         targets = {"litdata": 2.5, "datasets": 2}
         for name, each in runs.items():
             rate = reported(each, "rate")
             lead = reported(runs["shardmill"], "rate") / rate
             ratio = verdict(lead, targets[name]) if name in targets else f"{lead:.2f}"
             memory, disk = max(run.largest for run in each), max(run.scratch for run in each)
-            rows.append((f"{name}, {store}", f"{rate / 1e6:.0f}", mib(memory), mib(disk), ratio))
-    table(*rows)
+            rows.append((f"{name}, {store}", f"{rate / 1e6:.1f}", mib(memory), mib(disk), ratio))
+        table(*rows)

@@ -1,6 +1,7 @@
-"""Mosaic's streaming: `write FOLDER PARQUET...` converts, and `read URL` times an epoch with a cold cache.
+"""Mosaic's streaming: `write FOLDER PARQUET...` converts, and `read URL` times it with a cold cache.
 
-Its samples are sequences of uint16 that were cut beforehand, as llm-foundry stores them.
+Its samples are sequences of uint16 that were cut beforehand, as llm-foundry stores them. An epoch would take
+minutes, so the rate is that of its first seconds.
 """
 
 import json
@@ -16,6 +17,8 @@ import torch
 
 sys.modules["streaming.vision"] = ModuleType("unused")  # It needs a torchvision that matches PyTorch's build.
 import streaming  # noqa: E402
+
+SECONDS = 15
 
 
 def write(folder, files):
@@ -35,9 +38,13 @@ def read(url):
     os.environ["S3_ENDPOINT_URL"] = os.environ.get("AWS_ENDPOINT_URL", "")
     place = {"remote": url, "local": tempfile.mkdtemp()} if "://" in url else {"local": url}
     dataset = streaming.StreamingDataset(**place, batch_size=8, shuffle=True)
-    start = time.perf_counter()
-    tokens = sum(batch.numel() for batch in torch.utils.data.DataLoader(dataset, batch_size=8, collate_fn=collate))
-    print(json.dumps({"rate": tokens / (time.perf_counter() - start)}))
+    tokens, start = 0, time.perf_counter()
+    for batch in torch.utils.data.DataLoader(dataset, batch_size=8, collate_fn=collate):
+        tokens += batch.numel()
+        if time.perf_counter() - start > SECONDS:
+            break
+    print(json.dumps({"rate": tokens / (time.perf_counter() - start)}), flush=True)
+    os._exit(0)  # Its threads would wait for the rest of the epoch.
 
 
 if __name__ == "__main__":

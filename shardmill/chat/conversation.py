@@ -140,7 +140,7 @@ def _read_prompt(record: Mapping[str, Any]) -> list[Message]:
 
 def _read_system_column(value: Any, messages: list[Message]) -> list[Message]:
     """Return the system message to put before `messages`, in a list that is empty if none is needed."""
-    if isinstance(value, int | float):  # A number is no message.
+    if value is None or isinstance(value, int | float):  # A number is no message.
         return []
     text = _as_text(value)
     if not text.strip():

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from shardmill.errors import ShardmillError, UsageError
-from tests.support.building import build, jsonl, rejects, write
+from tests.support.building import build, column, jsonl, rejects, write
 
 TEXTS = ["plain", "2024-01-02T03:04:05", "007", "a\u2028b\u0085c\x0cd", 'q"\\', "cr\r\nlf", "Привет 😀"]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -151,3 +151,12 @@ def test_rows_that_are_lists_need_columns(read):
     with pytest.raises(ShardmillError, match="--columns"):
         read("a.json", data, max_rejected=0)
     assert read("a.json", data, keep=[], columns=["id,text"]).rows == RECORDS
+
+
+@pytest.mark.parametrize(("opening", "closing"), [("[", "]"), ('{"a": ', "}")])
+def test_a_deep_line_among_long_ones_is_rejected_alone(tmp_path, opening, closing):
+    long_texts = ["word " * 2000] * 3
+    deep = f'{{"text": "deep", "x": {opening * 5000}1{closing * 5000}}}\n'.encode()
+    build(write(tmp_path / "a.jsonl", jsonl(long_texts) + deep), tmp_path / "out", keep=["text"], max_rejected=1)
+    assert column(tmp_path / "out", "text") == long_texts
+    assert [reject.reason for reject in rejects(tmp_path / "out")] == ["nested too deeply"]

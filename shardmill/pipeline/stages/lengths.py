@@ -107,7 +107,7 @@ class _Limits:
         """Return the tokens, and whether each document was cut. One with nothing left to train on gets a reason."""
         is_truncated = whole.lengths > limit
         tokens = whole.truncated(limit, self._closing_tokens)
-        if tokens.mask is not None:
+        if tokens.mask is not None and is_truncated.any():
             trained_tokens = np.diff(running_total(tokens.mask)[tokens.edges])
             for row in np.flatnonzero(is_truncated & (trained_tokens <= self._closing_tokens)).tolist():
                 reasons[row] = f"cutting it to {limit:,} tokens leaves nothing to train on; see --max-length"
