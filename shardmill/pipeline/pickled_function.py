@@ -38,13 +38,13 @@ class _Fingerprinter(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: Any) -> str | None:
         self._modules.update(_modules_used_by(value))
-        digest = partial(_digest, modules=self._modules)
         if isinstance(value, CodeType):
             names = (value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars)
             arguments = (value.co_argcount, value.co_kwonlyargcount, value.co_flags & _SIGNATURE_FLAGS)
-            return digest((value.co_code, value.co_exceptiontable, value.co_consts, names, arguments))
+            return _digest((value.co_code, value.co_exceptiontable, value.co_consts, names, arguments), self._modules)
         if type(value) in (set, frozenset):
-            return digest([type(value).__name__, *sorted(map(digest, value))])
+            items = sorted(_digest(item, self._modules) for item in value)
+            return _digest([type(value).__name__, *items], self._modules)
         if type(value) is str:  # pickle would note which equal texts are one object.
             return ascii(value)
         return None  # Anything else is pickled as usual.

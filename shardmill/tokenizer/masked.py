@@ -138,10 +138,7 @@ class MaskedEncoder:
         if conversation.variables:
             finder = self._span_finder_for(json.dumps(conversation.variables, default=str))
         messages = adapt_to_style(conversation.messages, finder.style)
-        if conversation.is_plain and all(len(message) == 2 for message in messages):  # Most have only these texts.
-            self._refuse_special_tokens([message["content"] for message in messages])
-        else:
-            self._refuse_special_tokens([messages, conversation.tools, conversation.documents, conversation.variables])
+        self._refuse_special_tokens([messages, conversation.tools, conversation.documents, conversation.variables])
 
         found = self._skeletons.find(messages) if conversation.is_plain else None
         found = found or finder.find(messages, conversation.tools, conversation.documents)

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmill.chat.matching import any_of
 from shardmill.chat.template import BadConversation, Span
 from shardmill.format.arrays import Array
 from shardmill.tokenizer.reference import Reference
@@ -51,15 +50,14 @@ class MaskFinder:
         self._reference = reference
         added_tokens = reference.outline.added_tokens
         self._closer_ids = {str(token["content"]): token["id"] for token in added_tokens if token["content"].strip()}
-        # It is matched against a text that is reversed, so that one match finds the longest token that ends there.
-        self._reversed_closer = any_of(closer[::-1] for closer in self._closer_ids)
-        self._longest_closer = max(map(len, self._closer_ids), default=0)
+        self._closer_lengths = sorted({len(closer) for closer in self._closer_ids}, reverse=True)
 
     def closer_at(self, text: str, end: int) -> str:
         """Return the longest added token that ends at `end` in the text, or "" if none does."""
-        ending = text[max(end - self._longest_closer, 0) : end]
-        found = self._reversed_closer.match(ending[::-1])
-        return found[0][::-1] if found else ""
+        for length in self._closer_lengths:
+            if length <= end and text[end - length : end] in self._closer_ids:
+                return text[end - length : end]
+        return ""
 
     def mask(self, spanned: SpannedText, ids: Array, probes: Iterator[Array]) -> Array:
         """Return which of a text's `ids` are trained on. `probes` gives the ids of `spanned.probes()`.

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from shardmill.common.text import KIB, MIB, listed
+from shardmill.common.text import MIB, listed
 from shardmill.format.arrays import one_array, to_numpy
 from shardmill.format.receipt import Reject
 from shardmill.options import comma_separated
@@ -129,29 +129,12 @@ def _has_one_shallow_object_per_line(block: Block) -> bool:
     lasts[has_trailing_space] -= 1
     if (view[firsts] != ord("{")).any() or (view[lasts] != ord("}")).any():
         return False
-    if len(block) <= len(block.data) // KIB and _has_few_openings(block):
-        return True
     opens = (view | CASE_BIT) == ord("{")
     opens_beyond_first_of_each_line = np.count_nonzero(opens) - len(block)
     if opens_beyond_first_of_each_line < _SHALLOW:
         return True
     opens_by_line = np.diff(np.searchsorted(np.flatnonzero(opens), block.edges))
     return bool(opens_by_line.max() < _SHALLOW)
-
-
-def _has_few_openings(block: Block) -> bool:
-    """Return whether the block has too few brackets and braces for any line to be deep.
-
-    Among long lines they are rare, and `find` passes over the text several times as fast as NumPy does.
-    """
-    allowed = len(block) + _SHALLOW  # Each line starts with one.
-    for opening in (b"{", b"["):
-        place = -1
-        while (place := block.data.find(opening, place + 1)) >= 0:
-            allowed -= 1
-            if allowed == 0:
-                return False
-    return True
 
 
 @cache
