@@ -166,7 +166,8 @@ def test_released_datasets_open_in_every_command(manifests, tmp_path):
     assert asked("search", url, "1")[0]["row"] == 0
     assert asked("diff", url, url)[0]["added"] == 0
     assert asked("fate", url, "--id", "none") == []
-    assert export(url, tmp_path, "parquet").parts_written
+    exported = export(url, tmp_path, "parquet")
+    assert exported.parts_written and bool(exported.tokens) == (manifests.parent.name != "clean")  # That one is text.
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,12 @@ def test_a_held_out_name_among_others_gets_a_question(splits, names):
         splits(names)
 
 
+def test_a_title_that_is_only_a_keyword_gets_a_warning(splits):
+    names = ["a.txt", "b.txt", "c.txt", "test.txt"]
+    assert splits(names) == {"train": names}
+    assert "--split" in splits.built.warnings[0]
+
+
 CARD = """---
 configs:
 - config_name: en
