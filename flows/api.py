@@ -26,7 +26,8 @@ def prefect_server(launch: Callable[[], ServerProcess]) -> Iterator[str]:
     """
     settings = get_current_settings()
     if settings.api.url:
-        check_healthy(settings.api.url)
+        remedy = "Start that server. Or unset PREFECT_API_URL, and this command will start one of its own."
+        check_healthy(settings.api.url, remedy)
         yield settings.ui_url or settings.api.url
         return
     with closing(launch()) as server:
@@ -42,16 +43,13 @@ def prefect_server(launch: Callable[[], ServerProcess]) -> Iterator[str]:
                 _drain_logs_and_events()
 
 
-def check_healthy(url: str) -> None:
-    """Raise unless the configured server, which is at `url`, answers and lets us in."""
+def check_healthy(url: str, remedy: str) -> None:
+    """Raise unless the configured server at `url` answers and lets us in. `remedy` is for when it doesn't answer."""
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
-            raise ShardmillError(
-                f"can't reach the Prefect server at {url}: {error}. Start it, or unset PREFECT_API_URL to use an "
-                "embedded one."
-            )
+            raise ShardmillError(f"can't reach the Prefect server at {url}: {error}. {remedy}")
         try:
             client.request("GET", "/hello")  # Its health is told to anyone, but this is not.
         except httpx.HTTPStatusError as error:

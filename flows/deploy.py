@@ -104,7 +104,7 @@ def deploy(job: JobFile, pool: str) -> str:
     url = configured_url()
     if not url:
         raise UsageError("deploying needs the Prefect server that the pool's workers use. Set PREFECT_API_URL.")
-    check_healthy(url)
+    check_healthy(url, remedy="Start that server, or correct PREFECT_API_URL.")
     (deployment,) = job_deployments([job], pool)
     with get_client(sync_client=True) as client:
         try:

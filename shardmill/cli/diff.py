@@ -61,7 +61,7 @@ def _print_documents(documents: "DocumentsDiff") -> None:
     for split, counts in documents.by_split.items():
         click.echo(f"  {split}: " + ", ".join(f"{count:,} {kind}" for kind, count in counts.items()))
     if documents.shared_files:
-        click.echo(f"  Skipped {plural(documents.shared_files, 'file')} that both have.")
+        click.echo(f"  Both versions share {plural(documents.shared_files, 'file')} of data.")
     for kind, examples in documents.examples.items():
         if examples:
             click.secho(f"\n{kind.capitalize()}, {len(examples):,} of {documents.counts[kind]:,}", bold=True)

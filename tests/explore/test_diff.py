@@ -39,7 +39,7 @@ def test_files_that_both_have_are_not_read(tmp_path):
     with patch.object(GroupReader, "read", autospec=True, side_effect=GroupReader.read) as read:
         text = shown("diff", tmp_path / "out@1", tmp_path / "out", "--examples", 0)
     assert read.call_count == 1
-    assert "train: 1 added, 0 removed, 0 changed" in text and "Skipped 1 file" in text
+    assert "train: 1 added, 0 removed, 0 changed" in text and "share 1 file" in text
 
 
 def test_a_document_is_known_by_its_text(tmp_path, gpt2, small_smol):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -159,6 +160,18 @@ def test_a_schedule_fires_and_publishes_version_2(served):
     assert served.runs("scheduled") == []  # A user may have renamed it while it waited.
     deployment = httpx.get(f"{served.url}/deployments/name/build-dataset/often").json()
     assert deployment["global_concurrency_limit"]["limit"] == 1
+
+
+def test_a_configured_server_that_is_down_gets_the_remedy_that_suits_the_command(tmp_path, numbers):
+    write(tmp_path / "in.jsonl", TEXTS)
+    job = write(tmp_path / "job.yaml", json.dumps({"sources": "in.jsonl", "output": "set", "tokenizer": numbers}))
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{not_listening.getsockname()[1]}/api"
+        served = cli("serve", job, env={"PREFECT_API_URL": url}, status=1).stderr
+        deployed = cli("deploy", job, "--pool", "any", env={"PREFECT_API_URL": url}, status=1).stderr
+    assert url in served and "unset PREFECT_API_URL, and this command will start one" in served
+    assert url in deployed and "correct PREFECT_API_URL" in deployed and "unset" not in deployed
 
 
 def test_a_work_pool_runs_jobs_on_s3_through_a_server_with_a_password(s3, tmp_path, numbers):
